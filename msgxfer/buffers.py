@@ -1,0 +1,80 @@
+"""Aligned, uninitialised memory for received arrays.
+
+Fresh pages cost more than the copy that fills them, so a few recent blocks are remembered and
+used again once no array refers to them.
+"""
+
+import math
+import sys
+import threading
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+ALIGNMENT = 64
+ALIGNED_FROM = 4096
+
+_POOL_BYTES = 200 * 2**20
+_POOL_SIZES = 32
+_BLOCKS_PER_SIZE = 3
+
+# The memory, and the offset of its first aligned byte.
+_Block: TypeAlias = tuple[npt.NDArray[np.uint8], int]
+
+_pool: dict[int, tuple[_Block, ...]] = {}
+_pool_lock = threading.Lock()
+
+
+def allocate(
+    shape: tuple[int, ...], dtype: np.dtype[Any], order: Literal["C", "F"] = "C"
+) -> npt.NDArray[Any]:
+    """Like `numpy.empty`, but 64-byte aligned from 4 KiB up. `dtype` holds no references."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < ALIGNED_FROM:
+        return np.empty(shape, dtype, order)
+    memory, offset = _take_block(nbytes)
+    return np.ndarray(shape, dtype, memory, offset, None, order)
+
+
+def forget_blocks() -> None:
+    """Let go of the remembered blocks."""
+    _pool.clear()
+
+
+def _references(block: _Block) -> int:
+    return sys.getrefcount(block[0])
+
+
+_UNUSED = _references((np.empty(0, np.uint8), 0))
+
+
+def _take_block(nbytes: int) -> _Block:
+    for block in _pool.get(nbytes, ()):
+        # Claiming before counting keeps two threads from both finding the block unused.
+        claim = (block[0], block[1])
+        if _references(block) == _UNUSED + 1:
+            return claim
+    memory = np.empty(nbytes + ALIGNMENT - 1, np.uint8)
+    offset = -memory.__array_interface__["data"][0] % ALIGNMENT
+    if nbytes <= _POOL_BYTES // 2:
+        _remember(nbytes, (memory, offset))
+    return memory, offset
+
+
+def _remember(nbytes: int, block: _Block) -> None:
+    # Never waits: a forked child may have inherited the lock held.
+    if not _pool_lock.acquire(blocking=False):
+        return
+    try:
+        _pool[nbytes] = (block, *_pool.pop(nbytes, ()))[:_BLOCKS_PER_SIZE]
+        total = 0
+        for rank, (size, blocks) in enumerate(reversed(list(_pool.items()))):
+            kept = blocks[: (_POOL_BYTES - total) // size] if rank < _POOL_SIZES else ()
+            total += size * len(kept)
+            if kept:
+                _pool[size] = kept
+            else:
+                _pool.pop(size, None)
+    finally:
+        _pool_lock.release()

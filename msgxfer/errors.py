@@ -1,0 +1,79 @@
+"""Every exception that msgxfer raises on purpose.
+
+Error
+├── AddressError          (ValueError)
+├── ListenError           (OSError)
+├── ConnectError          (ConnectionError)
+│   └── AuthenticationError
+├── EndpointClosed        (ConnectionError)
+├── ConnectionLost        (ConnectionError)
+├── CloseTimeout          (TimeoutError)
+├── ProtocolError
+├── SerializationError    (TypeError)
+├── MessageTooLarge       (ValueError)
+├── BufferMismatch        (ValueError)
+└── DeviceError           (RuntimeError)
+"""
+
+
+class Error(Exception):
+    """The root of msgxfer's exceptions."""
+
+
+class AddressError(Error, ValueError):
+    """The address is malformed."""
+
+
+class ListenError(Error, OSError):
+    """The address can't be bound. `errno` is the operating system's."""
+
+
+class ConnectError(Error, ConnectionError):
+    """The connection was refused or timed out, or its transport can't be had."""
+
+
+class AuthenticationError(ConnectError):
+    """The token or certificate is wrong, or only one side has a token."""
+
+
+class EndpointClosed(Error, ConnectionError):
+    """Either side closed on purpose, and nothing is left to read."""
+
+
+class ConnectionLost(Error, ConnectionError):
+    """The peer died, aborted or vanished, or this side aborted."""
+
+
+class CloseTimeout(Error, TimeoutError):
+    """`close()` stalled, so some messages may not have arrived."""
+
+
+class ProtocolError(Error):
+    """The peer, or the input of `deserialize`, broke the format."""
+
+
+class SerializationError(Error, TypeError):
+    """An object can't be sent, or a message can't be rebuilt here.
+
+    In the second case the message is consumed, and `tag` is its tag.
+    """
+
+    tag: object = None
+
+
+class MessageTooLarge(Error, ValueError):
+    """The message is over the receiver's `max_message_size`. Nothing was sent."""
+
+
+class BufferMismatch(Error, ValueError):
+    """`out` can't take the message, which stays queued."""
+
+
+class DeviceError(Error, RuntimeError):
+    """The device is missing or full. The message stays queued."""
+
+
+def quote_peer(value: object, limit: int = 200) -> str:
+    """Render something that a peer sent, so that it is safe in a log line or an error."""
+    text = ascii(value[:limit] if isinstance(value, (str, bytes)) else value)
+    return text if len(text) <= limit else text[:limit] + "..."
