@@ -1,0 +1,47 @@
+# Each target sets up the virtual environment that it needs, as .venv-NAME.
+# Pass options with ARGS, as in `make test ARGS="-k close"` or `make bench ARGS="pingpong --quick"`.
+
+PYTHON ?= python3
+ARGS ?=
+
+EXTRAS_demo :=
+EXTRAS_test := [test,lint]
+EXTRAS_bench := [bench]
+EXTRAS_gpu := [test,cuda]
+
+# Runs before every use, so that a module compiled earlier never hides an edit to its source.
+compile = .venv-$(1)/bin/python setup.py --quiet build_ext --inplace
+
+.PHONY: demo test test-gpu lint bench clean
+
+demo: .venv-demo/ready
+	$(call compile,demo)
+	.venv-demo/bin/python examples/ping_pong.py $(ARGS)
+
+test: .venv-test/ready
+	MSGXFER_REQUIRE_COMPILE=1 $(call compile,test)
+	.venv-test/bin/python -m pytest $(ARGS)
+
+test-gpu: .venv-gpu/ready
+	MSGXFER_REQUIRE_COMPILE=1 $(call compile,gpu)
+	.venv-gpu/bin/python -m pytest tests/gpu --require-gpu $(ARGS)
+
+lint: .venv-test/ready
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+
+bench: .venv-bench/ready
+	MSGXFER_REQUIRE_COMPILE=1 $(call compile,bench)
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv-demo .venv-test .venv-bench .venv-gpu build dist *.egg-info
+	find msgxfer -name '*.so' -delete
+
+# pip would compile in a folder that it throws away, so leave most of that to `compile`.
+.venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	MSGXFER_NO_COMPILE=1 .venv-$*/bin/python -m pip install --quiet \
+		"setuptools>=77" "Cython>=3.1" --editable ".$(EXTRAS_$*)"
+	touch $@
