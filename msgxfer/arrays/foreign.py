@@ -1,0 +1,37 @@
+"""Any other host array that speaks DLPack or the buffer protocol. It arrives as a NumPy array."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from ..codec.refusal import Unsupported, type_name
+from ..codec.strided import Array
+
+_DLPACK_HOST_DEVICES = (1, 3)
+_FIELD_NAME = re.compile(r":[^:]*:")
+_POINTER_FORMAT = re.compile(r"[OP&Xz]|Z(?![efdg])")
+
+
+def view(obj: Any) -> Array | None:
+    """Return a NumPy view of the object's memory, or None if it offers none."""
+    name = type_name(type(obj))
+    if hasattr(type(obj), "__dlpack__"):
+        try:
+            if obj.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES:
+                return np.from_dlpack(obj)
+        except Exception as error:
+            raise Unsupported(f"this {name} failed to export DLPack ({error})") from error
+        raise Unsupported(f"this {name} is not in host memory")
+    try:
+        buffer = memoryview(obj)
+    except TypeError:
+        return None
+    except (ValueError, BufferError) as error:
+        raise Unsupported(f"this {name} failed to export a buffer ({error})") from error
+    if buffer.format != "B" and _POINTER_FORMAT.search(_FIELD_NAME.sub("", buffer.format)):
+        raise Unsupported(f"this {name} holds pointers")
+    try:
+        return np.asarray(buffer)
+    except (ValueError, TypeError, RuntimeError, BufferError, RuntimeWarning) as error:
+        raise Unsupported(f"NumPy can't read this {name}'s format {buffer.format!r}") from error

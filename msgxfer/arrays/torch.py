@@ -1,0 +1,70 @@
+"""PyTorch tensors. torch is imported only to rebuild one."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from ..codec import dtypes
+from ..codec.dtypes import Dtype, DtypeSpec
+from ..codec.refusal import Unsupported, cannot_rebuild, import_for_message, type_name
+from ..codec.strided import Array
+from ..errors import quote_peer
+from .base import Exported
+
+_SHARED_WITH_NUMPY = {
+    dtype.name: dtypes.describe(dtype) for dtype in map(np.dtype, "?bBhHiIlLefdFD")
+}
+_TORCH_NAMES = {spec: name for name, spec in _SHARED_WITH_NUMPY.items()}
+
+
+def is_tensor(obj: object) -> bool:
+    tensor_class = getattr(sys.modules.get("torch"), "Tensor", None)
+    return tensor_class is not None and isinstance(obj, tensor_class)
+
+
+def export(tensor: Any, *, writable: bool = False) -> Exported:
+    torch = sys.modules["torch"]
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise Unsupported(f"{type_name(type(tensor))} is a subclass of torch.Tensor")
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise Unsupported("it is a sparse, nested or quantized tensor, and not a dense one")
+    if not tensor.is_cpu:
+        raise Unsupported(f"it is a tensor on the device {tensor.device}, and not on the CPU")
+    if any(getattr(tensor, "names", ())):
+        raise Unsupported("it is a tensor with named dimensions")
+    tensor = tensor.detach()
+    if tensor.is_conj() or tensor.is_neg():
+        if writable:
+            raise Unsupported("it is a lazily conjugated or negated view")
+        tensor = tensor.resolve_conj().resolve_neg()
+    name = str(tensor.dtype).removeprefix("torch.")
+    spec = _SHARED_WITH_NUMPY.get(name)
+    if spec is None:
+        spec = dtypes.NATIVE + name
+        if dtypes.extension_name(spec) is None:
+            raise Unsupported(f"the dtype torch.{name} has no portable description")
+        tensor = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+    try:
+        return Exported("torch", spec, "cpu", tensor.numpy())
+    except (RuntimeError, TypeError) as error:
+        raise Unsupported(f"the tensor's memory can't be reached ({error})") from error
+
+
+class TorchLibrary:
+    def storage_dtype(self, spec: DtypeSpec) -> Dtype:
+        itemsize = self.public_dtype(spec).itemsize
+        return dtypes.NUMERIC[spec] if spec in _TORCH_NAMES else np.dtype(f"i{itemsize}")
+
+    def public_dtype(self, spec: DtypeSpec) -> Any:
+        torch = import_for_message("torch", "a PyTorch tensor")
+        name = _TORCH_NAMES.get(spec) or dtypes.extension_name(spec)
+        # Not getattr, with which torch imports submodules on demand.
+        dtype = vars(torch).get(name or "")
+        if not isinstance(dtype, torch.dtype) or (spec not in _TORCH_NAMES and dtype.itemsize > 8):
+            raise cannot_rebuild(f"the installed torch has no dtype {quote_peer(spec)}")
+        return dtype
+
+    def wrap(self, array: Array, spec: DtypeSpec) -> object:
+        tensor = sys.modules["torch"].from_numpy(array)
+        return tensor if spec in _TORCH_NAMES else tensor.view(self.public_dtype(spec))

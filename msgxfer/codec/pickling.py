@@ -1,0 +1,68 @@
+"""The opt-in fallback: pickle protocol 5, with its arrays and buffers as frames."""
+
+import io
+import pickle
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import dtypes
+from .nodes import MARK, Tag
+from .refusal import Refusal, Unsupported, cannot_rebuild, type_name
+from .strided import BYTE, Array
+
+if TYPE_CHECKING:
+    from .encoder import Encoder
+
+
+class _Pickler(pickle.Pickler):
+    """Sets plain arrays aside: NumPy would copy strided ones, and keep read-only ones read-only."""
+
+    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffers.append)
+        self.arrays: list[Array] = []
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if type(obj) is not np.ndarray or obj.dtype.hasobject:
+            return None
+        try:
+            dtypes.describe(obj.dtype)
+        except Unsupported:
+            return None
+        self.arrays.append(obj)
+        return len(self.arrays) - 1
+
+
+class _Unpickler(pickle.Unpickler):
+    arrays: list[Array]
+
+    def persistent_load(self, pid: Any) -> Array:
+        return self.arrays[pid]
+
+
+def pickle_node(encoder: "Encoder", obj: object) -> list[object]:
+    stream = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+    pickler = _Pickler(stream, buffers)
+    try:
+        pickler.dump(obj)
+    except Exception as error:
+        raise Refusal(
+            f"pickling this {type_name(type(obj))} failed ({error!r}). "
+            "Give it an encoding with msgxfer.register"
+        ) from error
+    return [
+        MARK[Tag.PICKLE],
+        encoder.node(stream.getvalue()),
+        [encoder.inner(array) for array in pickler.arrays],
+        [encoder.inner(np.frombuffer(buffer.raw(), BYTE)) for buffer in buffers],
+    ]
+
+
+def unpickle(stream: bytes, arrays: list[Array], buffers: list[Array]) -> object:
+    unpickler = _Unpickler(io.BytesIO(stream), buffers=buffers)
+    unpickler.arrays = arrays
+    try:
+        return unpickler.load()
+    except Exception as error:
+        raise cannot_rebuild(f"unpickling failed ({error!r:.300})") from error

@@ -1,0 +1,349 @@
+"""Checked headers: where a payload lands, and how it becomes the message."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec
+
+import numpy as np
+
+from .. import arrays
+from ..arrays.base import Exported
+from ..buffers import ALIGNED_FROM, ALIGNMENT, allocate
+from ..errors import BufferMismatch, ProtocolError, SerializationError, quote_peer
+from ..header import (
+    MAX_PAYLOAD_BYTES,
+    SINGLE_PREFIX,
+    Form,
+    Shape,
+    Tree,
+    malformed,
+    read_single,
+    unreadable,
+)
+from ..payload import Landing
+from . import blobs, decoder, dtypes
+from .landings import FlatLanding, Memory, StridedLanding, TreeLanding
+from .refusal import cannot_rebuild
+from .strided import BYTE, Array, address_of, aligned_copy, is_flat
+from .targets import missing_device
+
+LARGE_FRAME = 64 * 2**10
+"""From this size up, a frame lands in its final memory. Smaller ones are copied out of a run."""
+
+_RUN_BYTES = 2**20
+_CACHED_PLANS = 512
+_CACHED_HEADER_BYTES = 256
+_NUMPY_DIMENSIONS = 32 if np.__version__.startswith("1.") else 64
+
+_Arguments = ParamSpec("_Arguments")
+
+
+def _with_named_errors(make: Callable[_Arguments, object]) -> Callable[_Arguments, object]:
+    """Blame the header for whatever NumPy, msgpack or a built-in type rejects."""
+
+    @functools.wraps(make)
+    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> object:
+        try:
+            return make(*args, **kwargs)
+        except (SerializationError, ProtocolError):
+            raise
+        except (MemoryError, RecursionError) as error:
+            raise cannot_rebuild(f"it raised {type(error).__name__}") from error
+        except Exception as error:
+            raise unreadable(error) from error
+
+    return checked
+
+
+def _allocate_frame(library: str, nbytes: int) -> Memory:
+    if nbytes >= LARGE_FRAME and library in blobs.BINARY:
+        return blobs.allocate(library, nbytes)
+    return allocate((nbytes,), BYTE)
+
+
+def _rebuild(form: Form, shape: Shape, memory: Any) -> object:
+    if form.library in blobs.LIBRARIES:
+        return blobs.rebuild(form.library, memory)
+    if len(shape) > _NUMPY_DIMENSIONS:
+        raise cannot_rebuild(f"this version of NumPy has no arrays of {len(shape)} dimensions")
+    return arrays.rebuild(form, shape, memory)
+
+
+def _rebuild_in_place(form: Form, shape: Shape, frame: memoryview) -> object:
+    """Like `_rebuild`, in a caller's frame unless that is read-only or misaligned."""
+    if form.library in blobs.LIBRARIES:
+        return blobs.rebuild(form.library, frame)
+    alignment = ALIGNMENT
+    if len(frame) < ALIGNED_FROM:
+        alignment = arrays.library_of(form).storage_dtype(form.dtype).alignment
+    if frame.readonly or not frame or address_of(frame) % alignment:
+        return _rebuild(form, shape, aligned_copy(frame))
+    return _rebuild(form, shape, np.frombuffer(frame, BYTE))
+
+
+def _check_frames(sizes: Sequence[int], frames: Sequence[memoryview]) -> None:
+    if len(frames) != len(sizes):
+        raise ProtocolError(f"the header describes {len(sizes)} frames, but {len(frames)} came")
+    for index, (size, frame) in enumerate(zip(sizes, frames, strict=True)):
+        if len(frame) != size:
+            raise ProtocolError(f"frame {index} has {len(frame)} bytes, but should have {size}")
+
+
+class BasePlan:
+    __slots__ = ("foreign_device", "nbytes")
+
+    nbytes: int
+    foreign_device: str | None
+    """A device other than the host on which one of the frames left."""
+
+    def fits_host(self, target: Any) -> bool:
+        """Whether host memory is what `target` wants for every frame."""
+        return self.foreign_device is None or target.out is not None or target.device == "cpu"
+
+    def check_device(self, target: Any) -> None:
+        if not self.fits_host(target):
+            raise missing_device(str(self.foreign_device))
+
+
+class SinglePlan(BasePlan):
+    """A message that is one array, or one bytes object."""
+
+    __slots__ = ("_form", "_numeric", "_shape", "plain")
+
+    def __init__(self, header: bytes) -> None:
+        form, shape, self.nbytes = read_single(header)
+        self._form = form
+        self._shape = shape
+        self._numeric = form.numeric if len(shape) <= _NUMPY_DIMENSIONS else None
+        if form.device == "cpu":
+            self.foreign_device = None
+            self.plain = self._numeric is not None and form.order == "C"
+        else:
+            self.foreign_device = form.device
+            self.plain = False
+
+    @property
+    def shape(self) -> Shape | None:
+        return None if self._form.library in blobs.LIBRARIES else self._shape
+
+    @property
+    def device(self) -> str | None:
+        return None if self._form.library in blobs.LIBRARIES else self._form.device
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype of what would arrive, or just its name if it can't be made here."""
+        form = self._form
+        if form.numeric is not None or form.library in blobs.LIBRARIES:
+            return form.numeric
+        try:
+            return arrays.library_of(form).public_dtype(form.dtype)
+        except (SerializationError, ProtocolError):
+            return _dtype_name(form.dtype)
+
+    def land(self, target: Any) -> Landing:
+        if target is not None:
+            if target.out is not None:
+                return self._land_in(target.out, target.memory)
+            if self.foreign_device is not None:
+                self.check_device(target)
+        if self._numeric is None:
+            return FlatLanding(self, _allocate_frame(self._form.library, self.nbytes), None)
+        if self._form.order == "C":
+            array = allocate(self._shape, self._numeric)
+            return FlatLanding(self, array, array)
+        array = allocate(self._shape, self._numeric, "F")
+        return FlatLanding(self, array.T, array)
+
+    def adopt(self, array: Array) -> Landing:
+        return FlatLanding(self, array, array)
+
+    @_with_named_errors
+    def assemble(self, memories: list[Memory], allow_pickle: bool) -> object:
+        return _rebuild(self._form, self._shape, memories[0])
+
+    @_with_named_errors
+    def from_frames(self, frames: Sequence[memoryview], allow_pickle: bool) -> object:
+        _check_frames([self.nbytes], frames)
+        return _rebuild_in_place(self._form, self._shape, frames[0])
+
+    def _land_in(self, out: object, memory: Exported) -> Landing:
+        array = memory.data
+        if self._form.library in blobs.BINARY:
+            if array.nbytes != self.nbytes:
+                raise _mismatch(f"{self.nbytes} bytes", f"has {array.nbytes} bytes")
+            if dtypes.has_padding(array.dtype):
+                raise _mismatch("plain bytes", "is a record array with padding")
+        elif self.shape != array.shape or self.nbytes != array.nbytes or not self._same(memory):
+            raise _mismatch(
+                self._summary(), f"has shape {array.shape} and dtype {_dtype_name(memory.dtype)}"
+            )
+        elif self._form.order == "F":
+            array = array.T
+        if not self.nbytes:
+            return FlatLanding(self, array, out, out)
+        if is_flat(array):
+            return FlatLanding(self, np.frombuffer(array, BYTE), out, out)
+        return StridedLanding(self, array, out)
+
+    def _same(self, memory: Exported) -> bool:
+        if memory.dtype == self._form.dtype:
+            return True
+        try:
+            return dtypes.resolve(self._form.dtype) == dtypes.resolve(memory.dtype)
+        except (SerializationError, ProtocolError):
+            return False
+
+    def _summary(self) -> str:
+        if self.shape is None:
+            return "a string"
+        return f"an array of shape {self._shape} and dtype {_dtype_name(self._form.dtype)}"
+
+
+def _dtype_name(spec: dtypes.DtypeSpec) -> str:
+    try:
+        return dtypes.extension_name(spec) or str(dtypes.resolve(spec))[:400]
+    except (SerializationError, ProtocolError):
+        return quote_peer(spec).strip("'")
+
+
+def _mismatch(message: str, out: str) -> BufferMismatch:
+    return BufferMismatch(
+        f"the message is {message}, but out {out}. It stays queued: "
+        "take it with recv, or with recv_into and a matching out"
+    )
+
+
+class _Segment(NamedTuple):
+    """One large frame, or a run of small ones, which has no library."""
+
+    nbytes: int
+    frame_count: int
+    library: str | None
+
+
+def _segments(forms: Sequence[Form], sizes: Sequence[int], nbytes: int) -> list[_Segment]:
+    if nbytes < LARGE_FRAME or (nbytes <= _RUN_BYTES and max(sizes) < LARGE_FRAME):
+        return [_Segment(nbytes, len(sizes), None)]
+    segments = []
+    run_bytes = run_count = 0
+    for form, size in zip(forms, sizes, strict=True):
+        # Runs are kept short so that each can be freed as soon as its frames are copied out.
+        if run_count and (size >= LARGE_FRAME or run_bytes >= _RUN_BYTES):
+            segments.append(_Segment(run_bytes, run_count, None))
+            run_bytes = run_count = 0
+        if size >= LARGE_FRAME:
+            segments.append(_Segment(size, 1, form.library))
+        else:
+            run_bytes += size
+            run_count += 1
+    if run_count:
+        segments.append(_Segment(run_bytes, run_count, None))
+    return segments
+
+
+def _copy_out(
+    run: memoryview, forms: Sequence[Form], shapes: Sequence[Shape], sizes: Sequence[int]
+) -> list[object]:
+    """Give each frame of a run its own memory."""
+    values: list[object] = []
+    ndarray = np.ndarray
+    start = 0
+    for form, shape, size in zip(forms, shapes, sizes, strict=True):
+        dtype = form.numeric
+        if dtype is not None and size < ALIGNED_FROM and form.order == "C":
+            array: Array = ndarray(shape, dtype, run, start)
+            if array.nbytes != size:
+                raise malformed(f"a shape doesn't fit its frame of {size} bytes")
+            values.append(array.copy())
+        elif form.library in blobs.LIBRARIES:
+            values.append(blobs.rebuild(form.library, run[start : start + size]))
+        else:
+            values.append(_rebuild(form, shape, aligned_copy(run[start : start + size])))
+        start += size
+    return values
+
+
+class TreePlan(BasePlan):
+    """Any other message: a structure, and the frames that it refers to."""
+
+    __slots__ = ("_segments", "_tree")
+
+    shape = dtype = device = None
+    plain = False
+
+    def __init__(self, header: bytes) -> None:
+        self._tree = tree = Tree(header)
+        self._segments: tuple[_Segment, ...] = ()
+        self.nbytes = 0
+        self.foreign_device = None
+        if tree.has_frames:
+            forms, sizes = tree.forms(), tree.sizes()
+            self.nbytes = sum(sizes)
+            if len(forms) != len(sizes) or self.nbytes > MAX_PAYLOAD_BYTES:
+                raise malformed("its frame table is ragged, or its payload is too large")
+            self._segments = tuple(_segments(forms, sizes, self.nbytes))
+            devices = {form.device for form in set(forms)} - {"cpu"}
+            self.foreign_device = min(devices, default=None)
+
+    def land(self, target: Any) -> Landing:
+        if target is not None:
+            if target.out is not None:
+                raise BufferMismatch(
+                    "the message is not a single plain array or bytes, so it can't fill out. "
+                    "It stays queued: take it with recv"
+                )
+            self.check_device(target)
+        memories = [
+            np.empty(nbytes, BYTE) if library is None else _allocate_frame(library, nbytes)
+            for nbytes, _, library in self._segments
+        ]
+        return TreeLanding(self, memories)
+
+    def adopt(self, array: Array) -> Landing:
+        raise TypeError("only a plain message can adopt an array")
+
+    @_with_named_errors
+    def assemble(self, memories: list[Any], allow_pickle: bool) -> object:
+        """Make the message from what landed, which empties `memories`."""
+        values: list[object] = []
+        if memories:
+            forms, shapes, sizes = self._table()
+            memories.reverse()
+            for _, frame_count, library in self._segments:
+                first = len(values)
+                if library is None:
+                    run = slice(first, first + frame_count)
+                    values += _copy_out(memories.pop().data, forms[run], shapes[run], sizes[run])
+                else:
+                    values.append(_rebuild(forms[first], shapes[first], memories.pop()))
+        return decoder.decode(self._tree.structure, values, allow_pickle)
+
+    @_with_named_errors
+    def from_frames(self, frames: Sequence[memoryview], allow_pickle: bool) -> object:
+        forms, shapes, sizes = self._table() if self._tree.has_frames else ([], (), ())
+        _check_frames(sizes, frames)
+        values = list(map(_rebuild_in_place, forms, shapes, frames))
+        return decoder.decode(self._tree.structure, values, allow_pickle)
+
+    def _table(self) -> tuple[list[Form], tuple[Shape, ...], tuple[int, ...]]:
+        forms, shapes, sizes = self._tree.forms(), self._tree.shapes(), self._tree.sizes()
+        if len(shapes) != len(sizes):
+            raise malformed("its frame table is ragged")
+        return forms, shapes, sizes
+
+
+_plans: dict[bytes, SinglePlan | TreePlan] = {}
+
+
+def read_plan(header: bytes) -> SinglePlan | TreePlan:
+    """Check a header from outside. Raises ProtocolError and nothing else."""
+    if len(header) > _CACHED_HEADER_BYTES:
+        return SinglePlan(header) if header[:3] == SINGLE_PREFIX else TreePlan(header)
+    plan = _plans.get(header)
+    if plan is None:
+        plan = SinglePlan(header) if header[:3] == SINGLE_PREFIX else TreePlan(header)
+        if len(_plans) >= _CACHED_PLANS:
+            _plans.clear()
+        _plans[header] = plan
+    return plan

@@ -1,0 +1,58 @@
+"""Dates, times and time zones, as the fields of their nodes."""
+
+import datetime as dt
+import os
+import re
+import zoneinfo
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import quote_peer
+from .nodes import Tag
+from .refusal import Unsupported, cannot_rebuild
+
+_ZONE_KEY = re.compile(r"[A-Za-z0-9_+-]{1,40}(/[A-Za-z0-9_+-]{1,40}){0,3}")
+
+
+def _day(value: dt.date) -> tuple[object, ...]:
+    return value.year, value.month, value.day
+
+
+def _clock(value: dt.time | dt.datetime) -> tuple[object, ...]:
+    return value.hour, value.minute, value.second, value.microsecond, value.tzinfo, value.fold
+
+
+def _zone_key(zone: zoneinfo.ZoneInfo) -> tuple[object, ...]:
+    if zone.key is None or not _ZONE_KEY.fullmatch(zone.key):
+        raise Unsupported("it is a ZoneInfo without an IANA key")
+    return (zone.key,)
+
+
+def _load_zone(key: str) -> zoneinfo.ZoneInfo:
+    # For any other key, ZoneInfo would go on to import a package that is named after it.
+    if _ZONE_KEY.fullmatch(key) and any(
+        os.path.isfile(os.path.join(folder, key)) for folder in zoneinfo.TZPATH
+    ):
+        return zoneinfo.ZoneInfo(key)
+    raise cannot_rebuild(
+        f"the time zone {quote_peer(key)} is not in zoneinfo.TZPATH. Install the system's tzdata"
+    )
+
+
+SPLIT: dict[type, tuple[Tag, Callable[[Any], tuple[object, ...]]]] = {
+    dt.date: (Tag.DATE, _day),
+    dt.time: (Tag.TIME, _clock),
+    dt.datetime: (Tag.DATETIME, lambda value: _day(value) + _clock(value)),
+    dt.timedelta: (Tag.TIMEDELTA, lambda value: (value.days, value.seconds, value.microseconds)),
+    dt.timezone: (Tag.TIMEZONE, lambda value: value.__getinitargs__()),
+    zoneinfo.ZoneInfo: (Tag.ZONE, _zone_key),
+}
+
+JOIN: dict[Tag, Callable[..., object]] = {
+    Tag.DATE: lambda year, month, day: dt.date(year, month, day),
+    Tag.TIME: lambda *fields: dt.time(*fields[:-1], fold=fields[-1]),
+    Tag.DATETIME: lambda *fields: dt.datetime(*fields[:-1], fold=fields[-1]),
+    Tag.TIMEDELTA: dt.timedelta,
+    Tag.TIMEZONE: dt.timezone,
+    Tag.ZONE: _load_zone,
+}

@@ -1,0 +1,126 @@
+"""Objects to and from a header and flat frames of bytes. There is no I/O here.
+
+`encode`, `read_plan` and `make_target` serve the protocol, through the interfaces in `payload`.
+`serialize` and `deserialize` are the same codec for users.
+"""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from . import arrays, registry
+from .codec import blobs, plans
+from .codec.encoder import NUMERIC_FORMS, Content, Encoder, frame_of
+from .codec.plans import LARGE_FRAME, read_plan
+from .codec.refusal import Unsupported
+from .codec.strided import StridedSource, flat_copy, flat_view, is_flat
+from .codec.targets import make_target
+from .errors import ProtocolError
+from .header import MAX_SINGLE_BYTES, pack_single
+from .payload import Part
+
+__all__ = ["deserialize", "encode", "make_target", "read_plan", "serialize"]
+
+_TINY_FRAME = 2048
+_NEVER_ARRAYS = frozenset({dict, list, tuple, str, int, float, bool, type(None)})
+
+
+def encode(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Part], int]:
+    """Return the header, the payload in parts, and its length. Raises SerializationError."""
+    if type(obj) is np.ndarray:
+        form = NUMERIC_FORMS.get(id(obj.dtype))
+        if form is not None and obj.flags.c_contiguous:
+            nbytes = obj.nbytes
+            return (
+                pack_single(form, obj.shape, nbytes),
+                [obj.data.cast("B")] if nbytes else [],
+                nbytes,
+            )
+    header, contents, nbytes = _encode(obj, allow_pickle, _TINY_FRAME)
+    parts: list[Part] = []
+    if not nbytes:
+        return header, parts, 0
+    run: Iterable[Any]
+    for kind, run in itertools.groupby(contents, type):
+        if kind is bytes:
+            if joined := b"".join(run):
+                parts.append(memoryview(joined))
+        else:
+            parts += [_part(content) for content in run if content.nbytes]
+    return header, parts, nbytes
+
+
+def serialize(obj: Any, *, allow_pickle: bool = False) -> tuple[bytes, list[memoryview]]:
+    """Return a header, and a flat host buffer for each array or large value in `obj`.
+
+    The frames may share memory with `obj`. Raises SerializationError.
+    """
+    header, contents, _ = _encode(obj, allow_pickle, 0)
+    return header, [_flat(content) for content in contents]
+
+
+def deserialize(
+    header: bytes | bytearray | memoryview,
+    frames: Iterable[Any],
+    *,
+    allow_pickle: bool = False,
+    device: str | None = None,
+) -> Any:
+    """Rebuild what `serialize` was given. Arrays use their frames' memory where they can.
+
+    Raises ProtocolError if the input is malformed, SerializationError if the object can't be
+    rebuilt here, and DeviceError if its device is missing.
+    """
+    target = make_target(None, device)
+    if type(header) is not bytes:
+        header = bytes(_flat_input(header, "the header"))
+    plan = plans.read_plan(header)
+    plan.check_device(target)
+    views = [_flat_input(frame, f"frame {index}") for index, frame in enumerate(frames)]
+    return plan.from_frames(views, allow_pickle)
+
+
+def _encode(obj: Any, allow_pickle: bool, copy_below: int) -> tuple[bytes, list[Content], int]:
+    if type(obj) not in _NEVER_ARRAYS and (single := _encode_single(obj)) is not None:
+        return single
+    encoder = Encoder(allow_pickle, copy_below)
+    return encoder.encode(obj), encoder.contents, sum(encoder.sizes)
+
+
+def _encode_single(obj: Any) -> tuple[bytes, list[Content], int] | None:
+    kind = type(obj)
+    if kind is bytes or kind is bytearray:
+        return pack_single(blobs.FORM_OF[kind], (len(obj),), len(obj)), [memoryview(obj)], len(obj)
+    try:
+        exported = None if kind in registry.BY_TYPE else arrays.export(obj)
+    except Unsupported:
+        return None  # The encoder knows what to do about that.
+    if exported is None:
+        return None
+    form, data = frame_of(exported)
+    header = pack_single(form, exported.data.shape, data.nbytes)
+    return (header, [data], data.nbytes) if len(header) <= MAX_SINGLE_BYTES else None
+
+
+def _part(content: Content) -> Part:
+    if isinstance(content, np.ndarray) and content.nbytes >= LARGE_FRAME and not is_flat(content):
+        return StridedSource(content)
+    return _flat(content)
+
+
+def _flat(content: Content) -> memoryview:
+    if not isinstance(content, np.ndarray):
+        return memoryview(content)
+    return flat_view(content) if is_flat(content) else flat_copy(content)
+
+
+def _flat_input(buffer: Any, name: str) -> memoryview:
+    try:
+        view = memoryview(buffer)
+        if view.format == "O":
+            raise TypeError("it holds objects")
+        return view.cast("B") if view.nbytes else memoryview(b"")
+    except (TypeError, ValueError, BufferError) as error:
+        raise ProtocolError(f"{name} is not a flat buffer of bytes: {error}") from None
