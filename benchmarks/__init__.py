@@ -1,0 +1,1 @@
+"""msgxfer beside its peers. Run `python -m benchmarks --help`."""

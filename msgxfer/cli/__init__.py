@@ -1,0 +1,30 @@
+"""The `msgxfer` command. It uses the library's public API only."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import msgxfer
+from msgxfer.cli import bench, info
+from msgxfer.cli.errors import CommandError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="msgxfer", description="Check and measure msgxfer on your machines."
+    )
+    parser.add_argument("--version", action="version", version=f"msgxfer {info.version()}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in {"bench": bench, "info": info}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        args.run(args)
+    except (CommandError, msgxfer.Error, OSError, MemoryError) as error:
+        print(f"msgxfer {args.command}: {str(error) or 'out of memory'}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,117 @@
+"""The far side of `msgxfer bench`.
+
+The client opens with `{"bench": DEVICE}`. The server answers `{"device": DEVICE}`, where it will
+keep its arrays, or `{"error": TEXT}`. From then on it sends every message back.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import multiprocessing
+import signal
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgxfer
+from msgxfer.cli.devices import array_module, parse_device
+from msgxfer.cli.errors import CommandError, describe
+
+_GREETING_TIME_LIMIT = 60  # Starting CUDA can take many seconds.
+
+
+def loopback_address(transport: str, folder: str) -> str:
+    if transport == "unix":
+        return f"unix://{folder}/socket"
+    return "127.0.0.1:0" if transport == "auto" else f"{transport}://127.0.0.1:0"
+
+
+def landing_device(own: str, other: str) -> str | None:
+    """The `device` to receive with. Between hosts' arrays it is left out, as programs leave it."""
+    return None if own == other == "cpu" else own
+
+
+async def greet(endpoint: msgxfer.Endpoint, device: str) -> str:
+    """Introduce a client, and return the server's device."""
+    await endpoint.send({"bench": device})
+    answer = None
+    with contextlib.suppress(TimeoutError, msgxfer.EndpointClosed):
+        answer = await asyncio.wait_for(endpoint.recv(), _GREETING_TIME_LIMIT)
+    match answer:
+        case {"device": str(server_device)} if server_device.isprintable():
+            return server_device
+        case {"error": str(reason)}:
+            raise CommandError(f"the server can't take part: {reason!r}")
+    raise CommandError(
+        f"{endpoint.peer_address} is not a benchmark server; start `msgxfer bench --listen` there"
+    )
+
+
+async def _echo(endpoint: msgxfer.Endpoint, device: str | None) -> None:
+    greeting = await endpoint.recv()
+    try:
+        if not isinstance(greeting, dict) or "bench" not in greeting:
+            raise CommandError("this server is for `msgxfer bench --connect`")
+        client_device = parse_device(str(greeting["bench"]))
+        device = device or client_device
+        array_module(device)
+    except (CommandError, argparse.ArgumentTypeError) as error:
+        await endpoint.send({"error": describe(error)})
+        return
+    await endpoint.send({"device": device})
+    landing = landing_device(device, client_device)
+    with contextlib.suppress(msgxfer.ConnectionLost):  # An interrupted client is no fault here.
+        while True:
+            await endpoint.send(await endpoint.recv(device=landing))
+
+
+async def serve(address: str, device: str | None, options: dict[str, Any]) -> None:
+    async with msgxfer.listen(address, partial(_echo, device=device), **options) as listener:
+        print(f"Listening on {listener.address}; stop with Ctrl-C", flush=True)
+        await listener.serve_forever()
+
+
+@contextlib.contextmanager
+def in_second_process(transport: str, options: dict[str, Any]) -> Iterator[str]:
+    """Run a server on this host, and yield its address."""
+    context = multiprocessing.get_context("spawn")
+    pipe, child_pipe = context.Pipe()
+    with tempfile.TemporaryDirectory() as folder:
+        address = loopback_address(transport, folder)
+        child = context.Process(target=_run_child, args=(address, options, child_pipe))
+        child.start()
+        child_pipe.close()
+        try:
+            yield _await_address(pipe)
+        finally:
+            pipe.close()
+            child.join(5)
+            child.kill()
+
+
+def _await_address(pipe: Connection) -> str:
+    try:
+        outcome = pipe.recv()
+    except EOFError:
+        raise CommandError("the server process ended before it listened") from None
+    if isinstance(outcome, CommandError):
+        raise outcome
+    return str(outcome)
+
+
+def _run_child(address: str, options: dict[str, Any], pipe: Connection) -> None:
+    async def serve_until_pipe_closes() -> None:
+        closed = asyncio.Event()
+        asyncio.get_running_loop().add_reader(pipe, closed.set)
+        async with msgxfer.listen(address, partial(_echo, device=None), **options) as listener:
+            pipe.send(listener.address)
+            await closed.wait()
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    with contextlib.suppress(BrokenPipeError):
+        try:
+            asyncio.run(serve_until_pipe_closes())
+        except msgxfer.Error as error:
+            pipe.send(CommandError(describe(error)))
