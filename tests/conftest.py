@@ -1,0 +1,15 @@
+"""Options and fixtures for every suite."""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+pytest_plugins = ["pytester", "tests.support.leaks", "tests.support.fixtures"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu",
+        action="store_true",
+        help="fail, instead of skipping, the tests that need a GPU where there is none",
+    )

@@ -1,0 +1,52 @@
+"""A plugin with the fixtures that run a test on every transport.
+
+To choose transports: `@pytest.mark.parametrize("transport", ["tcp"], indirect=True)`, or `only`.
+"""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+import pytest
+import pytest_asyncio
+
+from tests.support.link import Link
+from tests.support.processes import start_fork_server
+from tests.support.transports import ADDRESSES, Transport, write_certificates
+
+
+def only(*names):
+    """Mark a test to run on just these transports."""
+    return pytest.mark.parametrize("transport", names, indirect=True)
+
+
+@pytest.fixture(scope="session")
+def transport_directory():
+    # pytest's own directories can be too long for a Unix socket's path.
+    with tempfile.TemporaryDirectory(prefix="msgxfer-") as name:
+        write_certificates(Path(name))
+        yield Path(name)
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    start_fork_server()
+
+
+@pytest.fixture(params=ADDRESSES)
+def transport(request, transport_directory):
+    return Transport(request.param, transport_directory)
+
+
+@pytest_asyncio.fixture
+async def link(transport, fork_server):
+    link = Link(transport)
+    yield link
+    async with asyncio.timeout(20):
+        await link.aclose()
+
+
+@pytest_asyncio.fixture
+async def pair(link):
+    """A client and its server in this process, with default options."""
+    return await link.pair()
