@@ -24,6 +24,8 @@ _Block: TypeAlias = tuple[npt.NDArray[np.uint8], int]
 
 _pool: dict[int, tuple[_Block, ...]] = {}
 _pool_lock = threading.Lock()
+# A list, since appending and popping are atomic.
+_users: list[None] = []
 
 
 def allocate(
@@ -37,9 +39,15 @@ def allocate(
     return np.ndarray(shape, dtype, memory, offset, None, order)
 
 
-def forget_blocks() -> None:
-    """Let go of the remembered blocks."""
-    _pool.clear()
+def add_user() -> None:
+    _users.append(None)
+
+
+def remove_user() -> None:
+    """Let go of the remembered blocks when the last connection ends."""
+    _users.pop()
+    if not _users:
+        _pool.clear()
 
 
 def _references(block: _Block) -> int:
@@ -57,7 +65,7 @@ def _take_block(nbytes: int) -> _Block:
             return claim
     memory = np.empty(nbytes + ALIGNMENT - 1, np.uint8)
     offset = -memory.__array_interface__["data"][0] % ALIGNMENT
-    if nbytes <= _POOL_BYTES // 2:
+    if _users and nbytes <= _POOL_BYTES // 2:
         _remember(nbytes, (memory, offset))
     return memory, offset
 

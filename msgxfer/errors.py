@@ -15,6 +15,9 @@ Error
 └── DeviceError           (RuntimeError)
 """
 
+import errno
+import resource
+
 
 class Error(Exception):
     """The root of msgxfer's exceptions."""
@@ -77,3 +80,14 @@ def quote_peer(value: object, limit: int = 200) -> str:
     """Render something that a peer sent, so that it is safe in a log line or an error."""
     text = ascii(value[:limit] if isinstance(value, (str, bytes)) else value)
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+def describe_os_error(error: OSError) -> str:
+    """The error's own words, and for a lack of descriptors, which limit to raise."""
+    text = error.strerror or str(error) or type(error).__name__
+    if error.errno == errno.EMFILE:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return f"{text}: the limit is {limit} file descriptors (RLIMIT_NOFILE); see ulimit -n"
+    if error.errno == errno.ENFILE:
+        return f"{text}: the limit on file descriptors is the sysctl fs.file-max"
+    return text

@@ -25,7 +25,7 @@ class Source(Protocol):
         """
 
     def notify(self, callback: Callable[[], None]) -> None:
-        """Call back once, from any thread, when a `read` that had to wait is worth retrying."""
+        """Call back once, without the loop's help, when a `read` is worth retrying."""
 
     def close(self) -> None:
         """Stop reading the array for good. Can be repeated."""
@@ -56,7 +56,7 @@ class Landing(Protocol):
         """After the last byte: whether all of it is in place, so that `build` may be called."""
 
     def notify(self, callback: Callable[[], None]) -> None:
-        """Call back once, from any thread, when `window` or `settled` is worth retrying."""
+        """Call back once, without the loop's help, when `window` or `settled` may succeed."""
 
     def serves(self, target: Target) -> bool:
         """Whether `build` gives what `target` asks for, with no further copy."""

@@ -1,0 +1,92 @@
+"""Parsing and printing addresses."""
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from msgxfer.errors import AddressError
+
+_NETWORK_SCHEMES = ("tcp", "shm", "ucx")
+_FORMS = "use host:port, tcp://host:port, shm://host:port, ucx://host:port or unix:///path"
+_HOST_NAME = re.compile(r"[^\s/\\\[\]@:?#%\x00]+")
+_MAX_UNIX_PATH_BYTES = 107
+
+
+@dataclass(frozen=True)
+class Address:
+    """`scheme` is empty for a bare `host:port`. For `unix`, `host` is the path."""
+
+    scheme: str
+    host: str
+    port: int = 0
+
+    def __str__(self) -> str:
+        if self.scheme == "unix":
+            return f"unix://{self.host}"
+        prefix = f"{self.scheme}://" if self.scheme else ""
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{prefix}{host}:{self.port}"
+
+    @classmethod
+    def of_socket(cls, scheme: str, name: Any) -> "Address":
+        """From what `getsockname` or `getpeername` returns."""
+        if scheme == "unix":
+            return cls(scheme, name if isinstance(name, str) else "")
+        return cls(scheme, name[0], name[1])
+
+
+def parse_address(text: object) -> Address:
+    if not isinstance(text, str):
+        raise AddressError(f"an address is a str, not {type(text).__name__}: {_FORMS}")
+    try:
+        scheme, separator, rest = text.partition("://")
+        if not separator:
+            return Address("", *_host_and_port(text))
+        if scheme == "unix":
+            return Address(scheme, _path(rest))
+        if scheme in _NETWORK_SCHEMES:
+            return Address(scheme, *_host_and_port(rest))
+        if scheme in ("tls", "ssl"):
+            raise ValueError("TLS has no scheme of its own: use host:port, with the ssl= option")
+        raise ValueError(f"the scheme {scheme!r} is unknown: {_FORMS}")
+    except ValueError as error:
+        raise AddressError(f"bad address {text!r}: {error}") from None
+
+
+def _path(path: str) -> str:
+    if not path.startswith("/") or path.endswith("/") or "\0" in path:
+        raise ValueError("it needs the absolute path of a file, as in unix:///run/app.sock")
+    if len(os.fsencode(path)) > _MAX_UNIX_PATH_BYTES:
+        raise ValueError(f"the path is too long: a socket's takes {_MAX_UNIX_PATH_BYTES} bytes")
+    return path
+
+
+def _host_and_port(text: str) -> tuple[str, int]:
+    host, separator, port = text.rpartition(":")
+    if not separator or not port or text.endswith("]"):
+        raise ValueError(f"the port is missing: {_FORMS}")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535):
+        raise ValueError(f"the port must be a number from 0 to 65535, not {port!r}")
+    return _host(host), int(port)
+
+
+def _host(host: str) -> str:
+    if host.startswith("[") and host.endswith("]"):
+        try:
+            ipaddress.IPv6Address(host[1:-1])
+        except ValueError:
+            raise ValueError(f"the host {host} is not an IPv6 address") from None
+        return host[1:-1]
+    if not host:
+        raise ValueError("the host is missing: 127.0.0.1 is this machine, 0.0.0.0 all interfaces")
+    if ":" in host:
+        raise ValueError("an IPv6 host goes in brackets, as in [::1]:5000")
+    try:
+        is_valid = _HOST_NAME.fullmatch(host) and host.encode("idna")
+    except UnicodeError:
+        is_valid = None
+    if not is_valid:
+        raise ValueError(f"{host!r} is not a valid host name")
+    return host

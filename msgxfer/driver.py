@@ -1,0 +1,325 @@
+"""Runs a session on an event loop.
+
+A call first does its own reading and writing, and spins briefly, without involving the loop.
+Only when that leads nowhere does it sleep, and callbacks carry on. Work that is done without the
+loop is bounded by a deadline, and is always followed by `_on_turn`, which arms the stream again.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+import numpy.typing as npt
+
+from msgxfer import buffers, forks
+from msgxfer.errors import ConnectionLost, ProtocolError
+from msgxfer.options import Options
+from msgxfer.pacing import SpinPolicy, pacer_of
+from msgxfer.protocol.operation import Operation
+from msgxfer.protocol.outbox import Outgoing
+from msgxfer.protocol.session import Ending, Session
+from msgxfer.protocol.wire import StreamEnded
+from msgxfer.transports.stream import Stream
+
+logger = logging.getLogger("msgxfer")
+
+# How long a message beyond the credit waits for a receive, before it goes unasked.
+_GRACE_SECONDS = 0.02
+_STALL_WARNING_SECONDS = 10.0
+
+_running_loop = asyncio._get_running_loop
+
+
+class Driver:
+    def __init__(self, stream: Stream, peer: str, options: Options, peer_max_buffered: int) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.stream = stream
+        self.session = Session(
+            stream.wire,
+            peer,
+            max_buffered=options.max_buffered,
+            max_message_size=options.max_message_size,
+            peer_max_buffered=peer_max_buffered,
+            retry=self._retry_from_any_thread,
+        )
+        self.is_inherited = False
+        # Set if the connection broke with a message undelivered, for `close` to report.
+        self.loss: Ending | None = None
+        self.on_change: Callable[[], None] | None = None
+        self.end_waiters: list[Operation] = []
+        self._wire = stream.wire
+        self._pacer = pacer_of(self.loop)
+        self._spin = SpinPolicy(options.spin, self._pacer)
+        self._is_active = False
+        self._deadline = 0.0
+        self._grace_timer: asyncio.TimerHandle | None = None
+        self._stall_timer: asyncio.TimerHandle | None = None
+        forks.in_child(self, _disown)
+        buffers.add_user()
+        stream.attach(self.loop, self._serve)
+        self.nudge()
+
+    # For the calls of the endpoint.
+
+    def check_caller(self) -> None:
+        if self.is_inherited:
+            raise RuntimeError(
+                "this endpoint belongs to the parent process: connect again after a fork"
+            )
+        if _running_loop() is not self.loop:
+            raise RuntimeError(
+                "this endpoint belongs to another event loop: from other threads, use "
+                "asyncio.run_coroutine_threadsafe with the loop that made it"
+            )
+
+    def activate(self) -> bool:
+        """Begin working without the loop. Returns whether this is the first time in this turn."""
+        if self._is_active:
+            return False
+        self._is_active = True
+        self._deadline = monotonic() + self._pacer.share
+        self._pacer.at_next_turn(self._on_turn)
+        if not self.session.over:
+            self.stream.disarm()
+        return True
+
+    def look_for_close(self) -> None:
+        """Read a little, so that a send after a pause finds out if the peer has closed."""
+        try:
+            for _ in range(4):
+                if not self.session.read():
+                    break
+        except BaseException as error:
+            self.fail(error)
+
+    def is_overdue(self, shares: int) -> bool:
+        """Whether the caller must let the loop turn, allowing it `shares` more of them."""
+        return monotonic() > self._deadline + shares * self._pacer.share
+
+    def catch(self, tag: bytes) -> npt.NDArray[Any] | None:
+        """Return the next message if it is a plain array that comes within a spin."""
+        session = self.session
+        reader = session.reader
+        if not (reader.between_messages() and session.inbox.has_nothing_for(tag)):
+            return None
+        now = monotonic()
+        if now > self._deadline or not session.writer.idle():
+            return None
+        try:
+            caught = reader.catch(tag, self._spin.patience())
+            if caught is False:
+                if not self._spin_until(True, False, now):
+                    self._deadline = 0.0
+                    return None
+                caught = reader.catch(tag, self._spin.patience())
+        except BaseException as error:
+            self.fail(error)
+            return None
+        if caught is True or caught is False:
+            return None
+        if session.controls.pending:
+            self.flush()
+        return caught
+
+    def flush(self) -> None:
+        """Write what is waiting, such as credit, since the caller may not turn the loop soon."""
+        try:
+            self.session.write()
+        except BaseException as error:
+            self.fail(error)
+
+    def work_for(self, operation: Operation) -> bool:
+        """Work until the operation is woken or only waiting is left, and say if it was woken."""
+        operation.woken = False
+        self.activate()
+        if monotonic() < self._deadline:
+            self._work(operation, self._deadline)
+        elif self.session.controls.pending:
+            self.flush()
+        return operation.woken
+
+    def sleep(self, operation: Operation) -> "asyncio.Future[None]":
+        sleeper = operation.sleeper = self.loop.create_future()
+        self._pacer.leave()
+        return sleeper
+
+    def nudge(self) -> None:
+        """Have the session looked at in the loop's next turn."""
+        if not (self.session.over or self.is_inherited or self.loop.is_closed()):
+            self._pacer.at_next_turn(self._on_turn)
+
+    def drain(self) -> bool:
+        """Do what can be done now without spinning, and return whether that was everything."""
+        deadline = monotonic() + self._pacer.share
+        try:
+            while self.session.write() | self.session.read():
+                if monotonic() > deadline:
+                    return False
+        except BaseException as error:
+            self.fail(error)
+        return not self.session.inbox.is_sated()
+
+    # Ending.
+
+    def fail(self, error: BaseException) -> None:
+        """End the connection for something that reading or writing raised."""
+        session = self.session
+        if isinstance(error, StreamEnded):
+            if session.inbox.ended:
+                self.end(session.receive_ending or session.closed_here())
+            else:
+                self._lose(ConnectionLost, f"lost the connection to {session.peer}: {error}")
+        elif isinstance(error, ProtocolError):
+            self._lose(ProtocolError, f"{session.peer} broke the protocol: {error}")
+        else:
+            # It may have come between any two steps of a record, so the stream can't go on.
+            self._lose(ConnectionLost, f"aborted the connection to {session.peer} on {error!r}")
+            if not isinstance(error, Exception):
+                raise error
+            if not isinstance(error, MemoryError):
+                logger.error("the connection to %s failed", session.peer, exc_info=error)
+
+    def abort(self) -> None:
+        peer = self.session.peer
+        self.end(Ending(ConnectionLost, f"the connection to {peer} was aborted on this side"))
+
+    def end(self, ending: Ending) -> None:
+        if self.session.over or self.is_inherited:
+            return
+        self.stream.close()
+        buffers.remove_user()
+        for timer in (self._grace_timer, self._stall_timer):
+            if timer is not None:
+                timer.cancel()
+        self.session.end(ending)
+        for waiter in self.end_waiters:
+            waiter.wake()
+
+    def has_undelivered(self) -> bool:
+        try:
+            is_short = self.stream.confirmed() < self.session.writer.promised
+        except ProtocolError:
+            return True
+        return is_short or (self.session.closing and self.session.is_sending())
+
+    def _lose(self, kind: type[ConnectionLost] | type[ProtocolError], reason: str) -> None:
+        if not self.session.over:
+            if not self.session.peer_closing and self.has_undelivered():
+                self.loss = Ending(kind, f"{reason}; the last messages may not have arrived")
+            self.end(Ending(kind, reason))
+
+    # Working.
+
+    def _work(self, operation: Operation | None, deadline: float) -> None:
+        session = self.session
+        try:
+            while True:
+                moved = session.write()
+                if operation is not None and operation.woken:
+                    return
+                moved |= session.read()
+                if operation is not None and operation.woken:
+                    return
+                now = monotonic()
+                if now > deadline or not (moved or self._spin_for_more(operation, now)):
+                    return
+        except BaseException as error:
+            self.fail(error)
+
+    def _spin_for_more(self, operation: Operation | None, now: float) -> bool:
+        session = self.session
+        writing = bool(session.writer.backlog)
+        if operation is None and not writing and not session.reader.in_message:
+            return False
+        if session.over or session.reader.stalled or session.inbox.is_sated():
+            return False
+        return self._spin_until(True, writing, now)
+
+    def _spin_until(self, reading: bool, writing: bool, now: float) -> bool:
+        budget = self._spin.budget(now)
+        if not budget:
+            return False
+        found = self._wire.spin(reading, writing, budget)
+        self._spin.learn(found)
+        return found
+
+    def _on_turn(self) -> None:
+        self._is_active = False
+        if not self._rest():
+            self._serve()
+
+    def _serve(self) -> None:
+        if self.session.over:
+            return
+        self.stream.disarm()
+        self._work(None, monotonic() + self._pacer.share)
+        if not self._rest():
+            self.nudge()
+
+    def _rest(self) -> bool:
+        """Arm the stream and the timers. False means that there is more to do first."""
+        session = self.session
+        if self.is_inherited:
+            return True
+        if self.on_change is not None and not session.over:
+            self.on_change()
+        elif session.inbox.ended and not session.over:
+            # The peer has closed and said everything, so it needs no answer but our own close.
+            self.end(session.receive_ending or session.closed_here())
+        if session.over:
+            return True
+        if session.is_sending():
+            self._watch_sends()
+        if session.has_writing_to_do():
+            return False
+        return self.stream.arm(not session.reader.stalled, bool(session.writer.backlog))
+
+    def _retry_from_any_thread(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self.loop.call_soon_threadsafe(self._resume)
+
+    def _resume(self) -> None:
+        self.session.resume()
+        self._serve()
+
+    # Sends that wait.
+
+    def _watch_sends(self) -> None:
+        outbox = self.session.outbox
+        blocked = outbox.overdraft_candidate()
+        if blocked is not None:
+            if self.session.inbox.peer_blocked:
+                # Both sides are sending, so neither may come to its receive.
+                outbox.overdraw(blocked)
+            elif self._grace_timer is None:
+                self._grace_timer = self.loop.call_later(_GRACE_SECONDS, self._end_grace, blocked)
+        if self._stall_timer is None:
+            sent = self.session.writer.progress()
+            self._stall_timer = self.loop.call_later(_STALL_WARNING_SECONDS, self._warn, sent)
+
+    def _end_grace(self, blocked: Outgoing) -> None:
+        self._grace_timer = None
+        if self.session.outbox.overdraft_candidate() is blocked:
+            self.session.outbox.overdraw(blocked)
+        self._serve()
+
+    def _warn(self, progress: int) -> None:
+        session = self.session
+        if not session.is_sending() or session.writer.progress() != progress:
+            self._stall_timer = None
+            self.nudge()
+            return
+        # The timer stays set, so this is said once.
+        logger.warning(
+            "a send to %s has waited %g s: %s",
+            session.peer,
+            _STALL_WARNING_SECONDS,
+            session.why_sends_wait(),
+        )
+
+
+def _disown(driver: Driver) -> None:
+    driver.is_inherited = True

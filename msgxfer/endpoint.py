@@ -1,0 +1,370 @@
+"""The asyncio face of a connection: waiting, cancelling and closing."""
+
+import asyncio
+import contextlib
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from msgxfer.closing import Closer
+from msgxfer.driver import Driver
+from msgxfer.errors import (
+    BufferMismatch,
+    EndpointClosed,
+    MessageTooLarge,
+    ProtocolError,
+    SerializationError,
+)
+from msgxfer.frames import encode, make_target
+from msgxfer.handshake import Peer
+from msgxfer.options import Options
+from msgxfer.payload import Landing, Target
+from msgxfer.protocol.inbox import MessageInfo, Receive
+from msgxfer.protocol.incoming import Incoming
+from msgxfer.protocol.operation import Operation
+from msgxfer.protocol.outbox import Outgoing
+from msgxfer.tags import Tag, decode_tag, encode_tag
+from msgxfer.transfer import Transfer
+from msgxfer.transports.stream import Stream
+
+_Out = TypeVar("_Out")
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A snapshot of an endpoint's traffic. The counts are of whole messages and their payloads."""
+
+    messages_sent: int
+    messages_received: int
+    bytes_sent: int
+    bytes_received: int
+    bytes_buffered: int
+    bytes_by_channel: Mapping[str, int]
+
+
+class Endpoint:
+    """One end of a connection, made by `connect` or by a `Listener`.
+
+    Any number of tasks may send and receive at once, on the loop that made the endpoint.
+    """
+
+    def __init__(
+        self, stream: Stream, options: Options, peer: Peer, local_address: str, peer_address: str
+    ) -> None:
+        self._options = options
+        self._local_address = local_address
+        self._peer_max_message_size = peer.max_message_size
+        self._may_send_pickle = options.allow_pickle and peer.allow_pickle
+        self._closer: Closer | None = None
+        self._driver = Driver(stream, peer_address, options, peer.max_buffered)
+        self._session = self._driver.session
+
+    @property
+    def transport(self) -> str:
+        """One of "shm", "tcp", "unix", "tls" and "ucx"."""
+        return self._driver.stream.name
+
+    @property
+    def local_address(self) -> str:
+        return self._local_address
+
+    @property
+    def peer_address(self) -> str:
+        return self._session.peer
+
+    @property
+    def closed(self) -> bool:
+        """Whether sending is impossible. Messages may still be left to read."""
+        return self._session.send_ending is not None or self._driver.is_inherited
+
+    @property
+    def stats(self) -> Stats:
+        writer, inbox = self._session.writer, self._session.inbox
+        return Stats(
+            messages_sent=writer.messages_sent,
+            messages_received=inbox.messages_received,
+            bytes_sent=writer.bytes_sent,
+            bytes_received=inbox.bytes_received,
+            bytes_buffered=inbox.buffered,
+            bytes_by_channel={self.transport: writer.bytes_sent + inbox.bytes_received},
+        )
+
+    async def send(self, obj: object, tag: Tag = None, *, move: bool = False) -> None:
+        """Send a message, and return when all of it has left this process.
+
+        Once the call returns or raises, `obj` is never read again. If it is cancelled, the peer
+        gets the whole message or none of it.
+        """
+        driver = self._driver
+        outgoing = self._start_send(obj, tag)
+        if outgoing is not None:
+            await self._finish_send(outgoing)
+        # In a send and receive loop the receive should be the one to yield, with its place held.
+        elif driver.is_overdue(1):
+            await asyncio.sleep(0)
+
+    async def recv(self, tag: Tag = None, *, device: str | None = None) -> Any:
+        """Return the next message with this tag. Cancelling the call loses nothing."""
+        key = b"" if tag is None else encode_tag(tag)
+        driver = self._driver
+        driver.check_caller()
+        driver.activate()
+        if device is None:
+            array = driver.catch(key)
+            if array is not None:
+                return array
+        return (await self._receive(key, make_target(None, device)))[1]
+
+    async def recv_any(self, *, device: str | None = None) -> tuple[Any, Any]:
+        """Return `(tag, message)` for the message of any tag that first began to arrive."""
+        key, obj = await self._receive(None, make_target(None, device))
+        return decode_tag(key), obj
+
+    async def recv_into(self, out: _Out, tag: Tag = None) -> _Out:
+        """Fill `out` with the next message with this tag, and return it.
+
+        If the call is cancelled, the message passes to the next receive. The contents of `out`
+        are then unspecified, and it is never written again.
+        """
+        if out is None:
+            raise BufferMismatch("out is None: give an array or a writable buffer, or use recv")
+        await self._receive(encode_tag(tag), make_target(out, None))
+        return out
+
+    async def probe(self, tag: Tag = None) -> MessageInfo:
+        """Wait for a message with this tag and describe it, without reserving it."""
+        key = encode_tag(tag)
+        driver, inbox = self._driver, self._session.inbox
+        driver.check_caller()
+        driver.activate()
+        if driver.is_overdue(0):
+            await asyncio.sleep(0)
+        probe = inbox.probe(key)
+        try:
+            while probe.info is None:
+                self._raise_if_ended()
+                if not driver.work_for(probe):
+                    await driver.sleep(probe)
+            return probe.info
+        finally:
+            inbox.end_probe(probe)
+            driver.nudge()
+
+    async def close(self) -> None:
+        """Finish the sends that have started, and end the connection.
+
+        Returns once the peer's kernel or ring holds every byte. Cancelling the call aborts.
+        """
+        driver = self._driver
+        if driver.is_inherited:
+            return
+        if not self._session.over:
+            driver.check_caller()
+            if self._closer is None:
+                self._closer = Closer(driver, self._options.close_timeout)
+            try:
+                await self.wait_closed()
+            except BaseException:
+                self.abort()
+                raise
+            finally:
+                self._closer.stop()
+        loss, driver.loss = driver.loss, None
+        if loss is not None:
+            raise loss.error()
+
+    def abort(self) -> None:
+        """End the connection at once. Both ends get ConnectionLost."""
+        driver = self._driver
+        if driver.loop.is_running() and asyncio._get_running_loop() is not driver.loop:
+            self._abort_soon()
+        else:
+            driver.abort()
+        driver.loss = None
+
+    async def wait_closed(self) -> None:
+        """Wait until the connection has ended, in whatever way."""
+        driver = self._driver
+        if self._session.over or driver.is_inherited:
+            return
+        driver.check_caller()
+        waiter = Operation()
+        driver.end_waiters.append(waiter)
+        try:
+            await driver.sleep(waiter)
+        finally:
+            driver.end_waiters.remove(waiter)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            return await self.recv()
+        except EndpointClosed:
+            raise StopAsyncIteration from None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            await self.close()
+        else:
+            self.abort()
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else "open"
+        return f"<Endpoint {self.local_address} to {self.peer_address}, {self.transport}, {state}>"
+
+    def __del__(self) -> None:
+        if not hasattr(self, "_session") or self._session.over or self._driver.is_inherited:
+            return
+        # A collection can happen in any thread, and in the middle of the loop's own work.
+        self._abort_soon()
+        if not self._session.peer_closing:
+            warnings.warn(f"unclosed {self!r}", ResourceWarning, stacklevel=1, source=self)
+
+    def _abort_soon(self) -> None:
+        driver = self._driver
+        if driver.is_inherited:
+            return
+        try:
+            driver.loop.call_soon_threadsafe(driver.abort)
+        except RuntimeError:  # The loop has closed.
+            driver.abort()
+
+    def _start_send(self, obj: object, tag: Tag) -> Outgoing | None:
+        driver, session = self._driver, self._session
+        driver.check_caller()
+        key = b"" if tag is None else encode_tag(tag)
+        header, parts, nbytes = encode(obj, self._may_send_pickle)
+        if driver.activate():
+            driver.look_for_close()
+        if session.send_ending is not None:
+            raise session.send_ending.error()
+        if len(header) + nbytes > self._peer_max_message_size:
+            raise MessageTooLarge(
+                f"the message takes {len(header) + nbytes} bytes, but the max_message_size of "
+                f"{session.peer} is {self._peer_max_message_size}: split it, or raise that limit"
+            )
+        try:
+            return session.send(key, header, parts, nbytes)
+        except BaseException as error:
+            driver.fail(error)
+            assert session.send_ending is not None
+            raise session.send_ending.error() from error
+
+    async def _finish_send(self, outgoing: Outgoing) -> None:
+        driver = self._driver
+        try:
+            while not outgoing.done:
+                if not driver.work_for(outgoing):
+                    await driver.sleep(outgoing)
+        except BaseException:
+            self._session.cancel_send(outgoing)
+            driver.nudge()
+            raise
+        if outgoing.error is not None:
+            raise outgoing.error
+
+    async def _receive(self, key: bytes | None, target: Target) -> tuple[bytes, Any]:
+        driver, session = self._driver, self._session
+        driver.check_caller()
+        driver.activate()
+        inbox = session.inbox
+        receive = inbox.post(key, target)
+        try:
+            if receive.message is not None and driver.is_overdue(0):
+                await asyncio.sleep(0)
+            while not inbox.is_ready(receive):
+                if not driver.work_for(receive):
+                    await driver.sleep(receive)
+            message = receive.message
+            if message is None:
+                raise self._ending()
+            if receive.refusal is not None:
+                raise receive.refusal
+            landing = message.landing
+            if landing is not None and not (message.is_for(target) and landing.settled()):
+                landing = await self._deliver(receive, message, landing)
+        except BaseException:
+            session.cancel_receive(receive)
+            driver.nudge()
+            raise
+        inbox.take(receive)
+        if session.controls.pending:
+            driver.activate()
+            driver.flush()
+        return message.tag, self._build(message, landing)
+
+    async def _deliver(self, receive: Receive, message: Incoming, landed: Landing) -> Landing:
+        """Bring a whole message to the receive's target. It stays queued until that is done."""
+        receive.committed = True
+        if message.is_for(receive.target):
+            await self._settle(landed)
+            return landed
+        landing = message.plan.land(receive.target)
+        try:
+            with Transfer(landed.contents(), landing) as transfer:
+                while not transfer.done:
+                    if not transfer.step():
+                        await self._notified(transfer.notify)
+                    elif self._driver.is_overdue(0) and not transfer.done:
+                        await asyncio.sleep(0)
+                        self._driver.activate()
+            await self._settle(landing)
+        except BaseException:
+            landing.close()
+            raise
+        message.discard()
+        return landing
+
+    async def _settle(self, landing: Landing) -> None:
+        while not landing.settled():
+            await self._notified(landing.notify)
+
+    async def _notified(self, notify: Callable[[Callable[[], None]], None]) -> None:
+        waiter = Operation()
+        sleeper = self._driver.sleep(waiter)
+        notify(partial(_wake_from_any_thread, self._driver.loop, waiter))
+        await sleeper
+
+    def _build(self, message: Incoming, landing: Landing | None) -> Any:
+        try:
+            if landing is None:
+                raise SerializationError(
+                    f"a message of {message.plan.nbytes} bytes from {self.peer_address} had to be "
+                    f"dropped: {message.failure!r}"
+                ) from message.failure
+            return landing.build(self._options.allow_pickle)
+        except SerializationError as error:
+            error.tag = decode_tag(message.tag)
+            raise
+        except ProtocolError as error:
+            self._driver.fail(error)
+            raise
+        finally:
+            if landing is not None:
+                landing.close()
+
+    def _ending(self) -> Exception:
+        assert self._session.receive_ending is not None
+        return self._session.receive_ending.error()
+
+    def _raise_if_ended(self) -> None:
+        if self._session.inbox.ended:
+            raise self._ending()
+
+
+def _wake_from_any_thread(loop: asyncio.AbstractEventLoop, waiter: Operation) -> None:
+    with contextlib.suppress(RuntimeError):  # The loop has closed.
+        loop.call_soon_threadsafe(waiter.wake)

@@ -1,0 +1,36 @@
+"""Keeps a forked child from holding, or disturbing, its parent's connections."""
+
+import os
+import socket
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+_cleanups: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+
+
+def in_child(owner: _T, cleanup: Callable[[_T], None]) -> None:
+    """Call `cleanup(owner)` in any forked child. It must not touch the loop: epoll is shared."""
+    _install_hook()
+    _cleanups[owner] = cleanup
+
+
+def private(sock: socket.socket) -> socket.socket:
+    """Make the socket non-blocking, and have forked children close their copy."""
+    sock.setblocking(False)
+    in_child(sock, socket.socket.close)
+    return sock
+
+
+@cache
+def _install_hook() -> None:
+    os.register_at_fork(after_in_child=_clean_up)
+
+
+def _clean_up() -> None:
+    for owner, cleanup in list(_cleanups.items()):
+        cleanup(owner)
+    _cleanups.clear()

@@ -1,0 +1,102 @@
+"""The options of `listen` and `connect`."""
+
+import math
+import numbers
+import ssl as tls
+from dataclasses import dataclass, field, fields
+from typing import Any, TypedDict
+
+# Beyond any real limit, and leaves room for sums in 64 bits.
+MAX_SIZE = 2**60
+# Event loops can't take an infinite delay.
+_LONGEST_SECONDS = 1e8
+_LONGEST_SPIN = 1.0
+
+
+class OptionArguments(TypedDict, total=False):
+    token: str | bytes | None
+    ssl: tls.SSLContext | None
+    allow_pickle: bool
+    max_message_size: int
+    max_buffered: int
+    connect_timeout: float
+    close_timeout: float
+    peer_timeout: float
+    spin: float
+
+
+@dataclass(frozen=True)
+class Options:
+    token: bytes | None = field(default=None, repr=False)
+    ssl: tls.SSLContext | None = None
+    allow_pickle: bool = False
+    max_message_size: int = 16 * 2**30
+    max_buffered: int = 64 * 2**20
+    connect_timeout: float = 10.0
+    close_timeout: float = 30.0
+    peer_timeout: float = 30.0
+    spin: float = 50e-6
+
+
+def parse_options(arguments: OptionArguments, *, is_listener: bool) -> Options:
+    known = [option.name for option in fields(Options)]
+    checked: dict[str, Any] = {}
+    for name, value in arguments.items():
+        if name not in known:
+            raise TypeError(f"unknown option {name!r}: the options are {', '.join(known)}")
+        if name == "token":
+            checked[name] = _token(value)
+        elif name == "ssl":
+            checked[name] = _context(value, is_listener)
+        elif name == "allow_pickle":
+            if not isinstance(value, bool):
+                raise TypeError(f"allow_pickle must be True or False, not {value!r}")
+            checked[name] = value
+        elif name.startswith("max_"):
+            checked[name] = _size(name, value)
+        else:
+            checked[name] = _seconds(name, value)
+    return Options(**checked)
+
+
+def _token(value: object) -> bytes | None:
+    if value is None:
+        return None
+    if not isinstance(value, (str, bytes)):
+        raise TypeError(f"token must be str or bytes, not {type(value).__name__}")
+    if not value:
+        raise ValueError("token is empty: give a secret, or None for no authentication")
+    return value.encode(errors="surrogateescape") if isinstance(value, str) else value
+
+
+def _context(value: object, is_listener: bool) -> tls.SSLContext | None:
+    if value is None:
+        return None
+    if not isinstance(value, tls.SSLContext):
+        raise TypeError(f"ssl must be an ssl.SSLContext, not {type(value).__name__}")
+    if is_listener and value.protocol == tls.PROTOCOL_TLS_CLIENT:
+        raise ValueError("ssl is a client's context: make a listener's with Purpose.CLIENT_AUTH")
+    if not is_listener and value.protocol == tls.PROTOCOL_TLS_SERVER:
+        raise ValueError("ssl is a server's context: make a client's with Purpose.SERVER_AUTH")
+    return value
+
+
+def _size(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number of bytes, not {value!r}")
+    least = 0 if name == "max_buffered" else 1
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return min(int(value), MAX_SIZE)
+
+
+def _seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    seconds = float(value)
+    if name == "spin":
+        if not 0 <= seconds <= _LONGEST_SPIN:
+            raise ValueError(f"spin must be from 0 to 1 second, such as 50e-6, not {value}")
+    elif math.isnan(seconds) or seconds <= 0:
+        raise ValueError(f"{name} must be more than 0 seconds, not {value}")
+    return min(seconds, _LONGEST_SECONDS)

@@ -1,0 +1,96 @@
+"""Sharing an event loop and a core fairly: when to spin, and when to let the loop turn."""
+
+import weakref
+from asyncio import AbstractEventLoop
+from collections.abc import Callable, Sized
+from time import monotonic
+
+# How long the endpoints of one loop may work between two of its turns, together.
+_SLICE = 500e-6
+_SHORTEST_SHARE = 100e-6
+# A loop that takes this long to come back to us has other work.
+_CROWDED_LAG = 100e-6
+
+# A peer that is asleep needs longer than `spin` to answer, so the first spin is longer.
+_TRIAL_FACTOR = 4
+# Waits that are this many spins apart are too rare to be worth any CPU.
+_COLD_FACTOR = 40
+_MOST_SKIPPED = 1023
+
+
+class Pacer:
+    """Tells the endpoints that have worked since the loop's last turn that it has turned."""
+
+    def __init__(self, loop: AbstractEventLoop) -> None:
+        self.share = _SLICE
+        self._loop = loop
+        self._callbacks: dict[Callable[[], None], None] = {}
+        # The standard loop's run queue. Other loops don't show theirs.
+        self._ready: Sized = getattr(loop, "_ready", ())
+        self._left_at = 0.0
+        self._was_slow = False
+
+    def at_next_turn(self, callback: Callable[[], None]) -> None:
+        if not self._callbacks:
+            self._loop.call_soon(self._turn)
+        self._callbacks[callback] = None
+
+    def leave(self) -> None:
+        """Note that an endpoint is giving control back to the loop."""
+        self._left_at = monotonic()
+
+    def is_crowded(self) -> bool:
+        return self._was_slow or len(self._ready) > (1 if self._callbacks else 0)
+
+    def _turn(self) -> None:
+        self._was_slow = self._left_at > 0 and monotonic() - self._left_at > _CROWDED_LAG
+        self._left_at = 0.0
+        callbacks, self._callbacks = self._callbacks, {}
+        self.share = max(_SLICE / len(callbacks), _SHORTEST_SHARE)
+        for callback in callbacks:
+            callback()
+
+
+_pacers: weakref.WeakValueDictionary[int, Pacer] = weakref.WeakValueDictionary()
+
+
+def pacer_of(loop: AbstractEventLoop) -> Pacer:
+    pacer = _pacers.get(id(loop))
+    if pacer is None:
+        pacer = _pacers[id(loop)] = Pacer(loop)
+    return pacer
+
+
+class SpinPolicy:
+    """Spins while that pays. After spins that found nothing, it skips ever more waits."""
+
+    def __init__(self, limit: float, pacer: Pacer) -> None:
+        self._limit = limit
+        self._pacer = pacer
+        self._is_paying = False
+        self._to_skip = 0
+        self._penalty = 0
+        self._last_wait = 0.0
+
+    def budget(self, now: float) -> float:
+        """How long to spin in the wait that begins now."""
+        is_cold = now - self._last_wait > _COLD_FACTOR * self._limit
+        self._last_wait = now
+        if is_cold or self._pacer.is_crowded():
+            self._is_paying = False
+            return 0.0
+        if self._to_skip:
+            self._to_skip -= 1
+            return 0.0
+        return self.patience() or _TRIAL_FACTOR * self._limit
+
+    def patience(self) -> float:
+        """How long to spin for the rest of something that has begun to arrive."""
+        return self._limit if self._is_paying else 0.0
+
+    def learn(self, found: bool) -> None:
+        if found:
+            self._penalty //= 2
+        elif not self._is_paying:
+            self._to_skip = self._penalty = min(2 * self._penalty + 1, _MOST_SKIPPED)
+        self._is_paying = found

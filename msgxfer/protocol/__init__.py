@@ -1,0 +1,1 @@
+"""Records, tag matching and flow control, with no I/O of their own."""

@@ -1,0 +1,286 @@
+"""Reads records off the wire, checks them, and lands their payloads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy.typing as npt
+
+from msgxfer.buffers import allocate
+from msgxfer.errors import ProtocolError
+from msgxfer.frames import read_plan
+from msgxfer.header import MAX_HEADER_BYTES
+from msgxfer.payload import Plan
+from msgxfer.protocol import records
+from msgxfer.protocol.inbox import Inbox
+from msgxfer.protocol.incoming import Incoming
+from msgxfer.protocol.wire import READ_LIMIT, Wire
+from msgxfer.tags import decode_tag
+
+# Bounds how long a peer that trickles bytes can hold a caught array's reader.
+_CATCH_ROUNDS = 64
+_DISCARD_BYTES = 65536
+
+_unpack_prefix = records.PREFIX.unpack
+
+
+class Reader:
+    def __init__(
+        self,
+        wire: Wire,
+        inbox: Inbox,
+        max_message_size: int,
+        on_control: Callable[[int, bytes, int], None],
+        retry: Callable[[], None],
+    ) -> None:
+        self.stalled = False
+        self.in_message = False
+        self._wire = wire
+        self._inbox = inbox
+        self._max_message_size = max_message_size
+        self._on_control = on_control
+        self._retry = retry
+        self._count = 0
+        # The record being read: its prefix, the tag and header bytes after that, its payload.
+        self._prefix: tuple[int, int, int, int, int] | None = None
+        self._gathered = bytearray()
+        self._chunk_left = 0
+        # The message being read. `_message` is None until its header is whole.
+        self._tag = b""
+        self._cost = 0
+        self._nbytes = 0
+        self._header = bytearray()
+        self._header_left = 0
+        self._message: Incoming | None = None
+
+    def step(self) -> bool:
+        """Read up to one record, and return whether anything changed."""
+        if self._chunk_left:
+            return not self.stalled and self._read_payload()
+        if not self._read_prefix():
+            return False
+        assert self._prefix is not None
+        kind, tag_size, body_size, header_size, value = self._prefix
+        if kind == records.MESSAGE:
+            lead_size = min(body_size, header_size)
+        elif kind == records.CHUNK:
+            lead_size = min(body_size, self._header_left)
+        else:
+            lead_size = body_size
+        lead = self._gather(tag_size + lead_size)
+        if lead is None:
+            return False
+        self._prefix = None
+        tag = lead[:tag_size]
+        if tag_size:
+            decode_tag(tag)
+        if kind == records.MESSAGE:
+            self._begin(tag, header_size, value)
+            self._read_body(lead[tag_size:], body_size)
+        elif kind == records.CHUNK:
+            self._read_body(lead, body_size)
+        elif kind == records.WITHDRAW:
+            self.withdraw()
+        elif kind == records.OFFER:
+            self._read_offer(tag, value, lead[tag_size:])
+        else:
+            self._on_control(kind, tag, value)
+        return True
+
+    def between_messages(self) -> bool:
+        return not self.in_message and self._prefix is None
+
+    def catch(self, tag: bytes, patience: float) -> npt.NDArray[Any] | bool:
+        """The shortcut for a receive that nothing is ahead of: skip the inbox's queues.
+
+        Returns the array if the next record is a whole plain array with this tag. Otherwise it
+        leaves what it read to `step`, and returns whether there was anything.
+        """
+        if not self._read_prefix():
+            return False
+        assert self._prefix is not None
+        kind, tag_size, body_size, header_size, nbytes = self._prefix
+        if kind != records.MESSAGE or body_size != header_size + nbytes:
+            return True
+        lead = self._gather(tag_size + header_size)
+        if lead is None:
+            return True
+        self._prefix = None
+        header = lead[tag_size:]
+        found = lead[:tag_size]
+        if found != tag:
+            decode_tag(found)
+        self._begin(found, header_size, nbytes)
+        plan = self._plan(header)
+        if found != tag or not plan.plain:
+            self._arrive(plan, nbytes)
+            return True
+        array = allocate(plan.shape, plan.dtype)  # type: ignore[arg-type]
+        filled = self._fill(array, nbytes, patience)
+        if filled < nbytes:
+            self._arrive_in(array, filled, plan)
+            return True
+        self.in_message = False
+        self._inbox.count_received(nbytes)
+        self._inbox.release(self._cost)
+        return array
+
+    def withdraw(self) -> None:
+        message = self._message
+        self.in_message = self.stalled = False
+        self._message = None
+        self._chunk_left = self._header_left = 0
+        self._header.clear()
+        self._inbox.withdraw(message, self._cost)
+
+    def _read_prefix(self) -> bool:
+        if self._prefix is not None:
+            return True
+        raw = self._wire.read(records.PREFIX_BYTES)
+        if raw is None:
+            return False
+        prefix = _unpack_prefix(raw)
+        kind, tag_size, body_size, header_size, value = prefix
+        records.check_prefix(kind, tag_size, body_size, header_size, value)
+        if kind == records.MESSAGE:
+            self._check_message(body_size, header_size, value)
+        elif kind == records.CHUNK or kind == records.WITHDRAW:
+            self._check_continuation(body_size)
+        self._prefix = prefix
+        return True
+
+    def _check_message(self, body_size: int, header_size: int, nbytes: int) -> None:
+        size = header_size + nbytes
+        if self.in_message or self._inbox.ended:
+            raise ProtocolError("a message begins inside another, or after END")
+        if not 0 < header_size <= MAX_HEADER_BYTES:
+            raise ProtocolError(f"a message has a header of {header_size} bytes")
+        if size > self._max_message_size:
+            raise ProtocolError(f"a message of {size} bytes is over max_message_size")
+        if body_size > size:
+            raise ProtocolError("a record is longer than its message")
+
+    def _check_continuation(self, body_size: int) -> None:
+        if not self.in_message:
+            raise ProtocolError("a record continues a message that hasn't begun")
+        filled = 0 if self._message is None else self._message.filled
+        if body_size > self._header_left + self._nbytes - filled:
+            raise ProtocolError("a record is longer than the rest of its message")
+
+    def _gather(self, count: int) -> bytes | None:
+        if count <= READ_LIMIT:
+            return self._wire.read(count) if count else b""
+        gathered = self._gathered
+        while len(gathered) < count:
+            piece = self._wire.read(min(count - len(gathered), READ_LIMIT))
+            if piece is None:
+                return None
+            gathered += piece
+        self._gathered = bytearray()
+        return bytes(gathered)
+
+    def _begin(self, tag: bytes, header_size: int, nbytes: int) -> None:
+        self._cost = records.cost_of(header_size + nbytes)
+        self._inbox.admit(tag, self._cost)
+        self.in_message = True
+        self._tag = tag
+        self._nbytes = nbytes
+        self._header_left = header_size
+
+    def _plan(self, header: bytes) -> Plan:
+        self._header_left = 0
+        plan = read_plan(header)
+        if plan.nbytes != self._nbytes:
+            raise ProtocolError(
+                f"a header describes {plan.nbytes} bytes, but its message has {self._nbytes}"
+            )
+        return plan
+
+    def _read_body(self, header_part: bytes, body_size: int) -> None:
+        payload_size = body_size - len(header_part)
+        if self._message is not None:
+            self._chunk_left = payload_size
+        elif len(header_part) < self._header_left:
+            self._header += header_part
+            self._header_left -= len(header_part)
+        else:
+            if self._header:
+                header_part = b"".join((self._header, header_part))
+                self._header.clear()
+            self._arrive(self._plan(header_part), payload_size)
+        if self._chunk_left and not self._inbox.is_sated():
+            self._read_payload()
+
+    def _arrive(self, plan: Plan, chunk_size: int) -> None:
+        self._count += 1
+        message = self._message = Incoming(self._count, self._tag, plan, self._cost)
+        self._chunk_left = chunk_size
+        self._inbox.arrive(message)
+        if not self._nbytes:
+            message.land_anywhere()
+            self._complete(message)
+
+    def _fill(self, array: npt.NDArray[Any], nbytes: int, patience: float) -> int:
+        filled = rounds = 0
+        while filled < nbytes and rounds < _CATCH_ROUNDS:
+            rounds += 1
+            count = self._wire.read_into(array, filled, nbytes)
+            if not count and not (patience and self._wire.spin(True, False, patience)):
+                break
+            filled += count
+        return filled
+
+    def _arrive_in(self, array: npt.NDArray[Any], filled: int, plan: Plan) -> None:
+        self._arrive(plan, self._nbytes - filled)
+        message = self._message
+        assert message is not None
+        landing = message.landing = plan.adopt(array)
+        if filled:
+            landing.window()
+            landing.advance(filled)
+            message.filled = filled
+
+    def _read_payload(self) -> bool:
+        message = self._message
+        assert message is not None
+        window = self._window(message)
+        if window is None:
+            self.stalled = True
+            return False
+        count = self._wire.read_into(window, 0, min(len(window), self._chunk_left))
+        if not count:
+            return False
+        if message.landing is not None:
+            try:
+                message.landing.advance(count)
+            except Exception as error:
+                message.fail(error)
+        self._chunk_left -= count
+        message.filled += count
+        if message.filled == self._nbytes:
+            self._complete(message)
+        return True
+
+    def _window(self, message: Incoming) -> memoryview | None:
+        message.land_anywhere()
+        landing = message.landing
+        if landing is not None:
+            try:
+                window = landing.window()
+                if window is None:
+                    landing.notify(self._retry)
+                return window
+            except Exception as error:
+                message.fail(error)
+        return memoryview(bytearray(_DISCARD_BYTES))
+
+    def _complete(self, message: Incoming) -> None:
+        self.in_message = False
+        self._message = None
+        self._inbox.complete(message)
+
+    def _read_offer(self, tag: bytes, nbytes: int, body: bytes) -> None:
+        number, header = records.parse_offer_body(body)
+        plan = read_plan(header) if header else None
+        if nbytes > self._max_message_size or (plan is not None and plan.nbytes != nbytes):
+            raise ProtocolError(f"an OFFER record has the impossible size {nbytes}")
+        self._inbox.on_offer(tag, number, nbytes, plan)

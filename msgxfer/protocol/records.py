@@ -1,0 +1,61 @@
+"""The records of wire version 1. docs/wire-format.md is their specification."""
+
+import struct
+
+from msgxfer.errors import ProtocolError
+from msgxfer.tags import MAX_ENCODED_TAG_BYTES
+
+MESSAGE = 1
+CHUNK = 2
+WITHDRAW = 3
+CREDIT = 4
+OFFER = 5
+PULL = 6
+RETRACT = 7
+ASK = 8
+ASK_ANY = 9
+CLEAR = 10
+REFUSE = 11
+END = 12
+
+# kind, tag length, body length, header length, value
+PREFIX = struct.Struct("<HHIIQ")
+PREFIX_BYTES = PREFIX.size
+
+MAX_BODY_BYTES = 4 * 2**20
+MESSAGE_OVERHEAD = 1024
+
+_OFFER_ID = struct.Struct("<Q")
+_WITH_TAG = frozenset({MESSAGE, OFFER, PULL, RETRACT, ASK})
+_WITH_BODY = frozenset({MESSAGE, CHUNK, OFFER})
+_WITH_VALUE = frozenset({MESSAGE, CREDIT, OFFER, PULL})
+
+
+def cost_of(size: int) -> int:
+    """The credit that a message takes, given the size of its header and payload together."""
+    return size + (size >> 6) + MESSAGE_OVERHEAD
+
+
+def control(kind: int, tag: bytes = b"", value: int = 0, body: bytes = b"") -> bytes:
+    return PREFIX.pack(kind, len(tag), len(body), 0, value) + tag + body
+
+
+def offer_body(offer_id: int, header: bytes) -> bytes:
+    return _OFFER_ID.pack(offer_id) + header
+
+
+def parse_offer_body(body: bytes) -> tuple[int, bytes]:
+    if len(body) < _OFFER_ID.size:
+        raise ProtocolError("an OFFER record has no id")
+    return _OFFER_ID.unpack_from(body)[0], body[_OFFER_ID.size :]
+
+
+def check_prefix(kind: int, tag_size: int, body_size: int, header_size: int, value: int) -> None:
+    if not MESSAGE <= kind <= END:
+        raise ProtocolError(f"a record has the unknown kind {kind}")
+    if tag_size > (MAX_ENCODED_TAG_BYTES if kind in _WITH_TAG else 0):
+        raise ProtocolError(f"a record of kind {kind} has a tag of {tag_size} bytes")
+    if body_size > (MAX_BODY_BYTES if kind in _WITH_BODY else 0):
+        raise ProtocolError(f"a record of kind {kind} has a body of {body_size} bytes")
+    if (header_size and kind != MESSAGE) or (value and kind not in _WITH_VALUE):
+        raise ProtocolError(f"a record of kind {kind} sets a field that must be zero")

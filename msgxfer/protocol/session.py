@@ -1,0 +1,183 @@
+"""One connection's protocol: both directions, and how they end."""
+
+from collections.abc import Callable
+
+from msgxfer.errors import EndpointClosed, Error, ProtocolError
+from msgxfer.payload import Part
+from msgxfer.protocol import records
+from msgxfer.protocol.controls import Controls
+from msgxfer.protocol.inbox import Inbox, Receive
+from msgxfer.protocol.outbox import Outbox, Outgoing
+from msgxfer.protocol.reader import Reader
+from msgxfer.protocol.wire import Contiguous, Wire
+from msgxfer.protocol.writer import Writer
+
+
+class Ending:
+    """Why sending or receiving is over. Each caller gets an exception of its own."""
+
+    def __init__(self, kind: type[Error], reason: str) -> None:
+        self.kind = kind
+        self.reason = reason
+
+    def error(self) -> Error:
+        return self.kind(self.reason)
+
+
+class Session:
+    """`retry` may be called from any thread, and must lead to `resume` on this one."""
+
+    def __init__(
+        self,
+        wire: Wire,
+        peer: str,
+        *,
+        max_buffered: int,
+        max_message_size: int,
+        peer_max_buffered: int,
+        retry: Callable[[], None],
+    ) -> None:
+        self.peer = peer
+        self.controls = Controls()
+        self.inbox = Inbox(max_buffered, self.controls)
+        self.outbox = Outbox(peer_max_buffered, self.controls, retry)
+        self.writer = Writer(wire, self.outbox, self.controls, retry)
+        self.reader = Reader(wire, self.inbox, max_message_size, self._on_control, retry)
+        self.send_ending: Ending | None = None
+        self.receive_ending: Ending | None = None
+        self.closing = False
+        self.peer_closing = False
+        self.over = False
+        self._end_queued = False
+
+    def send(self, tag: bytes, header: bytes, parts: list[Part], nbytes: int) -> Outgoing | None:
+        """Start a send. None means that it has left already."""
+        if not parts:
+            return self.send_flat(tag, header, b"", 0)
+        if len(parts) == 1 and isinstance(parts[0], memoryview):
+            return self.send_flat(tag, header, parts[0], nbytes)
+        outgoing = Outgoing(tag, header, parts, nbytes)
+        self.outbox.add(outgoing)
+        return outgoing
+
+    def send_flat(
+        self, tag: bytes, header: bytes, payload: Contiguous, nbytes: int
+    ) -> Outgoing | None:
+        remaining = self.writer.send_at_once(tag, header, payload, nbytes)
+        if not remaining:
+            return None
+        parts: list[Part] = [memoryview(payload).cast("B")] if nbytes else []  # type: ignore[arg-type]
+        outgoing = Outgoing(tag, header, parts, nbytes)
+        if remaining > 0:
+            self.writer.continue_with(outgoing)
+        else:
+            self.outbox.add(outgoing)
+        return outgoing
+
+    def cancel_send(self, outgoing: Outgoing) -> None:
+        if self.writer.current is outgoing:
+            self.writer.give_up(None)
+        elif not outgoing.done:
+            self.outbox.drop(outgoing, None)
+
+    def cancel_receive(self, receive: Receive) -> None:
+        self.inbox.cancel(receive)
+        # The landing that the reader was waiting for may be gone.
+        self.reader.stalled = False
+
+    def is_sending(self) -> bool:
+        return self.writer.current is not None or bool(self.outbox.queues)
+
+    def why_sends_wait(self) -> str:
+        if self.writer.backlog:
+            return "the peer isn't reading the connection, so its event loop is busy or stopped"
+        if self.outbox.credit < 0:
+            return (
+                "the peer holds max_buffered of unread messages and isn't receiving them; "
+                "check that it calls recv with the right tag, or raise its max_buffered"
+            )
+        return "the array's stream hasn't finished its work"
+
+    def has_writing_to_do(self) -> bool:
+        """Whether `write` could do something that isn't waiting for room on the wire."""
+        if self.over:
+            return False
+        if self.send_ending is not None and not self._end_queued and not self.is_sending():
+            self._end_queued = True
+            self.controls.add(records.END)
+        return self.writer.has_work()
+
+    def write(self) -> bool:
+        if self.has_writing_to_do() or self.writer.backlog:
+            return self.writer.step()
+        return False
+
+    def read(self) -> bool:
+        return not self.over and not self.inbox.is_sated() and self.reader.step()
+
+    def resume(self) -> None:
+        self.reader.stalled = self.writer.stalled = False
+        self.outbox.resume()
+
+    def close(self) -> None:
+        """Refuse new messages, and say END after the sends that have started."""
+        if not self.closing and not self.over:
+            self.closing = True
+            self.controls.add(records.REFUSE)
+            if self.send_ending is None:
+                self.send_ending = self.closed_here()
+
+    def has_said_everything(self) -> bool:
+        return self._end_queued and self.writer.idle()
+
+    def closed_here(self) -> Ending:
+        return Ending(EndpointClosed, f"the connection to {self.peer} was closed on this side")
+
+    def end(self, ending: Ending) -> None:
+        """The wire is gone. Messages that arrived whole stay readable."""
+        if self.over:
+            return
+        self.over = True
+        self.send_ending = ending
+        self.outbox.drop_all(ending.error)
+        self._end_receiving(ending)
+        self.writer.end(ending.error())
+
+    def _end_receiving(self, ending: Ending) -> None:
+        self.receive_ending = ending
+        if self.reader.in_message:
+            self.reader.withdraw()
+        self.inbox.end()
+
+    def _on_control(self, kind: int, tag: bytes, value: int) -> None:
+        if kind == records.CREDIT:
+            self.outbox.on_credit(value)
+        elif kind == records.PULL:
+            self.outbox.on_pull(tag, value)
+        elif kind == records.ASK:
+            self.outbox.on_ask(tag)
+        elif kind == records.ASK_ANY:
+            self.outbox.on_ask_any()
+        elif kind == records.RETRACT:
+            self.inbox.on_retract(tag)
+        elif kind == records.CLEAR:
+            self.inbox.peer_blocked = False
+        elif kind == records.REFUSE:
+            self._on_refuse()
+        else:
+            self._on_end()
+
+    def _on_refuse(self) -> None:
+        ending = Ending(EndpointClosed, f"{self.peer} closed the connection")
+        self.peer_closing = True
+        if self.send_ending is None:
+            self.send_ending = ending
+        self.outbox.drop_all(ending.error)
+        # A last record can't be taken back, so that send is left to finish.
+        if self.writer.current is not None and not self.writer.in_last_record():
+            self.writer.give_up(ending.error())
+
+    def _on_end(self) -> None:
+        if self.send_ending is None or self.reader.in_message or self.inbox.ended:
+            raise ProtocolError("END came before any REFUSE, inside a message, or twice")
+        self._end_receiving(self.send_ending)

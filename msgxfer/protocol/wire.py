@@ -1,0 +1,38 @@
+"""The byte stream that the protocol runs over."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy.typing as npt
+
+READ_LIMIT = 8192
+
+Contiguous: TypeAlias = bytes | memoryview | npt.NDArray[Any]
+
+
+class StreamEnded(Exception):
+    """Every byte has been read and no more will come. The argument says why."""
+
+
+class Wire(Protocol):
+    """A reliable, ordered byte stream that never blocks."""
+
+    @property
+    def written(self) -> int:
+        """How far the outgoing stream has come, in the transport's own bytes."""
+
+    def write(self, buffers: Sequence[Contiguous]) -> int:
+        """Return how many bytes left the process. The next write must start with the rest.
+
+        A broken stream takes nothing. The reading side reports the break, after the bytes that
+        arrived before it.
+        """
+
+    def read(self, count: int) -> bytes | None:
+        """Return exactly `count` bytes, at most READ_LIMIT, or None if they aren't all there."""
+
+    def read_into(self, buffer: Contiguous, start: int, stop: int) -> int:
+        """Fill what it can of the bytes from `start` to `stop`, and return how many."""
+
+    def spin(self, reading: bool, writing: bool, seconds: float) -> bool:
+        """Poll for at most `seconds`, and return whether a read or a write can go on."""

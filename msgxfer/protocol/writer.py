@@ -1,0 +1,205 @@
+"""Turns messages into records, and puts them on the wire."""
+
+from collections import deque
+from collections.abc import Callable
+
+from msgxfer.payload import Part
+from msgxfer.protocol import records
+from msgxfer.protocol.controls import Controls
+from msgxfer.protocol.outbox import Outbox, Outgoing
+from msgxfer.protocol.wire import Contiguous, Wire
+
+# A little over 1 MiB, so that a round payload and its header make one record.
+CHUNK_BYTES = 2**20 + 4096
+# Well under the kernel's limit on the buffers of one sendmsg.
+_CHUNK_BUFFERS = 256
+
+_pack_prefix = records.PREFIX.pack
+
+
+class Writer:
+    """One message is under way at a time. Control records go between its chunks."""
+
+    def __init__(
+        self, wire: Wire, outbox: Outbox, controls: Controls, retry: Callable[[], None]
+    ) -> None:
+        self.current: Outgoing | None = None
+        self.backlog: list[Contiguous] = []
+        self.stalled = False
+        self.messages_sent = 0
+        self.bytes_sent = 0
+        # Where the last whole message ends, in the wire's count.
+        self.promised = 0
+        self._wire = wire
+        self._outbox = outbox
+        self._controls = controls
+        self._retry = retry
+        self._parts: deque[Part] = deque()
+        self._unqueued = 0
+
+    def send_at_once(self, tag: bytes, header: bytes, payload: Contiguous, nbytes: int) -> int:
+        """Write a one-record message if nothing is ahead of it.
+
+        Returns how many of its bytes remain: 0 if it has left, and -1 if it hasn't begun.
+        Otherwise the caller must hand the message to `continue_with`.
+        """
+        outbox = self._outbox
+        size = len(header) + nbytes
+        cost = records.cost_of(size)
+        if size > CHUNK_BYTES or cost > outbox.credit or outbox.queues or not self.idle():
+            return -1
+        outbox.credit -= cost
+        lead = _pack_prefix(records.MESSAGE, len(tag), size, len(header), nbytes) + tag + header
+        buffers: list[Contiguous] = [lead, payload]
+        count = self._wire.write(buffers)
+        remaining = len(lead) + nbytes - count
+        if remaining:
+            self.backlog = _after(buffers, count)
+        else:
+            self._count_sent(nbytes)
+        return remaining
+
+    def continue_with(self, outgoing: Outgoing) -> None:
+        self.current = outgoing
+        self._unqueued = 0
+
+    def progress(self) -> int:
+        """A number that grows as messages go out, and not for control records alone."""
+        queued = 0 if self.current is None else self.current.nbytes - self._unqueued + 1
+        return self.messages_sent + self.bytes_sent + queued
+
+    def idle(self) -> bool:
+        return self.current is None and not self.backlog and not self._controls.pending
+
+    def has_work(self) -> bool:
+        """Whether `step` could do something that isn't waiting for room on the wire."""
+        if self.backlog:
+            return False
+        if self._controls.pending:
+            return True
+        return bool(self._outbox.candidates) if self.current is None else not self.stalled
+
+    def step(self) -> bool:
+        """Write up to one record, and return whether anything changed."""
+        fresh = not self.backlog
+        if fresh:
+            if not self.has_work():
+                return False
+            self._queue_record()
+        count = self._wire.write(self.backlog) if self.backlog else 0
+        if count:
+            self.backlog = _after(self.backlog, count)
+        outgoing = self.current
+        if outgoing is not None and not self.backlog and not self._unqueued:
+            self.current = None
+            self._parts.clear()
+            self._count_sent(outgoing.nbytes)
+            outgoing.finish(None)
+        return fresh or count > 0
+
+    def in_last_record(self) -> bool:
+        return not self._unqueued
+
+    def give_up(self, error: BaseException | None) -> None:
+        """Stop reading the current message's memory: it arrives whole, or is withdrawn."""
+        outgoing = self.current
+        assert outgoing is not None
+        if self.backlog:
+            self.backlog = [b"".join([memoryview(buffer) for buffer in self.backlog])]  # type: ignore[arg-type]
+        if self._unqueued:
+            self._controls.add(records.WITHDRAW)
+        else:
+            self.messages_sent += 1
+            self.bytes_sent += outgoing.nbytes
+        self._forget(outgoing, error)
+
+    def end(self, error: BaseException) -> None:
+        self.backlog = []
+        self._controls.take()
+        if self.current is not None:
+            self._forget(self.current, error)
+
+    def _forget(self, outgoing: Outgoing, error: BaseException | None) -> None:
+        self.current = None
+        self.stalled = False
+        self._parts.clear()
+        outgoing.finish(error)
+
+    def _count_sent(self, nbytes: int) -> None:
+        self.messages_sent += 1
+        self.bytes_sent += nbytes
+        self.promised = self._wire.written
+
+    def _queue_record(self) -> None:
+        if self._controls.pending:
+            data = self._controls.take()
+            if data:
+                self.backlog = [data]
+        elif self.current is not None:
+            size = self._queue_body()
+            if size:
+                self.backlog.insert(0, _pack_prefix(records.CHUNK, 0, size, 0, 0))
+        else:
+            outgoing = self._outbox.begin_next()
+            if outgoing is not None:
+                self._queue_first_record(outgoing)
+
+    def _queue_first_record(self, outgoing: Outgoing) -> None:
+        tag, header = outgoing.tag, outgoing.header
+        self.current = outgoing
+        self._parts.append(memoryview(header))
+        self._parts.extend(outgoing.parts)
+        self._unqueued = len(header) + outgoing.nbytes
+        size = self._queue_body()
+        prefix = _pack_prefix(records.MESSAGE, len(tag), size, len(header), outgoing.nbytes)
+        self.backlog.insert(0, prefix + tag)
+
+    def _queue_body(self) -> int:
+        parts = self._parts
+        size = 0
+        while self._unqueued and size < CHUNK_BYTES and len(self.backlog) < _CHUNK_BUFFERS:
+            part = parts[0]
+            if not isinstance(part, memoryview):
+                # Reading a source again may overwrite the piece that this record holds.
+                if size or not self._read_source():
+                    break
+                continue
+            room = CHUNK_BYTES - size
+            if len(part) > room:
+                parts[0] = part[room:]
+                part = part[:room]
+            else:
+                parts.popleft()
+            self.backlog.append(part)
+            size += len(part)
+            self._unqueued -= len(part)
+        return size
+
+    def _read_source(self) -> bool:
+        source = self._parts[0]
+        assert not isinstance(source, memoryview)
+        try:
+            piece = source.read()
+            if piece is None:
+                source.notify(self._retry)
+                self.stalled = True
+                return False
+        except Exception as error:
+            self.give_up(error)
+            return False
+        if piece:
+            self._parts.appendleft(piece)
+        else:
+            self._parts.popleft()
+            source.close()
+        return True
+
+
+def _after(buffers: list[Contiguous], count: int) -> list[Contiguous]:
+    """What is left of `buffers` without their first `count` bytes."""
+    for index, buffer in enumerate(buffers):
+        size = len(buffer) if isinstance(buffer, bytes) else buffer.nbytes
+        if count < size:
+            return [memoryview(buffer).cast("B")[count:], *buffers[index + 1 :]]  # type: ignore[arg-type]
+        count -= size
+    return []

@@ -1,0 +1,1 @@
+"""Byte streams: sockets, TLS and the shared-memory rings."""

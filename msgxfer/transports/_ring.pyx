@@ -1,0 +1,294 @@
+# cython: language_level=3, auto_pickle=False
+"""Two single-producer, single-consumer byte rings in one shared mapping.
+
+The peer can write anything into the mapping. So each side keeps its own position privately, and
+checks the other's before using it. docs/wire-format.md has the layout.
+"""
+
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_SetFromErrno
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
+from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+from msgxfer.errors import ProtocolError
+from msgxfer.protocol.wire import StreamEnded
+
+cdef extern from *:
+    """
+    #include <sys/socket.h>
+    /* Sequential consistency: a sleeper sets its flag and then reads the position, while the
+       other side sets the position and then reads the flag. One must see the other. */
+    #define shared_load(p) __atomic_load_n(p, __ATOMIC_SEQ_CST)
+    #define shared_store(p, v) __atomic_store_n(p, v, __ATOMIC_SEQ_CST)
+    #define shared_swap(p, v) __atomic_exchange_n(p, v, __ATOMIC_SEQ_CST)
+    #define press_doorbell(fd) ((void)send(fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL))
+    #if defined(__x86_64__) || defined(__i386__)
+    #define relax() __builtin_ia32_pause()
+    #elif defined(__aarch64__)
+    #define relax() __asm__ __volatile__("yield")
+    #else
+    #define relax() ((void)0)
+    #endif
+    """
+    uint64_t shared_load(uint64_t *) nogil
+    void shared_store(uint64_t *, uint64_t) nogil
+    uint64_t shared_swap(uint64_t *, uint64_t) nogil
+    void press_doorbell(int) nogil
+    void relax() nogil
+
+cdef enum:
+    # Publishing this often lets the two sides copy at the same time.
+    STEP = 16384
+    # Kept free so that the records of a close always fit.
+    RESERVE = 4096
+    CONTROL = 4096
+    # Each shared word has 128 bytes to itself, so that no two share a cache line.
+    WORDS_APART = 16
+    # Polls before the GIL is released, which can take long to get back.
+    QUICK_POLLS = 256
+
+CONTROL_BYTES = CONTROL
+
+
+cdef struct Ring:
+    char *data
+    uint64_t *head
+    uint64_t *tail
+    uint64_t *reader_asleep
+    uint64_t *writer_asleep
+
+
+cdef Ring ring_at(char *base, uint64_t capacity, int index) noexcept:
+    cdef uint64_t *words = <uint64_t *>base + index * 4 * WORDS_APART
+    return Ring(
+        base + CONTROL + index * capacity,
+        words,
+        words + WORDS_APART,
+        words + 2 * WORDS_APART,
+        words + 3 * WORDS_APART,
+    )
+
+
+cdef inline double clock() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec + now.tv_nsec * 1e-9
+
+
+cdef class RingPair:
+    cdef char *base
+    cdef uint64_t capacity
+    cdef uint64_t limit
+    cdef int doorbell
+    cdef Ring out
+    cdef Ring into
+    cdef readonly uint64_t written
+    cdef uint64_t published
+    cdef uint64_t known_tail
+    cdef uint64_t consumed
+    cdef uint64_t known_head
+    # How many bytes the last read that failed was waiting for.
+    cdef uint64_t wanted
+    cdef public bint peer_gone
+
+    def __init__(self, int memory, uint64_t capacity, int side, int doorbell):
+        if self.base != NULL or side not in (0, 1):
+            raise ValueError("a RingPair is mapped once, as side 0 or 1")
+        if capacity < 4 * STEP or capacity > 1 << 30 or capacity & (capacity - 1):
+            raise ValueError(f"a ring can't hold {capacity} bytes")
+        cdef void *base = mmap(
+            NULL, CONTROL + 2 * capacity, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0
+        )
+        if base == MAP_FAILED:
+            PyErr_SetFromErrno(OSError)
+        self.base = <char *>base
+        self.capacity = capacity
+        self.limit = capacity - RESERVE
+        self.doorbell = doorbell
+        self.out = ring_at(self.base, capacity, side)
+        self.into = ring_at(self.base, capacity, 1 - side)
+        self.wanted = 1
+
+    def __dealloc__(self):
+        if self.base != NULL:
+            munmap(self.base, CONTROL + 2 * self.capacity)
+
+    def unmap(self):
+        if self.base != NULL:
+            munmap(self.base, CONTROL + 2 * self.capacity)
+            self.base = NULL
+
+    def use_reserve(self):
+        self.limit = self.capacity
+
+    def confirmed(self):
+        self.check_mapped()
+        self.refresh_tail()
+        return self.known_tail
+
+    def write(self, buffers):
+        cdef Py_buffer view
+        cdef uint64_t start = self.written
+        cdef bint whole
+        self.check_mapped()
+        if self.peer_gone:
+            return 0
+        for buffer in buffers:
+            PyObject_GetBuffer(buffer, &view, PyBUF_SIMPLE)
+            try:
+                whole = self.copy_in(<char *>view.buf, view.len)
+            finally:
+                PyBuffer_Release(&view)
+            if not whole:
+                break
+        self.publish()
+        return self.written - start
+
+    def read(self, uint64_t count):
+        self.check_mapped()
+        if self.available(count) < count:
+            self.starve(count)
+            return None
+        data = PyBytes_FromStringAndSize(NULL, count)
+        self.copy_out(PyBytes_AS_STRING(data), count)
+        return data
+
+    def read_into(self, buffer, uint64_t start, uint64_t stop):
+        cdef Py_buffer view
+        cdef uint64_t position = start
+        cdef uint64_t count
+        self.check_mapped()
+        PyObject_GetBuffer(buffer, &view, PyBUF_WRITABLE)
+        try:
+            if start > stop or stop > <uint64_t>view.len:
+                raise ValueError("the range is outside the buffer")
+            while position < stop:
+                count = min(self.available(1), stop - position, <uint64_t>STEP)
+                if count == 0:
+                    break
+                self.copy_out(<char *>view.buf + position, count)
+                position += count
+        finally:
+            PyBuffer_Release(&view)
+        if position == start:
+            self.starve(1)
+        return position - start
+
+    def spin(self, bint reading, bint writing, double seconds):
+        cdef double deadline = clock() + seconds
+        cdef bint found
+        self.check_mapped()
+        if self.poll(reading, writing, QUICK_POLLS):
+            return True
+        with nogil:
+            found = False
+            while not found and clock() < deadline:
+                found = self.poll(reading, writing, 16)
+        return found
+
+    def arm(self, bint reading, bint writing):
+        """Ask for the doorbell. Returns False if there is no need to wait for it."""
+        self.check_mapped()
+        if reading:
+            shared_store(self.into.reader_asleep, 1)
+        if writing:
+            shared_store(self.out.writer_asleep, 1)
+        return not (self.can_go_on(reading, writing) or (reading and self.peer_gone))
+
+    def disarm(self):
+        self.check_mapped()
+        if shared_load(self.into.reader_asleep):
+            shared_store(self.into.reader_asleep, 0)
+        if shared_load(self.out.writer_asleep):
+            shared_store(self.out.writer_asleep, 0)
+
+    cdef inline int check_mapped(self) except -1:
+        if self.base == NULL:
+            raise StreamEnded("the shared memory is unmapped")
+        return 0
+
+    cdef inline bint can_go_on(self, bint reading, bint writing) noexcept nogil:
+        # An impossible position also passes, and the read or write that follows reports it.
+        if reading and shared_load(self.into.head) - self.consumed >= self.wanted:
+            return True
+        cdef uint64_t used
+        if writing:
+            used = self.written - shared_load(self.out.tail)
+            return used <= self.limit - STEP or used > self.capacity
+        return False
+
+    cdef bint poll(self, bint reading, bint writing, int rounds) noexcept nogil:
+        cdef int _round
+        for _round in range(rounds):
+            if self.can_go_on(reading, writing):
+                return True
+            relax()
+        return False
+
+    cdef int refresh_tail(self) except -1:
+        cdef uint64_t tail = shared_load(self.out.tail)
+        if tail - self.known_tail > self.published - self.known_tail:
+            raise ProtocolError("the ring's read position is impossible")
+        self.known_tail = tail
+        return 0
+
+    cdef bint copy_in(self, char *source, uint64_t size) except -1:
+        cdef uint64_t count, offset
+        while size:
+            offset = self.written & (self.capacity - 1)
+            count = min(size, <uint64_t>STEP, self.capacity - offset)
+            if self.written + count - self.known_tail > self.limit:
+                self.refresh_tail()
+                count = min(count, self.limit - (self.written - self.known_tail))
+                if count == 0:
+                    return False
+            memcpy(self.out.data + offset, source, count)
+            self.written += count
+            source += count
+            size -= count
+            if self.written - self.published >= STEP:
+                self.publish()
+        return True
+
+    cdef inline void publish(self) noexcept:
+        if self.published == self.written:
+            return
+        self.published = self.written
+        shared_store(self.out.head, self.written)
+        if shared_load(self.out.reader_asleep) and shared_swap(self.out.reader_asleep, 0):
+            press_doorbell(self.doorbell)
+
+    cdef inline uint64_t available(self, uint64_t enough) except? 0:
+        cdef uint64_t head
+        if self.known_head - self.consumed < enough:
+            head = shared_load(self.into.head)
+            if head < self.known_head or head - self.consumed > self.capacity:
+                raise ProtocolError("the ring's write position is impossible")
+            self.known_head = head
+        return self.known_head - self.consumed
+
+    cdef inline void copy_out(self, char *destination, uint64_t count) noexcept:
+        cdef uint64_t offset = self.consumed & (self.capacity - 1)
+        cdef uint64_t first = min(count, self.capacity - offset)
+        memcpy(destination, self.into.data + offset, first)
+        if first < count:
+            memcpy(destination + first, self.into.data, count - first)
+        self.consumed += count
+        self.wanted = 1
+        shared_store(self.into.tail, self.consumed)
+        # A writer that is woken for every few bytes would do nothing but sleep and wake.
+        if (
+            shared_load(self.into.writer_asleep)
+            and shared_load(self.into.head) - self.consumed <= self.capacity // 2
+            and shared_swap(self.into.writer_asleep, 0)
+        ):
+            press_doorbell(self.doorbell)
+
+    cdef int starve(self, uint64_t wanted) except -1:
+        if self.peer_gone:
+            raise StreamEnded("it died or aborted")
+        self.wanted = wanted
+        return 0

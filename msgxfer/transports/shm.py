@@ -1,0 +1,111 @@
+"""The shared-memory rings as a stream. A Unix socket is the doorbell, and tells of death."""
+
+import fcntl
+import os
+import socket
+from asyncio import AbstractEventLoop
+from collections.abc import Callable
+
+from msgxfer import forks
+from msgxfer.errors import ProtocolError
+
+RING_BYTES = 2**20
+
+_DOORBELL_READS = 4
+
+try:
+    from msgxfer.transports import _ring
+except ImportError as error:
+    UNAVAILABLE: str | None = (
+        f"msgxfer's compiled core is missing ({error}); "
+        "reinstall it on Linux with a C compiler and Python's headers"
+    )
+else:
+    UNAVAILABLE = None if hasattr(os, "memfd_create") else "this system has no memfd_create"
+
+
+def create_memory() -> int:
+    """Return a descriptor of memory for two rings. Its size is sealed, so it can't fault."""
+    memory = os.memfd_create("msgxfer", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.fchmod(memory, 0o600)
+        os.ftruncate(memory, _ring.CONTROL_BYTES + 2 * RING_BYTES)
+        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, seals)
+    except BaseException:
+        os.close(memory)
+        raise
+    return memory
+
+
+class RingStream:
+    name = "shm"
+
+    def __init__(self, doorbell: socket.socket, memory: int, is_listener: bool) -> None:
+        self.wire = _map_rings(memory, int(is_listener), doorbell)
+        self._doorbell = doorbell
+        self._descriptor = doorbell.fileno()
+        self._loop: AbstractEventLoop | None = None
+        forks.in_child(self, RingStream._unmap)
+
+    def attach(self, loop: AbstractEventLoop, on_ready: Callable[[], None]) -> None:
+        self._loop = loop
+        loop.add_reader(self._descriptor, self._on_doorbell, on_ready)
+
+    def arm(self, reading: bool, writing: bool) -> bool:
+        return self.wire.arm(reading, writing)
+
+    def disarm(self) -> None:
+        self.wire.disarm()
+
+    def use_reserve(self) -> None:
+        self.wire.use_reserve()
+
+    def is_flushed(self) -> bool:
+        return True
+
+    def confirmed(self) -> int:
+        return self.wire.confirmed()
+
+    def close(self) -> None:
+        self._stop_listening()
+        self._unmap()
+        self._doorbell.close()
+
+    def _unmap(self) -> None:
+        self.wire.unmap()
+
+    def _stop_listening(self) -> None:
+        if self._loop is not None and not self._loop.is_closed():
+            self._loop.remove_reader(self._descriptor)
+        self._loop = None
+
+    def _on_doorbell(self, on_ready: Callable[[], None]) -> None:
+        if self._has_hung_up():
+            self.wire.peer_gone = True
+            self._stop_listening()
+        on_ready()
+
+    def _has_hung_up(self) -> bool:
+        # More than one read, because uvloop reports a reset only once.
+        try:
+            return not all(self._doorbell.recv(4096) for _ in range(_DOORBELL_READS))
+        except BlockingIOError:
+            return False
+        except OSError:
+            return True
+
+
+def _map_rings(memory: int, side: int, doorbell: socket.socket) -> "_ring.RingPair":
+    try:
+        is_sealed = fcntl.fcntl(memory, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+    except OSError:
+        is_sealed = False
+    if not is_sealed:
+        raise ProtocolError("the shared memory isn't sealed against shrinking")
+    status = os.fstat(memory)
+    capacity = max(0, status.st_size - _ring.CONTROL_BYTES) // 2
+    try:
+        return _ring.RingPair(memory, capacity, side, doorbell.fileno())
+    except ValueError as error:
+        raise ProtocolError(f"the shared memory has the wrong size: {error}") from None

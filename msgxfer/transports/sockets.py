@@ -1,0 +1,209 @@
+"""A TCP or Unix socket as a stream."""
+
+import asyncio
+import contextlib
+import select
+import socket
+from asyncio import AbstractEventLoop
+from collections.abc import Callable, Sequence
+from time import monotonic
+
+from msgxfer.protocol.wire import Contiguous, StreamEnded
+from msgxfer.transports import tcp
+
+# One system call fetches many small records, and leaves most of a large one for its array.
+_READ_AHEAD = 16384
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+class SocketStream:
+    def __init__(self, sock: socket.socket, peer_timeout: float) -> None:
+        self.is_tcp = sock.family != socket.AF_UNIX
+        self.name = "tcp" if self.is_tcp else "unix"
+        self.written = 0
+        self._socket = sock
+        self._descriptor = sock.fileno()
+        self._ahead = b""
+        self._ahead_start = 0
+        # Whether the last read came up short. Only then can the loop be relied on: uvloop
+        # reports a reset once, however much is left to read.
+        self._starved = False
+        self._break: str | None = None
+        self._poller = select.poll()
+        self._polled = 0
+        self._loop: AbstractEventLoop | None = None
+        self._on_ready: Callable[[], None] = _nothing
+        self._reading = self._writing = False
+        self._watchdog = tcp.Watchdog(sock, peer_timeout, self._break_off) if self.is_tcp else None
+        self._watched = 0
+
+    @property
+    def wire(self) -> "SocketStream":
+        return self
+
+    @property
+    def is_broken(self) -> bool:
+        return self._break is not None
+
+    @property
+    def has_read_ahead(self) -> bool:
+        return self._ahead_start < len(self._ahead)
+
+    def write(self, buffers: Sequence[Contiguous]) -> int:
+        return self._send(buffers)
+
+    def read(self, count: int) -> bytes | None:
+        start = self._ahead_start
+        while len(self._ahead) - start < count:
+            data = self._receive(_READ_AHEAD)
+            self._starved = data is None
+            if data is None:
+                return None
+            self._ahead = self._ahead[start:] + data
+            start = self._ahead_start = 0
+        self._ahead_start = start + count
+        return self._ahead[start : start + count]
+
+    def read_into(self, buffer: Contiguous, start: int, stop: int) -> int:
+        view = memoryview(buffer).cast("B")  # type: ignore[arg-type]
+        first = self._ahead_start
+        count = min(len(self._ahead) - first, stop - start)
+        if count:
+            view[start : start + count] = self._ahead[first : first + count]
+            self._ahead_start = first + count
+        else:
+            count = self._receive_into(view[start:stop])
+        self._starved = not count
+        return count
+
+    def spin(self, reading: bool, writing: bool, seconds: float) -> bool:
+        events = (select.POLLIN if reading else 0) | (select.POLLOUT if writing else 0)
+        if events != self._polled:
+            self._poller.register(self._descriptor, events)
+            self._polled = events
+        deadline = monotonic() + seconds
+        while not self._poller.poll(0):
+            if monotonic() > deadline:
+                return False
+        return True
+
+    def attach(self, loop: AbstractEventLoop, on_ready: Callable[[], None]) -> None:
+        self._loop = loop
+        self._on_ready = on_ready
+
+    def arm(self, reading: bool, writing: bool) -> bool:
+        self._watch(reading, writing and self._break is None)
+        if self._watchdog is not None and self._watched != self.written:
+            assert self._loop is not None
+            self._watched = self.written
+            self._watchdog.start(self._loop)
+        return self._starved or not reading
+
+    def disarm(self) -> None:
+        pass
+
+    def use_reserve(self) -> None:
+        # The kernel doubles the value that is set.
+        with contextlib.suppress(OSError):
+            if not self.is_tcp:
+                size = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, size)
+
+    def is_flushed(self) -> bool:
+        return self.confirmed() == self.written
+
+    def confirmed(self) -> int:
+        # What is written to a Unix socket is in the peer's queue at once.
+        return self.written - (tcp.unacknowledged(self._socket) if self.is_tcp else 0)
+
+    def close(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.stop()
+        if self._loop is not None and not self._loop.is_closed():
+            self._watch(False, False)
+        self._on_ready = _nothing
+        self._socket.close()
+
+    def _send(self, buffers: Sequence[Contiguous]) -> int:
+        try:
+            count = self._socket.sendmsg(buffers, (), _NO_SIGPIPE)  # type: ignore[arg-type]
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            self._break_off(_describe(error))
+            return 0
+        self.written += count
+        return count
+
+    def _receive(self, limit: int) -> bytes | None:
+        try:
+            data = self._socket.recv(limit)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            raise self._ended(error) from None
+        if not data:
+            raise self._ended(None)
+        return data
+
+    def _receive_into(self, view: memoryview) -> int:
+        try:
+            count = self._socket.recv_into(view)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            raise self._ended(error) from None
+        if not count:
+            raise self._ended(None)
+        return count
+
+    def _ended(self, error: OSError | None) -> StreamEnded:
+        return StreamEnded(self._break or _describe(error))
+
+    def _break_off(self, reason: str) -> None:
+        """Make reading end, after what has already arrived."""
+        if self._break is None:
+            self._break = reason
+            self._starved = False
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _watch(self, reading: bool, writing: bool) -> None:
+        loop = self._loop
+        assert loop is not None
+        if reading and not self._reading:
+            loop.add_reader(self._descriptor, self._on_event)
+        elif self._reading and not reading:
+            loop.remove_reader(self._descriptor)
+        if writing and not self._writing:
+            loop.add_writer(self._descriptor, self._on_event)
+        elif self._writing and not writing:
+            loop.remove_writer(self._descriptor)
+        self._reading, self._writing = reading, writing
+
+    def _on_event(self) -> None:
+        self._starved = False
+        self._on_ready()
+
+
+async def wait_for_socket(sock: socket.socket, *, writing: bool) -> None:
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    descriptor = sock.fileno()
+    (loop.add_writer if writing else loop.add_reader)(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        (loop.remove_writer if writing else loop.remove_reader)(descriptor)
+
+
+def _describe(error: OSError | None) -> str:
+    if error is None or isinstance(error, (ConnectionResetError, BrokenPipeError)):
+        return "it died or aborted"
+    if isinstance(error, TimeoutError):
+        return tcp.SILENT_HOST
+    return error.strerror or str(error)
+
+
+def _nothing() -> None:
+    pass

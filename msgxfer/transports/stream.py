@@ -1,0 +1,37 @@
+"""What every transport gives an endpoint: a wire, and a way to wait for it."""
+
+from asyncio import AbstractEventLoop
+from collections.abc import Callable
+from typing import Protocol
+
+from msgxfer.protocol.wire import Wire
+
+
+class Stream(Protocol):
+    @property
+    def name(self) -> str:
+        """What `Endpoint.transport` says."""
+
+    @property
+    def wire(self) -> Wire: ...
+
+    def attach(self, loop: AbstractEventLoop, on_ready: Callable[[], None]) -> None:
+        """Name what to call when the wire may be able to go on."""
+
+    def arm(self, reading: bool, writing: bool) -> bool:
+        """Ask for `on_ready`. Returns False if the wire must be tried again first."""
+
+    def disarm(self) -> None:
+        """A hint that the wire is being polled, and needs no `on_ready` until the next `arm`."""
+
+    def use_reserve(self) -> None:
+        """Make room for the records of a close, even if messages have filled the wire."""
+
+    def is_flushed(self) -> bool:
+        """Whether everything written would reach the peer even if this process exited."""
+
+    def confirmed(self) -> int:
+        """How much of `wire.written` the peer's side is known to have taken."""
+
+    def close(self) -> None:
+        """Release everything at once. Can be repeated."""

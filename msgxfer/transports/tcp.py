@@ -1,0 +1,93 @@
+"""TCP settings, and telling a host that has vanished from one that is only busy.
+
+Keepalives cover an idle connection, but the kernel sends none while data is outstanding.
+TCP_USER_TIMEOUT would cover that case, but it also drops a live peer whose window stays full.
+So the watchdog asks the kernel whether the peer's kernel still answers at all.
+"""
+
+import contextlib
+import fcntl
+import ipaddress
+import socket
+import struct
+import sys
+import termios
+from asyncio import AbstractEventLoop, TimerHandle
+from collections.abc import Callable
+
+SILENT_HOST = "its host did not answer within peer_timeout"
+
+_LINUX = sys.platform == "linux"
+_TCP_RTO_MAX_MS = 44  # Linux 6.15 and later
+_LONGEST_KEEPALIVE = 32767
+# From struct tcp_info: retransmits, probes, last_data_recv, last_ack_recv.
+_TCP_INFO = struct.Struct("=2xBB48xII")
+
+
+def is_loopback(host: str) -> bool:
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def tune(sock: socket.socket, host: str, peer_timeout: float) -> None:
+    """Set up a socket that is or will be connected to the numeric address `host`."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if not _LINUX:
+        return
+    # The kernel's timers can run an eighth late.
+    seconds = int(min(peer_timeout * 0.875, _LONGEST_KEEPALIVE))
+    idle, interval = max(1, seconds // 3), max(1, seconds // 6)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, max(1, (seconds - idle) // interval))
+    with contextlib.suppress(OSError):
+        # Otherwise the probes of a full window back off to two minutes apart.
+        sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, min(interval, 120) * 1000)
+    avoid_pacing(sock, host)
+
+
+def avoid_pacing(sock: socket.socket, host: str) -> None:
+    """Loopback has no congestion to control, and BBR would pace it."""
+    if _LINUX and is_loopback(host):
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
+def unacknowledged(sock: socket.socket) -> int:
+    if not _LINUX:
+        return 0
+    count: int = struct.unpack("i", fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))[0]
+    return count
+
+
+class Watchdog:
+    """Runs only while data is outstanding, so an idle connection costs nothing."""
+
+    def __init__(
+        self, sock: socket.socket, peer_timeout: float, on_silence: Callable[[str], None]
+    ) -> None:
+        self._socket = sock
+        self._timeout = min(peer_timeout, _LONGEST_KEEPALIVE)
+        self._on_silence = on_silence
+        self._timer: TimerHandle | None = None
+
+    def start(self, loop: AbstractEventLoop) -> None:
+        if self._timer is None and _LINUX:
+            self._timer = loop.call_later(self._timeout / 10, self._check, loop)
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _check(self, loop: AbstractEventLoop) -> None:
+        self._timer = None
+        if not unacknowledged(self._socket):
+            return
+        info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        retransmits, probes, since_data, since_ack = _TCP_INFO.unpack(info)
+        is_silent = min(since_data, since_ack) / 1000 >= 0.8 * self._timeout
+        if is_silent and (retransmits >= 1 or probes >= 2):
+            self._on_silence(SILENT_HOST)
+        else:
+            self.start(loop)

@@ -1,0 +1,131 @@
+"""TLS over a socket stream.
+
+It works through memory buffers, so that a failed write can't stop OpenSSL from decrypting what
+has already arrived.
+"""
+
+import socket
+import ssl
+from collections.abc import Sequence
+
+from msgxfer.protocol.wire import Contiguous, StreamEnded
+from msgxfer.transports.sockets import SocketStream
+
+_BATCH_BYTES = 256 * 1024
+
+
+class TlsFailed(StreamEnded):
+    """OpenSSL refused what the peer sent, or the peer sent an alert."""
+
+
+class TlsStream(SocketStream):
+    def __init__(
+        self,
+        sock: socket.socket,
+        peer_timeout: float,
+        context: ssl.SSLContext,
+        server_hostname: str | None,
+    ) -> None:
+        super().__init__(sock, peer_timeout)
+        self.name = "tls"
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
+        self._tls = context.wrap_bio(
+            self._incoming, self._outgoing, server_hostname is None, server_hostname
+        )
+        self._ciphertext = memoryview(b"")
+        # Plain bytes that are encrypted, but don't count as written until all of that has left.
+        self._encrypted = 0
+
+    @property
+    def is_clogged(self) -> bool:
+        return bool(self._ciphertext)
+
+    def shake_hands(self) -> bool:
+        """Take TLS's handshake as far as it can go, and return whether it is done."""
+        while self._flush():
+            try:
+                self._tls.do_handshake()
+                return self._flush()
+            except ssl.SSLWantReadError:
+                if self._flush() and not self._feed():
+                    break
+            except ssl.SSLError as error:
+                raise self._failed(error) from error
+        self._starved = True
+        return False
+
+    def write(self, buffers: Sequence[Contiguous]) -> int:
+        if not self._encrypted:
+            plain = _batch(buffers)
+            try:
+                while self._encrypted < len(plain):
+                    self._encrypted += self._tls.write(plain[self._encrypted :])
+            except ssl.SSLError as error:
+                self._encrypted = 0
+                self._break_off(str(self._failed(error)))
+        if not self._flush():
+            return 0
+        count, self._encrypted = self._encrypted, 0
+        return count
+
+    def spin(self, reading: bool, writing: bool, seconds: float) -> bool:
+        return (reading and not self._starved) or super().spin(reading, writing, seconds)
+
+    def _flush(self) -> bool:
+        while self._ciphertext or self._outgoing.pending:
+            if not self._ciphertext:
+                self._ciphertext = memoryview(self._outgoing.read())
+            count = self._send([self._ciphertext])
+            if not count:
+                return False
+            self._ciphertext = self._ciphertext[count:] or memoryview(b"")
+        return True
+
+    def _feed(self) -> bool:
+        data = super()._receive(_BATCH_BYTES)
+        if data is not None:
+            self._incoming.write(data)
+        return data is not None
+
+    def _receive(self, limit: int) -> bytes | None:
+        buffer = memoryview(bytearray(limit))
+        count = self._decrypt(buffer)
+        return bytes(buffer[:count]) if count else None
+
+    def _receive_into(self, view: memoryview) -> int:
+        filled = self._decrypt(view)
+        # Only whole records that are already here, so that the end of the stream isn't met
+        # with bytes in hand.
+        while filled and filled < len(view) and self._incoming.pending > 17 * 1024:
+            filled += self._decrypt(view[filled:])
+        return filled
+
+    def _decrypt(self, view: memoryview) -> int:
+        while True:
+            try:
+                count: int = self._tls.read(len(view), view)  # type: ignore[arg-type,assignment]
+            except ssl.SSLWantReadError:
+                if not self._feed():
+                    return 0
+            except ssl.SSLError as error:
+                raise self._failed(error) from error
+            else:
+                if not count:
+                    raise self._ended(None)
+                return count
+
+    def _failed(self, error: ssl.SSLError) -> TlsFailed:
+        self._flush()  # The alert tells the peer why.
+        return TlsFailed(f"TLS failed: {error}")
+
+
+def _batch(buffers: Sequence[Contiguous]) -> memoryview:
+    views: list[memoryview] = []
+    room = _BATCH_BYTES
+    for buffer in buffers:
+        view = memoryview(buffer)  # type: ignore[arg-type]
+        if view.nbytes and room:
+            views.append(view.cast("B")[:room])
+            room -= len(views[-1])
+    return views[0] if len(views) == 1 else memoryview(b"".join(views))
