@@ -32,7 +32,7 @@ class Connecting(Coroutine[Any, Any, Endpoint]):
     def send(self, value: Any) -> Any:
         return self._coroutine.send(value)
 
-    def throw(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def throw(self, *arguments: Any) -> Any:
         return self._coroutine.throw(*arguments)
 
     def close(self) -> None:

@@ -104,7 +104,7 @@ class TlsStream(SocketStream):
     def _decrypt(self, view: memoryview) -> int:
         while True:
             try:
-                count: int = self._tls.read(len(view), view)  # type: ignore[arg-type,assignment]
+                count: int = self._tls.read(len(view), view)  # type: ignore[assignment]
             except ssl.SSLWantReadError:
                 if not self._feed():
                     return 0
