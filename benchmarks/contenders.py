@@ -179,7 +179,7 @@ def _zmq_arrays(socket: Any) -> Link:
 
 
 def _zmq_pickles(socket: Any) -> Link:
-    # In band: for small arrays, a frame each is several times slower.
+    # In band: for small arrays, a frame each is slower.
     async def send(message: Any) -> None:
         await socket.send(pickle.dumps(message, protocol=5), copy=False)
 
@@ -203,7 +203,7 @@ async def _open_zmq(side: Side, scheme: str, wrap: Callable[[Any], Link]) -> Asy
         if side.is_server:
             place = os.path.join(folder, "socket") if scheme == "ipc" else "127.0.0.1:0"
             socket.bind(f"{scheme}://{place}")
-            await side.swap(socket.last_endpoint.decode())
+            await side.swap(socket.get_string(zmq.LAST_ENDPOINT))
         else:
             socket.connect(await side.swap())
         yield wrap(socket)
@@ -232,8 +232,12 @@ async def _open_dask(side: Side) -> AsyncIterator[Link]:
     else:
         comm = await connect(await side.swap())
     comm.allow_offload = False  # A thread only adds to the time when nothing is compressed.
+
+    async def recv() -> Any:
+        return (await comm.read())["array"]
+
     try:
-        yield SimpleNamespace(send=lambda array: comm.write(to_serialize(array)), recv=comm.read)
+        yield SimpleNamespace(send=lambda x: comm.write({"array": to_serialize(x)}), recv=recv)
     finally:
         comm.abort()
 

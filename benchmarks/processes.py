@@ -90,7 +90,9 @@ def _run_side(
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     loop_factory = None
     if os.environ.get(UVLOOP_VARIABLE):
-        from uvloop import new_event_loop as loop_factory
+        import uvloop
+
+        loop_factory = uvloop.new_event_loop
 
     async def run() -> None:
         try:

@@ -30,7 +30,8 @@ class Row:
     def met(self) -> bool | None:
         if self.target is None:
             return None
-        return self.score <= self.target if self.goal == "at most" else self.score >= self.target
+        score = float(self.score)  # NumPy's own bool has no JSON form.
+        return score <= self.target if self.goal == "at most" else score >= self.target
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "score": self.score, "met": self.met}

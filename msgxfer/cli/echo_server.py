@@ -62,9 +62,11 @@ async def _echo(endpoint: msgxfer.Endpoint, device: str | None) -> None:
         return
     await endpoint.send({"device": device})
     landing = landing_device(device, client_device)
-    with contextlib.suppress(msgxfer.ConnectionLost):  # An interrupted client is no fault here.
+    try:
         while True:
             await endpoint.send(await endpoint.recv(device=landing))
+    except msgxfer.ConnectionLost:
+        endpoint.abort()  # An interrupted client is nothing to log.
 
 
 async def serve(address: str, device: str | None, options: dict[str, Any]) -> None:

@@ -14,7 +14,6 @@ from msgxfer.cli.units import format_size
 
 _FEWEST_TRIPS = 5
 _LONGEST_STRETCH = 0.1  # Seconds between updates of the progress bar.
-_PATTERN_BYTES = 1_000_003  # A prime, so that a misplaced chunk can't match.
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,7 @@ async def measure(
     show_progress: Callable[[float], None],
 ) -> Result:
     """Bounce `nbytes` from `device` for about `seconds`, receiving with `device=landing`."""
-    pattern = np.random.default_rng().integers(0, 256, min(nbytes, _PATTERN_BYTES), np.uint8)
-    expected = np.resize(pattern, nbytes)
+    expected = np.random.default_rng().integers(0, 256, nbytes, np.uint8)
     array = array_module(device).asarray(expected)
 
     async def bounce(duration: float, times: list[float]) -> Any:
@@ -61,8 +59,9 @@ async def measure(
         if not np.array_equal(to_host(reply), expected):
             raise CommandError(f"the array of {format_size(nbytes)} came back changed")
 
+    show_progress(0)
     for _ in range(2):  # The second trip is the first that can reuse the first one's memory.
-        check(await bounce(seconds / 20, []))
+        check(await bounce(min(seconds / 20, _LONGEST_STRETCH), []))
     times: list[float] = []
     start = time.perf_counter()
     while (spent := time.perf_counter() - start) < seconds or len(times) < _FEWEST_TRIPS:
