@@ -1,8 +1,12 @@
-"""Runs the suite on both event loops, and turns a hang into a failure that shows where it was."""
+"""Runs the suite on both event loops, and turns a hang into a failure that shows where it was.
+
+Set MSGXFER_TEST_EVERYTHING=1 to run uvloop on every transport too.
+"""
 
 import asyncio
 import functools
 import os
+from pathlib import Path
 
 import pytest
 import pytest_asyncio
@@ -15,6 +19,18 @@ PATIENCE = float(os.environ.get("MSGXFER_TEST_PATIENCE", 40))
 
 def pytest_asyncio_loop_factories():
     return LOOPS
+
+
+def pytest_collection_modifyitems(items):
+    """Unix sockets and TLS meet the loop through the same code as TCP, so uvloop skips them."""
+
+    def is_redundant(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        is_ours = item.path.is_relative_to(Path(__file__).parent)
+        return is_ours and "[uvloop" in item.name and params.get("transport") in {"unix", "tls"}
+
+    if not os.environ.get("MSGXFER_TEST_EVERYTHING"):
+        items[:] = [item for item in items if not is_redundant(item)]
 
 
 @pytest.hookimpl(tryfirst=True)

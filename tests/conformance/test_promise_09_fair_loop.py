@@ -1,0 +1,122 @@
+"""Moving payloads never starves the event loop, and an idle endpoint uses no CPU.
+
+Time is this thread's CPU time, which other work on the machine doesn't stretch.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import time
+
+import numpy as np
+import pytest
+
+from tests.conformance.programs import echo, stay_busy
+from tests.support.data import CLOG, MiB
+from tests.support.tasks import cancel, start, turns
+
+LONG = 96 * MiB
+
+
+@contextlib.asynccontextmanager
+async def assert_loop_keeps_turning():
+    """Assert that no one turn of the loop does a large share of the block's work."""
+    marks = []
+
+    async def tick():
+        while True:
+            marks.append(time.thread_time())
+            await asyncio.sleep(0)
+
+    ticking = await start(tick())
+    try:
+        yield
+        marks.append(time.thread_time())
+    finally:
+        await cancel(ticking)
+    longest = max(after - before for before, after in itertools.pairwise(marks))
+    assert longest < (marks[-1] - marks[0]) / 3
+
+
+def long_array(layout):
+    if layout != "strided":
+        return np.zeros(LONG, np.uint8)
+    return np.zeros(LONG // 4, np.uint16)[::2]
+
+
+async def receive_into_a_warm_buffer(ep, parent, layout):
+    out = np.full_like(long_array(layout), 1)
+    receiving = await start(ep.recv_into(out))
+    parent.tell()
+    await receiving
+
+
+async def send_long(ep, parent, layout):
+    await ep.send(bytes(LONG) if layout == "bytes" else np.zeros_like(long_array(layout)))
+
+
+@pytest.mark.parametrize("layout", ["flat", "strided"])
+async def test_during_a_long_send(link, layout):
+    ep, child = await link.peer(receive_into_a_warm_buffer, layout, max_buffered=2 * LONG)
+    await child.hear()
+    array = long_array(layout)
+    async with assert_loop_keeps_turning():
+        await ep.send(array)
+
+
+@pytest.mark.parametrize("layout", ["flat", "strided", "bytes"])
+async def test_during_a_long_receive(link, layout):
+    ep, _ = await link.peer(send_long, layout)
+    out = long_array(layout)
+    async with assert_loop_keeps_turning():
+        await (ep.recv_into(out) if layout == "strided" else ep.recv())
+
+
+async def test_while_a_message_that_came_early_is_copied_into_out(link):
+    ep, _ = await link.peer(send_long, "flat", max_buffered=2 * LONG)
+    await ep.wait_closed()
+    out = long_array("flat")
+    async with assert_loop_keeps_turning():
+        await ep.recv_into(out)
+
+
+async def test_in_a_tight_ping_pong(link):
+    ep, _ = await link.peer(echo, spin=0.001)
+    async with assert_loop_keeps_turning():
+        deadline = time.thread_time() + 0.05
+        while time.thread_time() < deadline:
+            await ep.send(1)
+            await ep.recv()
+
+
+async def test_in_tight_loops_of_calls_that_never_have_to_wait(link):
+    sender, receiver = await link.pair(max_buffered=1024 * MiB)
+    count = 6000
+    async with assert_loop_keeps_turning():
+        for index in range(count):
+            await sender.send(index)
+    await sender.close()
+    await receiver.wait_closed()
+    async with assert_loop_keeps_turning():
+        for _ in range(count):
+            await receiver.recv()
+
+
+async def test_idle_endpoints_use_no_cpu(link):
+    """Whether they have nothing to do, wait for a message, credit or room, or have ended."""
+    used, waiting, blocked, ended = [await link.pair(max_buffered=0) for _ in range(4)]
+    for sender, receiver in [used, waiting]:
+        await asyncio.gather(sender.send(np.zeros(3 * MiB)), receiver.recv())
+    for sender, _ in [blocked, ended]:
+        await sender.send("unread")
+    await ended[0].close()
+    clogged, child = await link.peer(stay_busy)
+    await child.hear()
+    calls = [waiting[0].recv(), waiting[1].probe(), blocked[0].send("no credit")]
+    tasks = [await start(call) for call in [*calls, clogged.send(np.zeros(CLOG, np.uint8))]]
+    await asyncio.sleep(0.06)
+    await turns(50)
+    before = time.process_time()
+    await asyncio.sleep(0.25)
+    assert time.process_time() - before < 0.015
+    assert [await cancel(task) for task in tasks] == [True] * 4
