@@ -15,7 +15,7 @@ from .codec import blobs, plans
 from .codec.encoder import NUMERIC_FORMS, Content, Encoder, frame_of
 from .codec.plans import LARGE_FRAME, read_plan
 from .codec.refusal import Unsupported
-from .codec.strided import StridedSource, flat_copy, flat_view, is_flat
+from .codec.strided import Array, StridedSource, flat_copy, flat_view, is_flat
 from .codec.targets import make_target
 from .errors import ProtocolError
 from .header import MAX_SINGLE_BYTES, pack_single
@@ -23,7 +23,7 @@ from .payload import Part
 
 __all__ = ["deserialize", "encode", "make_target", "read_plan", "serialize"]
 
-_TINY_FRAME = 2048
+_TINY_FRAME = 4096
 _NEVER_ARRAYS = frozenset({dict, list, tuple, str, int, float, bool, type(None)})
 
 
@@ -42,13 +42,14 @@ def encode(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Part], int]:
     parts: list[Part] = []
     if not nbytes:
         return header, parts, 0
-    run: Iterable[Any]
-    for kind, run in itertools.groupby(contents, type):
-        if kind is bytes:
-            if joined := b"".join(run):
-                parts.append(memoryview(joined))
-        else:
-            parts += [_part(content) for content in run if content.nbytes]
+    runs: Iterable[tuple[type, Iterable[Any]]] = itertools.groupby(contents, type)
+    for kind, run in runs:
+        if kind is memoryview:
+            parts += run
+        elif kind is not bytes:
+            parts += [_part(array) for array in run if array.nbytes]
+        elif joined := b"".join(run):
+            parts.append(memoryview(joined))
     return header, parts, nbytes
 
 
@@ -104,10 +105,8 @@ def _encode_single(obj: Any) -> tuple[bytes, list[Content], int] | None:
     return (header, [data], data.nbytes) if len(header) <= MAX_SINGLE_BYTES else None
 
 
-def _part(content: Content) -> Part:
-    if isinstance(content, np.ndarray) and content.nbytes >= LARGE_FRAME and not is_flat(content):
-        return StridedSource(content)
-    return _flat(content)
+def _part(array: Array) -> Part:
+    return _flat(array) if array.nbytes < LARGE_FRAME or is_flat(array) else StridedSource(array)
 
 
 def _flat(content: Content) -> memoryview:

@@ -24,7 +24,7 @@ MAX_SINGLE_BYTES = 512 * 2**10 - 1
 MAX_FORMS_BYTES = 4 * 2**20
 MAX_PAYLOAD_BYTES = 2**62
 MAX_FRAMES = 2**20
-MAX_DEPTH = 200
+MAX_DEPTH = 128
 MAX_DIMENSIONS = 64
 
 _SINGLE, _TREE, _BARE = range(3)
@@ -38,7 +38,8 @@ MSGPACK_ERRORS = (ValueError, TypeError, RecursionError, msgpack.UnpackException
 
 _MAX_NAME = 64
 _CACHED_FORMS = 256
-_CACHED_FORMS_BYTES = 512
+_CACHED_TABLES = 128
+_CACHED_TABLE_BYTES = 1024
 
 Shape: TypeAlias = tuple[int, ...]
 Order: TypeAlias = Literal["C", "F"]
@@ -64,11 +65,17 @@ def malformed(problem: object) -> ProtocolError:
     return ProtocolError(f"malformed message header: {problem}")
 
 
+def _packer(**options: Any) -> Callable[[object], bytes]:
+    # The default buffer is large enough to be mapped and unmapped each time.
+    options["buf_size"] = 256
+    return msgpack.Packer(**options).pack
+
+
 class _PerThread(threading.local):
     """Making a packer costs more than packing a short header."""
 
     def __init__(self) -> None:
-        self.pack = msgpack.Packer(buf_size=256).pack
+        self.pack = _packer()
 
 
 _per_thread = _PerThread()
@@ -87,7 +94,7 @@ def pack_tree(
     big_integer: Callable[[int], object],
 ) -> bytes:
     """The header of any other message. The three sequences have an entry for each frame."""
-    pack = msgpack.Packer(default=big_integer, unicode_errors=TEXT_ERRORS, buf_size=256).pack
+    pack = _packer(default=big_integer, unicode_errors=TEXT_ERRORS)
     count = len(sizes)
     if count > MAX_FRAMES:
         raise Refusal(
@@ -144,7 +151,6 @@ def check_size(shape: Shape, itemsize: int, nbytes: int) -> None:
 
 
 _forms: dict[object, Form] = {}
-_form_lists: dict[bytes, tuple[Form, ...]] = {}
 
 
 def _read_form(fields: Any) -> Form:
@@ -195,8 +201,29 @@ def _form_or_forms(items: Any) -> Any:
     return _forms.get(items) or _read_form(items)
 
 
+class Table:
+    """A tree's frames. The shapes cost the most, so they are unpacked only when they are needed."""
+
+    __slots__ = ("foreign_device", "forms", "nbytes", "shapes", "sizes")
+
+    def __init__(self, forms: Sequence[Form], numbers: Sequence[int], sizes: Sequence[int]) -> None:
+        if len(numbers) != len(sizes) or max(numbers, default=-1) >= len(forms):
+            raise malformed("its frame table is ragged, or refers to a form that isn't there")
+        self.forms = list(map(forms.__getitem__, numbers))
+        self.sizes = sizes
+        self.shapes: Sequence[Shape] = ()
+        self.nbytes = sum(sizes)
+        if self.nbytes > MAX_PAYLOAD_BYTES:
+            raise malformed("its payload is too large")
+        self.foreign_device = next((form.device for form in forms if form.device != "cpu"), None)
+
+
+_NO_FRAMES = Table((), (), ())
+_tables: dict[bytes, Table] = {}
+
+
 class Tree:
-    """A header with a structure. It stays in packed form, and each method unpacks one field."""
+    """A header with a structure. It stays in packed form, which is many times smaller."""
 
     __slots__ = ("_header", "_starts")
 
@@ -222,46 +249,42 @@ class Tree:
         self._starts = tuple(starts)
 
     @property
-    def has_frames(self) -> bool:
-        return len(self._starts) > 2
-
-    @property
     def structure(self) -> memoryview:
         return memoryview(self._header)[self._starts[-2] :]
 
-    def forms(self) -> list[Form]:
-        """Each frame's form."""
-        distinct = self._distinct_forms()
-        try:
-            return list(map(distinct.__getitem__, self._integers(1, "I")))
-        except IndexError:
-            raise malformed("a frame refers to a form that isn't there") from None
+    def table(self) -> Table:
+        if len(self._starts) == 2:
+            return _NO_FRAMES
+        end = self._starts[-2]
+        if end > _CACHED_TABLE_BYTES:
+            return self._read_table()
+        packed = self._header[:end]
+        table = _tables.get(packed)
+        if table is None:
+            if len(_tables) >= _CACHED_TABLES:
+                _tables.clear()
+            table = _tables[packed] = self._read_table()
+        return table
 
-    def sizes(self) -> tuple[int, ...]:
-        return self._integers(2, "Q")
+    def table_with_shapes(self) -> Table:
+        """Whether each shape fits its frame is the caller's to check."""
+        table = self.table()
+        if table.sizes and not table.shapes:
+            shapes = self._unpack(3)
+            if type(shapes) is not tuple or set(map(type, shapes)) != {tuple}:
+                raise malformed("the shapes are not an array of arrays")
+            if len(shapes) != len(table.sizes):
+                raise malformed("its frame table is ragged")
+            table.shapes = shapes
+        return table
 
-    def shapes(self) -> tuple[Shape, ...]:
-        """Each frame's shape. Whether it fits the frame is the caller's to check."""
-        shapes: tuple[Shape, ...] = self._unpack(3)
-        if type(shapes) is not tuple or set(map(type, shapes)) != {tuple}:
-            raise malformed("the shapes are not an array of arrays")
-        return shapes
-
-    def _distinct_forms(self) -> tuple[Form, ...]:
-        start, end = self._starts[:2]
-        if end - start > MAX_FORMS_BYTES:
+    def _read_table(self) -> Table:
+        if self._starts[1] - self._starts[0] > MAX_FORMS_BYTES:
             raise malformed(f"its forms take over {MAX_FORMS_BYTES} bytes")
-        packed = self._header[start:end]
-        forms = _form_lists.get(packed)
-        if forms is None:
-            forms = self._unpack(0, list_hook=_form_or_forms)
-            if type(forms) is not tuple:
-                raise malformed("the forms are not an array of forms")
-            if len(packed) <= _CACHED_FORMS_BYTES:
-                if len(_form_lists) >= _CACHED_FORMS:
-                    _form_lists.clear()
-                _form_lists[packed] = forms
-        return forms
+        forms = self._unpack(0, list_hook=_form_or_forms)
+        if type(forms) is not tuple:
+            raise malformed("the forms are not an array of forms")
+        return Table(forms, self._integers(1, "I"), self._integers(2, "Q"))
 
     def _integers(self, field: int, code: str) -> tuple[int, ...]:
         width = struct.calcsize("<" + code)

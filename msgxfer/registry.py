@@ -95,11 +95,8 @@ def _default_codec(cls: type) -> tuple[_Split, _Join]:
 
 def _holds_only_attributes(cls: type) -> bool:
     """False if a built-in base, such as list, has state that attributes don't show."""
-    try:
-        made_by_c = (vars(base).get("__new__") for base in cls.__mro__[:-1])
-        return not any(isinstance(new, types.BuiltinFunctionType) for new in made_by_c)
-    except TypeError:
-        return False
+    makers = (vars(base).get("__new__") for base in cls.__mro__[:-1])
+    return not any(isinstance(new, types.BuiltinFunctionType) for new in makers)
 
 
 class _AttributeAccess:

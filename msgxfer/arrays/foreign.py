@@ -27,7 +27,7 @@ def view(obj: Any) -> Array | None:
         buffer = memoryview(obj)
     except TypeError:
         return None
-    except (ValueError, BufferError) as error:
+    except Exception as error:
         raise Unsupported(f"this {name} failed to export a buffer ({error})") from error
     if buffer.format != "B" and _POINTER_FORMAT.search(_FIELD_NAME.sub("", buffer.format)):
         raise Unsupported(f"this {name} holds pointers")

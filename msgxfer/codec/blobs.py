@@ -20,7 +20,7 @@ _uninitialised_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, 
 )
 
 
-def allocate(library: str, nbytes: int) -> bytes | bytearray:
+def allocate(library: str | None, nbytes: int) -> bytes | bytearray:
     """The final object of a large frame, to be filled through `writable_view`."""
     if library == "bytes":
         return bytes(nbytes)

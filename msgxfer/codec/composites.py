@@ -1,21 +1,24 @@
 """NumPy values that are more than one frame: scalars, and masked, object and string arrays."""
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..buffers import ALIGNED_FROM, ALIGNMENT
 from ..header import Order, count_items, malformed
 from . import dtypes
 from .nodes import MARK, Tag
-from .refusal import Refusal, Unsupported, cannot_rebuild
+from .refusal import Refusal, Unsupported, cannot_rebuild, type_name
 from .strided import BYTE, Array, order_of
 
 if TYPE_CHECKING:
     from .encoder import Encoder
 
 _MISSING_STRING = -1
+_ALIGNMENT_TRIES = 32
 # Padding doesn't travel with the fields, so it is the one thing that a peer could claim for free.
 _MAX_PADDING_BYTES = 256 * 2**20
 
@@ -23,11 +26,11 @@ _MAX_PADDING_BYTES = 256 * 2**20
 def scalar_node(encoder: "Encoder", scalar: np.generic) -> list[object]:
     if type(scalar) is np.str_:
         # Slicing keeps trailing NULs, which NumPy's own conversions strip.
-        return [MARK[Tag.ITEM], encoder.node(str.__getitem__(scalar, slice(None)) + "")]
+        return [MARK[Tag.ITEM], encoder.node(str.__getitem__(scalar, slice(None)))]
     if type(scalar) is np.bytes_:
         return [MARK[Tag.ITEM], encoder.node(bytes(memoryview(scalar)))]
     if type(scalar) is not scalar.dtype.type:
-        raise Unsupported(f"{type(scalar).__qualname__} is a subclass of a NumPy scalar type")
+        raise Unsupported(f"its type, {type_name(type(scalar))}, is not registered")
     if isinstance(scalar, np.void):
         return [MARK[Tag.ITEM], encoder.inner(np.asarray(scalar))]
     return [MARK[Tag.SCALAR], dtypes.describe(scalar.dtype), _scalar_bytes(scalar)]
@@ -126,6 +129,31 @@ def _string_fields(encoder: "Encoder", array: Array, order: Order) -> list[objec
     ]
 
 
+def _aligned_references(shape: list[int], dtype: dtypes.Dtype, order: Order) -> Array:
+    """Like `buffers.allocate`, for a dtype with references, whose memory NumPy has to own."""
+    if order not in ("C", "F"):
+        raise malformed("an array's order is neither C nor F")
+    count = count_items(shape)
+    if count * dtype.itemsize < ALIGNED_FROM:
+        return np.empty(shape, dtype, order)
+    spare = ALIGNMENT // math.gcd(ALIGNMENT, dtype.itemsize) - 1
+    items = np.empty(count + spare, dtype)
+    for start in range(spare + 1):
+        if (items.ctypes.data + start * dtype.itemsize) % ALIGNMENT == 0:
+            return items[start : start + count].reshape(shape, order=order)
+    # No item starts on a boundary. Make them one field of a larger record instead, placed to suit
+    # the last address, since the allocator tends to hand back the block that was just freed.
+    offset, size = 0, count * dtype.itemsize + ALIGNMENT
+    for _ in range(_ALIGNMENT_TRIES if size < 2**31 else 0):
+        offset = (offset - items.ctypes.data) % ALIGNMENT
+        del items
+        layout: Any = {"names": ["a"], "formats": [(dtype, (count,))], "offsets": [offset]}
+        items = np.empty((), layout | {"itemsize": size})["a"]
+        if items.ctypes.data % ALIGNMENT == 0:
+            break
+    return items[:count].reshape(shape, order=order)
+
+
 def _string_array(
     shape: list[int], order: Order, lengths: Any, text: str, coerce: bool, missing: list[object]
 ) -> object:
@@ -141,7 +169,9 @@ def _string_array(
         missing[0] if length == _MISSING_STRING else text[end - length : end]
         for length, end in zip(lengths, ends[1:], strict=True)
     ]
-    return np.array(strings, string_dtype(coerce=coerce, **options)).reshape(shape, order=order)
+    array = _aligned_references(shape, string_dtype(coerce=coerce, **options), order)
+    array.ravel(order)[:] = strings
+    return array
 
 
 def _object_array(
@@ -150,7 +180,8 @@ def _object_array(
     dtype = dtypes.resolve(spec)
     if dtype.kind != "O" or type(items) is not list or len(items) != count_items(shape):
         raise malformed("an object array's items don't fit its shape and dtype")
-    array = np.fromiter(items, dtype, len(items)).reshape(shape, order=order)
+    array = _aligned_references(shape, dtype, order)
+    array.ravel(order)[:] = np.fromiter(items, dtype, len(items))
     return array.view(np.recarray) if recarray else array
 
 
@@ -158,8 +189,8 @@ def _object_records(
     spec: dtypes.DtypeSpec, shape: list[int], order: Order, recarray: bool, fields: list[Any]
 ) -> object:
     dtype = dtypes.resolve(spec)
-    if dtype.names is None:
-        raise malformed("an array of records has a dtype without fields")
+    if dtype.names is None or not dtype.hasobject:
+        raise malformed("an array of records with objects has some other dtype")
     padding = count_items(shape) * dtype.itemsize
     for name, field in zip(dtype.names, fields, strict=True):
         if _checked_array(field, (*shape, *dtype[name].shape)).dtype != dtype[name].base:
@@ -167,7 +198,7 @@ def _object_records(
         padding -= 2 * field.nbytes
     if padding > _MAX_PADDING_BYTES:
         raise cannot_rebuild("it holds records with objects that are mostly padding. Repack them")
-    array = np.zeros(shape, dtype, order)
+    array = _aligned_references(shape, dtype, order)
     for name, field in zip(dtype.names, fields, strict=True):
         array[name] = field
     return array.view(np.recarray) if recarray else array

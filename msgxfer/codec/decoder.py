@@ -14,6 +14,7 @@ from .nodes import FRAME_REFERENCE, INDEX_BYTES, KEPT, VALUE_REFERENCE, Tag
 from .refusal import cannot_rebuild, too_new
 
 _TAGS = {int(tag): tag for tag in Tag}
+_TUPLE = Tag.TUPLE
 _HOLDS_OBJECTS = (Tag.OBJECT_ARRAY, Tag.OBJECT_RECORDS, Tag.STRING_ARRAY)
 
 
@@ -109,7 +110,7 @@ class _Decoder:
         tag = items.pop(0)
         if self.open_tags.pop() is not tag:
             raise malformed("a tag is not at the start of an array")
-        if tag is Tag.TUPLE:
+        if tag is _TUPLE:
             return tuple(items)
         value = _JOIN[tag](*items)
         if tag in KEPT:

@@ -23,7 +23,7 @@ from .strided import Array, order_of
 Content: TypeAlias = bytes | memoryview | Array
 """A frame's data: a copy of a tiny one, flat memory, or an array to be read in C order."""
 
-LONG_BLOB = 4096
+LONG_BLOB = 1024
 """From this length up, bytes and strings are frames."""
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
@@ -48,6 +48,10 @@ def _big_integer(value: int) -> object:
     return [MARK[Tag.INTEGER], value.to_bytes(value.bit_length() // 8 + 1, signed=True)]
 
 
+def _index_step(index: int) -> str:
+    return f"[{index}]"
+
+
 def _key_step(key: object) -> str:
     if type(key) is str and key.isprintable() and '"' not in key:
         return f'["{key:.60}"]'
@@ -60,8 +64,8 @@ def _key_step(key: object) -> str:
 class _TooDeep(Refusal):
     """Gathers the containers that it leaves, to tell a cycle from mere depth."""
 
-    def __init__(self) -> None:
-        super().__init__(f"it is nested more than {MAX_DEPTH} deep. Flatten it")
+    def __init__(self, how: str) -> None:
+        super().__init__(f"it is nested {how}. Flatten it")
         self._steps_below: dict[int, int] = {}
 
     def leaving(self, container: object) -> None:
@@ -80,8 +84,8 @@ class Encoder:
     """Encodes one message. Arrays under `copy_below` bytes are copied, which is quicker."""
 
     __slots__ = (
-        "_allow_pickle",
         "_alive",
+        "_allow_pickle",
         "_budget",
         "_copy_below",
         "_depth",
@@ -96,7 +100,7 @@ class Encoder:
 
     def __init__(self, allow_pickle: bool, copy_below: int) -> None:
         self._allow_pickle = allow_pickle
-        self._copy_below = copy_below
+        self._copy_below = max(copy_below, 1)  # An empty array has no flat view.
         self._forms: list[FormFields] = []
         self._shapes: list[Shape] = []
         self.sizes: list[int] = []
@@ -116,23 +120,16 @@ class Encoder:
             return header.pack_tree(self._forms, self._shapes, self.sizes, structure, _big_integer)
         except Refusal as refusal:
             raise refusal.as_error() from refusal.__cause__
-        except RecursionError:
-            raise Refusal("it is nested too deep for the stack. Flatten it").as_error() from None
 
     def node(self, value: Any) -> object:
         """What stands for `value` in the structure."""
         kind = type(value)
-        if kind in _NUMBERS:
-            return value
-        leaf = _LEAVES.get(kind)
-        if leaf is not None:
-            return leaf(self, value)
-        return self._nested(_CONTAINERS.get(kind, Encoder._other), value)
+        return value if kind in _NUMBERS else _LEAVES.get(kind, Encoder._nested)(self, value)
 
     def inner(self, value: Any) -> object:
         """Like `node`, for a part of another value: a plain array is marked as such."""
         if type(value) is np.ndarray and not value.dtype.hasobject:
-            return self._nested(Encoder._inner_array, value)
+            return self._nested(value, Encoder._inner_array)
         return self.node(value)
 
     def items(self, values: Collection[Any], step: Callable[[int], str]) -> Any:
@@ -146,30 +143,34 @@ class Encoder:
         try:
             for value in values:
                 kind = type(value)
-                if kind in _NUMBERS:
+                if kind in _NUMBERS or (kind is str and len(value) < LONG_BLOB):
                     result.append(value)
                 else:
-                    result.append(_LEAVES.get(kind, Encoder.node)(self, value))
+                    result.append(_LEAVES.get(kind, Encoder._nested)(self, value))
         except Refusal as refusal:
             refusal.inside(step(len(result)))
             raise
         return result
 
-    def _nested(self, encode: Callable[["Encoder", Any], object], value: Any) -> object:
-        if self._depth > MAX_DEPTH or (self._depth == MAX_DEPTH and type(value) in _CONTAINERS):
-            raise _TooDeep
+    def _nested(self, value: Any, encode: "_Encode | None" = None) -> object:
+        """Encode anything that may hold other values, or turn out to need pickle."""
+        depth = self._depth
+        if depth >= MAX_DEPTH and (depth > MAX_DEPTH or _has_children(value)):
+            raise _TooDeep(f"more than {MAX_DEPTH} deep")
         if self._budget < 0:
             self._survey()
-        self._depth += 1
+        self._depth = depth + 1
         try:
-            return encode(self, value)
+            return (encode or _CONTAINERS.get(type(value), Encoder._other))(self, value)
         except Unsupported as reason:
             return self._fall_back(value, reason)
         except _TooDeep as refusal:
             refusal.leaving(value)
             raise
+        except RecursionError:
+            raise _TooDeep("too deep for Python's recursion limit") from None
         finally:
-            self._depth -= 1
+            self._depth = depth
 
     def _survey(self) -> None:
         """Containers travel once for each occurrence, so a small message can stand for a vast one.
@@ -182,10 +183,10 @@ class Encoder:
         self._budget = header.MAX_HEADER_BYTES
 
     def _list(self, values: list[Any]) -> object:
-        return self.items(values, "[{}]".format)
+        return self.items(values, _index_step)
 
     def _tuple(self, values: tuple[Any, ...]) -> object:
-        return [_TUPLE, *self.items(values, "[{}]".format)]
+        return [_TUPLE, *self.items(values, _index_step)]
 
     def _set(self, values: set[Any] | frozenset[Any]) -> object:
         tag = Tag.SET if type(values) is set else Tag.FROZENSET
@@ -202,7 +203,7 @@ class Encoder:
                 if kind in _NUMBERS:
                     result[key] = value
                 else:
-                    result[key] = _LEAVES.get(kind, Encoder.node)(self, value)
+                    result[key] = _LEAVES.get(kind, Encoder._nested)(self, value)
         except Refusal as refusal:
             refusal.inside(step(key))
             raise
@@ -246,9 +247,9 @@ class Encoder:
             return known
         form = NUMERIC_FORMS.get(id(array.dtype))
         if form is None or not array.flags.c_contiguous:
-            return self._nested(Encoder._other, array)
+            return self._nested(array)
         nbytes = array.nbytes
-        content = array.tobytes() if nbytes < self._copy_below else array
+        content = array.tobytes() if nbytes < self._copy_below else array.data.cast("B")
         return self._frame(array, form, array.shape, nbytes, content)
 
     def _inner_array(self, array: Array) -> object:
@@ -322,19 +323,21 @@ class Encoder:
     def _fall_back(self, value: object, reason: Unsupported) -> object:
         if self._allow_pickle:
             return self._keep(value, pickling.pickle_node(self, value))
-        register = f"call msgxfer.register({type(value).__qualname__}) on both ends"
-        fix = "Convert it" if type(value) is np.ndarray else f"Convert it, {register}"
-        raise Refusal(f"{reason}. {fix}, or pass allow_pickle=True on both ends") from None
+        register = "" if type(value) is np.ndarray else ", describe it with msgxfer.register"
+        raise Refusal(
+            f"{reason}. Convert it{register}, or pass allow_pickle=True on both ends"
+        ) from None
 
 
-_LEAVES: dict[type, Callable[[Encoder, Any], object]] = {
+_Encode: TypeAlias = Callable[[Encoder, Any], object]
+_LEAVES: dict[type, _Encode] = {
     str: Encoder._str,
     bytes: Encoder._bytes,
     bytearray: Encoder._blob,
     complex: Encoder._complex,
     np.ndarray: Encoder._ndarray,
 }
-_CONTAINERS: dict[type, Callable[[Encoder, Any], object]] = {
+_CONTAINERS: dict[type, _Encode] = {
     list: Encoder._list,
     tuple: Encoder._tuple,
     set: Encoder._set,
@@ -342,6 +345,12 @@ _CONTAINERS: dict[type, Callable[[Encoder, Any], object]] = {
     dict: Encoder._dict,
     OrderedDict: Encoder._ordered_dict,
 }
+
+
+def _has_children(value: object) -> bool:
+    if type(value) in _CONTAINERS or type(value) in registry.BY_TYPE:
+        return True
+    return isinstance(value, np.ndarray) and value.dtype.hasobject
 
 
 def _expanded_size(value: Any, sizes: dict[int, int], depth: int) -> int:

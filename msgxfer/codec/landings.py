@@ -1,6 +1,7 @@
 """Host memory that a payload is filling. Nothing here ever has to wait.
 
-A queued message is charged little more than its bytes, so a landing keeps no views.
+A queued message is charged little more than its bytes, so a landing keeps a view of its memory
+only while it is filling it.
 """
 
 from collections.abc import Callable, Iterator
@@ -53,7 +54,7 @@ class FlatLanding(HostLanding):
     `result` is the message, if it is known already. Otherwise the plan makes it from the memory.
     """
 
-    __slots__ = ("_memory", "_result")
+    __slots__ = ("_memory", "_result", "_view")
 
     _plan: "SinglePlan"
 
@@ -65,13 +66,17 @@ class FlatLanding(HostLanding):
         self._result = result
         self._out = out
         self._filled = 0
+        self._view: memoryview | None = None
 
     def window(self) -> memoryview:
-        view = _view(self._memory)
-        return view[self._filled :] if self._filled else view
+        if self._view is None:
+            self._view = _view(self._memory)
+        return self._view[self._filled :]
 
     def advance(self, count: int) -> None:
         self._filled += count
+        if self._filled == self._plan.nbytes:
+            self._view = None
 
     def contents(self) -> list[Part]:
         return [_view(self._memory)[: self._filled]] if self._filled else []
@@ -124,7 +129,7 @@ class StridedLanding(HostLanding):
 class TreeLanding(HostLanding):
     """Fills a list of memories, one for each of the plan's segments."""
 
-    __slots__ = ("_index", "_memories")
+    __slots__ = ("_index", "_memories", "_view")
 
     _plan: "TreePlan"
 
@@ -134,15 +139,21 @@ class TreeLanding(HostLanding):
         self._out = None
         self._index = 0
         self._filled = 0
+        self._view: memoryview | None = None
 
     def window(self) -> memoryview:
-        while self._filled == len(self._memories[self._index]):
-            self._index += 1
-            self._filled = 0
-        return _view(self._memories[self._index])[self._filled :]
+        if self._view is None:
+            while not len(self._memories[self._index]):
+                self._index += 1
+            self._view = _view(self._memories[self._index])
+        return self._view[self._filled :]
 
     def advance(self, count: int) -> None:
         self._filled += count
+        if self._view is not None and self._filled == len(self._view):
+            self._view = None
+            self._index += 1
+            self._filled = 0
 
     def contents(self) -> list[Part]:
         parts: list[Part] = [_view(full) for full in self._memories[: self._index] if len(full)]

@@ -36,7 +36,7 @@ class _Pickler(pickle.Pickler):
 class _Unpickler(pickle.Unpickler):
     arrays: list[Array]
 
-    def persistent_load(self, pid: Any) -> Array:
+    def persistent_load(self, pid: int) -> Array:
         return self.arrays[pid]
 
 

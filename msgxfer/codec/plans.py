@@ -11,10 +11,10 @@ from ..arrays.base import Exported
 from ..buffers import ALIGNED_FROM, ALIGNMENT, allocate
 from ..errors import BufferMismatch, ProtocolError, SerializationError, quote_peer
 from ..header import (
-    MAX_PAYLOAD_BYTES,
     SINGLE_PREFIX,
     Form,
     Shape,
+    Table,
     Tree,
     malformed,
     read_single,
@@ -55,7 +55,9 @@ def _with_named_errors(make: Callable[_Arguments, object]) -> Callable[_Argument
     return checked
 
 
-def _allocate_frame(library: str, nbytes: int) -> Memory:
+def _allocate_frame(library: str | None, nbytes: int) -> Memory:
+    if library is None and nbytes < LARGE_FRAME:
+        return np.empty(nbytes, BYTE)
     if nbytes >= LARGE_FRAME and library in blobs.BINARY:
         return blobs.allocate(library, nbytes)
     return allocate((nbytes,), BYTE)
@@ -222,9 +224,10 @@ class _Segment(NamedTuple):
     library: str | None
 
 
-def _segments(forms: Sequence[Form], sizes: Sequence[int], nbytes: int) -> list[_Segment]:
+def _segments(table: Table) -> list[_Segment]:
+    forms, sizes, nbytes = table.forms, table.sizes, table.nbytes
     if nbytes < LARGE_FRAME or (nbytes <= _RUN_BYTES and max(sizes) < LARGE_FRAME):
-        return [_Segment(nbytes, len(sizes), None)]
+        return [_Segment(nbytes, len(sizes), None)] if sizes else []
     segments = []
     run_bytes = run_count = 0
     for form, size in zip(forms, sizes, strict=True):
@@ -251,11 +254,14 @@ def _copy_out(
     start = 0
     for form, shape, size in zip(forms, shapes, sizes, strict=True):
         dtype = form.numeric
-        if dtype is not None and size < ALIGNED_FROM and form.order == "C":
+        if dtype is not None and form.order == "C" and len(shape) <= _NUMPY_DIMENSIONS:
             array: Array = ndarray(shape, dtype, run, start)
             if array.nbytes != size:
                 raise malformed(f"a shape doesn't fit its frame of {size} bytes")
-            values.append(array.copy())
+            if size < ALIGNED_FROM:
+                values.append(array.copy())
+            else:
+                values.append(ndarray(shape, dtype, aligned_copy(run[start : start + size])))
         elif form.library in blobs.LIBRARIES:
             values.append(blobs.rebuild(form.library, run[start : start + size]))
         else:
@@ -273,18 +279,11 @@ class TreePlan(BasePlan):
     plain = False
 
     def __init__(self, header: bytes) -> None:
-        self._tree = tree = Tree(header)
-        self._segments: tuple[_Segment, ...] = ()
-        self.nbytes = 0
-        self.foreign_device = None
-        if tree.has_frames:
-            forms, sizes = tree.forms(), tree.sizes()
-            self.nbytes = sum(sizes)
-            if len(forms) != len(sizes) or self.nbytes > MAX_PAYLOAD_BYTES:
-                raise malformed("its frame table is ragged, or its payload is too large")
-            self._segments = tuple(_segments(forms, sizes, self.nbytes))
-            devices = {form.device for form in set(forms)} - {"cpu"}
-            self.foreign_device = min(devices, default=None)
+        self._tree = Tree(header)
+        table = self._tree.table()
+        self._segments = tuple(_segments(table))
+        self.nbytes = table.nbytes
+        self.foreign_device = table.foreign_device
 
     def land(self, target: Any) -> Landing:
         if target is not None:
@@ -294,10 +293,7 @@ class TreePlan(BasePlan):
                     "It stays queued: take it with recv"
                 )
             self.check_device(target)
-        memories = [
-            np.empty(nbytes, BYTE) if library is None else _allocate_frame(library, nbytes)
-            for nbytes, _, library in self._segments
-        ]
+        memories = [_allocate_frame(library, nbytes) for nbytes, _, library in self._segments]
         return TreeLanding(self, memories)
 
     def adopt(self, array: Array) -> Landing:
@@ -308,7 +304,8 @@ class TreePlan(BasePlan):
         """Make the message from what landed, which empties `memories`."""
         values: list[object] = []
         if memories:
-            forms, shapes, sizes = self._table()
+            table = self._tree.table_with_shapes()
+            forms, shapes, sizes = table.forms, table.shapes, table.sizes
             memories.reverse()
             for _, frame_count, library in self._segments:
                 first = len(values)
@@ -321,16 +318,10 @@ class TreePlan(BasePlan):
 
     @_with_named_errors
     def from_frames(self, frames: Sequence[memoryview], allow_pickle: bool) -> object:
-        forms, shapes, sizes = self._table() if self._tree.has_frames else ([], (), ())
-        _check_frames(sizes, frames)
-        values = list(map(_rebuild_in_place, forms, shapes, frames))
+        table = self._tree.table_with_shapes()
+        _check_frames(table.sizes, frames)
+        values = list(map(_rebuild_in_place, table.forms, table.shapes, frames))
         return decoder.decode(self._tree.structure, values, allow_pickle)
-
-    def _table(self) -> tuple[list[Form], tuple[Shape, ...], tuple[int, ...]]:
-        forms, shapes, sizes = self._tree.forms(), self._tree.shapes(), self._tree.sizes()
-        if len(shapes) != len(sizes):
-            raise malformed("its frame table is ragged")
-        return forms, shapes, sizes
 
 
 _plans: dict[bytes, SinglePlan | TreePlan] = {}

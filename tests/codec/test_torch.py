@@ -1,0 +1,104 @@
+"""PyTorch tensors on the CPU."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+from msgxfer import frames
+from msgxfer.errors import BufferMismatch, SerializationError
+
+from .support import through_serialize, transfer
+
+torch = pytest.importorskip("torch")
+
+DTYPES = "bool uint8 int8 int16 uint16 int32 int64 float16 float32 float64 complex64 complex128"
+EXTENSIONS = "bfloat16 float8_e4m3fn float8_e5m2"
+
+
+def assert_same_tensor(got, sent):
+    assert type(got) is torch.Tensor and not got.requires_grad
+    assert (got.dtype, got.shape, got.tolist()) == (sent.dtype, sent.shape, sent.tolist())
+
+
+@pytest.mark.parametrize("name", f"{DTYPES} {EXTENSIONS}".split())
+def test_dtypes_and_layouts(name):
+    whole = torch.arange(12.0).reshape(3, 4).to(getattr(torch, name))
+    for sent in (whole, whole.T, whole[1:, ::2], whole[1, 1], whole[:0], whole[0].expand(2, 4)):
+        assert_same_tensor(transfer(sent), sent)
+        assert_same_tensor(transfer([sent])[0], sent)
+        assert_same_tensor(through_serialize(sent), sent)
+
+
+def test_a_large_tensor_is_not_copied_and_arrives_aligned():
+    sent = torch.rand(100_000).bfloat16()
+    _, (part,), _ = frames.encode(sent, False)
+    assert np.asarray(part).ctypes.data == sent.data_ptr()
+    got = transfer(sent)
+    assert got.data_ptr() % 64 == 0 and torch.equal(got.add_(0), sent)
+
+
+def test_autograd_and_lazy_views_do_not_travel():
+    parameter = torch.nn.Parameter(torch.ones(3))
+    conjugate = torch.tensor([1 + 2j]).conj()
+    for sent in (parameter, parameter * 2, conjugate, conjugate.imag):
+        assert_same_tensor(transfer(sent), sent)
+
+
+def test_a_tensor_that_occurs_twice_arrives_as_one():
+    first, second = transfer([torch.ones(2)] * 2)
+    assert first is second
+
+
+def test_a_state_dict_loads():
+    def model():
+        layers = torch.nn.Conv2d(3, 64, 5), torch.nn.BatchNorm2d(64), torch.nn.Linear(4, 2)
+        return torch.nn.Sequential(*layers)
+
+    source, copy, batch = model(), model(), torch.rand(2, 3, 8, 8)
+    optimizer = torch.optim.Adam(source.parameters())
+    source(batch).sum().backward()
+    optimizer.step()
+    state, optimizer_state = transfer((source.state_dict(), optimizer.state_dict()))
+    assert state._metadata == source.state_dict()._metadata
+    copy.load_state_dict(state)
+    torch.optim.Adam(copy.parameters()).load_state_dict(optimizer_state)
+    assert torch.equal(copy.eval()(batch), source.eval()(batch))
+
+
+def test_tensors_that_are_more_than_their_memory_are_refused():
+    with warnings.catch_warnings(action="ignore"):
+        tensors = [
+            torch.eye(2).to_sparse(),
+            torch.empty(2, device="meta"),
+            torch.ones(2).as_subclass(type("Tagged", (torch.Tensor,), {})),
+            torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+        ]
+    for tensor in tensors:
+        with pytest.raises(SerializationError, match=r"message\[0\]"):
+            frames.encode([tensor], False)
+
+
+def test_receiving_into_a_tensor():
+    grid = torch.zeros(4, 3, dtype=torch.bfloat16)
+    column = grid[:, 1]
+    assert transfer(torch.ones(4).bfloat16(), out=column) is column
+    assert grid.sum(0).tolist() == [0, 4, 0]
+    with pytest.raises(BufferMismatch, match=r"int16.*bfloat16"):
+        transfer(torch.ones(4, dtype=torch.int16), out=column)
+    with pytest.raises(BufferMismatch, match="overlap"):
+        frames.make_target(torch.zeros(1).expand(3), None)
+    with pytest.raises(BufferMismatch, match="conjugated"):
+        frames.make_target(torch.tensor([1j]).conj(), None)
+
+
+def test_receiving_across_libraries():
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    assert transfer(np.ones(2, "f4"), out=torch.nn.Parameter(torch.zeros(2))).tolist() == [1, 1]
+    assert transfer(torch.ones(2).bfloat16(), out=np.zeros(2, bfloat16)).tolist() == [1, 1]
+
+
+def test_the_plan_describes_a_tensor():
+    plan = frames.read_plan(frames.serialize(torch.ones(2, 3).bfloat16())[0])
+    assert (plan.shape, plan.dtype, plan.device) == ((2, 3), torch.bfloat16, "cpu")
+    assert not plan.plain
