@@ -35,6 +35,12 @@ def allocate(
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < ALIGNED_FROM:
         return np.empty(shape, dtype, order)
+    return allocate_aligned(shape, dtype, nbytes, order)
+
+
+def allocate_aligned(
+    shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int, order: Literal["C", "F"]
+) -> npt.NDArray[Any]:
     memory, offset = _take_block(nbytes)
     return np.ndarray(shape, dtype, memory, offset, None, order)
 

@@ -14,14 +14,17 @@ from typing import Any
 
 import numpy.typing as npt
 
-from msgxfer import buffers, forks
-from msgxfer.errors import ConnectionLost, ProtocolError
+from msgxfer import buffers, forks, plain
+from msgxfer.errors import ConnectionLost, MessageTooLarge, ProtocolError
+from msgxfer.frames import encode
+from msgxfer.handshake import Peer
 from msgxfer.options import Options
 from msgxfer.pacing import SpinPolicy, pacer_of
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.outbox import Outgoing
 from msgxfer.protocol.session import Ending, Session
 from msgxfer.protocol.wire import StreamEnded
+from msgxfer.tags import Tag, encode_tag
 from msgxfer.transports.stream import Stream
 
 logger = logging.getLogger("msgxfer")
@@ -34,15 +37,15 @@ _running_loop = asyncio._get_running_loop
 
 
 class Driver:
-    def __init__(self, stream: Stream, peer: str, options: Options, peer_max_buffered: int) -> None:
+    def __init__(self, stream: Stream, peer_address: str, options: Options, peer: Peer) -> None:
         self.loop = asyncio.get_running_loop()
         self.stream = stream
         self.session = Session(
             stream.wire,
-            peer,
+            peer_address,
             max_buffered=options.max_buffered,
             max_message_size=options.max_message_size,
-            peer_max_buffered=peer_max_buffered,
+            peer_max_buffered=peer.max_buffered,
             retry=self._retry_from_any_thread,
         )
         self.is_inherited = False
@@ -51,6 +54,8 @@ class Driver:
         self.on_change: Callable[[], None] | None = None
         self.end_waiters: list[Operation] = []
         self._wire = stream.wire
+        self._peer_max_message_size = peer.max_message_size
+        self._may_send_pickle = options.allow_pickle and peer.allow_pickle
         self._pacer = pacer_of(self.loop)
         self._spin = SpinPolicy(options.spin, self._pacer)
         self._is_active = False
@@ -86,35 +91,63 @@ class Driver:
             self.stream.disarm()
         return True
 
-    def look_for_close(self) -> None:
-        """Read a little, so that a send after a pause finds out if the peer has closed."""
+    def is_overdue(self) -> bool:
+        """Whether the caller must let the loop turn."""
+        return monotonic() > self._deadline
+
+    def start_send(self, obj: Any, tag: Tag) -> Outgoing | bool:
+        """Return the send to wait for. If it has left already, return whether to yield."""
+        self.check_caller()
+        session = self.session
+        key = b"" if tag is None else encode_tag(tag)
+        header = plain.header_of(obj)
+        parts = None
+        if header is None:
+            header, parts, nbytes = encode(obj, self._may_send_pickle)
+        else:
+            nbytes = obj.nbytes
+        if self.activate():
+            self._look_for_close()
+        if session.send_ending is not None:
+            raise session.send_ending.error()
+        if len(header) + nbytes > self._peer_max_message_size:
+            raise MessageTooLarge(
+                f"the message takes {len(header) + nbytes} bytes, but the max_message_size of "
+                f"{session.peer} is {self._peer_max_message_size}: split it, or raise that limit"
+            )
         try:
-            for _ in range(4):
-                if not self.session.read():
-                    break
+            if parts is None:
+                outgoing = session.send_flat(key, header, obj, nbytes)
+            else:
+                outgoing = session.send(key, header, parts, nbytes)
         except BaseException as error:
             self.fail(error)
+            assert session.send_ending is not None
+            raise session.send_ending.error() from error
+        if outgoing is not None:
+            return outgoing
+        # In a send and receive loop the receive should be the one to yield, with its place held.
+        return monotonic() > self._deadline + self._pacer.share
 
-    def is_overdue(self, shares: int) -> bool:
-        """Whether the caller must let the loop turn, allowing it `shares` more of them."""
-        return monotonic() > self._deadline + shares * self._pacer.share
-
-    def catch(self, tag: bytes) -> npt.NDArray[Any] | None:
+    def catch(self, tag: Tag) -> npt.NDArray[Any] | None:
         """Return the next message if it is a plain array that comes within a spin."""
+        key = b"" if tag is None else encode_tag(tag)
+        self.check_caller()
+        self.activate()
         session = self.session
         reader = session.reader
-        if not (reader.between_messages() and session.inbox.has_nothing_for(tag)):
+        if not (reader.between_messages() and session.inbox.has_nothing_for(key)):
             return None
         now = monotonic()
         if now > self._deadline or not session.writer.idle():
             return None
         try:
-            caught = reader.catch(tag, self._spin.patience())
+            caught = reader.catch(key, self._spin.patience())
             if caught is False:
                 if not self._spin_until(True, False, now):
                     self._deadline = 0.0
                     return None
-                caught = reader.catch(tag, self._spin.patience())
+                caught = reader.catch(key, self._spin.patience())
         except BaseException as error:
             self.fail(error)
             return None
@@ -212,6 +245,15 @@ class Driver:
             self.end(Ending(kind, reason))
 
     # Working.
+
+    def _look_for_close(self) -> None:
+        """Read a little, so that a send after a pause finds out if the peer has closed."""
+        try:
+            for _ in range(4):
+                if not self.session.read():
+                    break
+        except BaseException as error:
+            self.fail(error)
 
     def _work(self, operation: Operation | None, deadline: float) -> None:
         session = self.session

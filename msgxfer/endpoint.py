@@ -14,11 +14,10 @@ from msgxfer.driver import Driver
 from msgxfer.errors import (
     BufferMismatch,
     EndpointClosed,
-    MessageTooLarge,
     ProtocolError,
     SerializationError,
 )
-from msgxfer.frames import encode, make_target
+from msgxfer.frames import make_target
 from msgxfer.handshake import Peer
 from msgxfer.options import Options
 from msgxfer.payload import Landing, Target
@@ -56,10 +55,8 @@ class Endpoint:
     ) -> None:
         self._options = options
         self._local_address = local_address
-        self._peer_max_message_size = peer.max_message_size
-        self._may_send_pickle = options.allow_pickle and peer.allow_pickle
         self._closer: Closer | None = None
-        self._driver = Driver(stream, peer_address, options, peer.max_buffered)
+        self._driver = Driver(stream, peer_address, options, peer)
         self._session = self._driver.session
 
     @property
@@ -98,25 +95,17 @@ class Endpoint:
         Once the call returns or raises, `obj` is never read again. If it is cancelled, the peer
         gets the whole message or none of it.
         """
-        driver = self._driver
-        outgoing = self._start_send(obj, tag)
-        if outgoing is not None:
-            await self._finish_send(outgoing)
-        # In a send and receive loop the receive should be the one to yield, with its place held.
-        elif driver.is_overdue(1):
+        pending = self._driver.start_send(obj, tag)
+        if pending is True:
             await asyncio.sleep(0)
+        elif pending is not False:
+            await self._finish_send(pending)
 
     async def recv(self, tag: Tag = None, *, device: str | None = None) -> Any:
         """Return the next message with this tag. Cancelling the call loses nothing."""
-        key = b"" if tag is None else encode_tag(tag)
-        driver = self._driver
-        driver.check_caller()
-        driver.activate()
-        if device is None:
-            array = driver.catch(key)
-            if array is not None:
-                return array
-        return (await self._receive(key, make_target(None, device)))[1]
+        if device is None and (array := self._driver.catch(tag)) is not None:
+            return array
+        return (await self._receive(encode_tag(tag), make_target(None, device)))[1]
 
     async def recv_any(self, *, device: str | None = None) -> tuple[Any, Any]:
         """Return `(tag, message)` for the message of any tag that first began to arrive."""
@@ -140,7 +129,7 @@ class Endpoint:
         driver, inbox = self._driver, self._session.inbox
         driver.check_caller()
         driver.activate()
-        if driver.is_overdue(0):
+        if driver.is_overdue():
             await asyncio.sleep(0)
         probe = inbox.probe(key)
         try:
@@ -242,27 +231,6 @@ class Endpoint:
         except RuntimeError:  # The loop has closed.
             driver.abort()
 
-    def _start_send(self, obj: object, tag: Tag) -> Outgoing | None:
-        driver, session = self._driver, self._session
-        driver.check_caller()
-        key = b"" if tag is None else encode_tag(tag)
-        header, parts, nbytes = encode(obj, self._may_send_pickle)
-        if driver.activate():
-            driver.look_for_close()
-        if session.send_ending is not None:
-            raise session.send_ending.error()
-        if len(header) + nbytes > self._peer_max_message_size:
-            raise MessageTooLarge(
-                f"the message takes {len(header) + nbytes} bytes, but the max_message_size of "
-                f"{session.peer} is {self._peer_max_message_size}: split it, or raise that limit"
-            )
-        try:
-            return session.send(key, header, parts, nbytes)
-        except BaseException as error:
-            driver.fail(error)
-            assert session.send_ending is not None
-            raise session.send_ending.error() from error
-
     async def _finish_send(self, outgoing: Outgoing) -> None:
         driver = self._driver
         try:
@@ -283,7 +251,7 @@ class Endpoint:
         inbox = session.inbox
         receive = inbox.post(key, target)
         try:
-            if receive.message is not None and driver.is_overdue(0):
+            if receive.message is not None and driver.is_overdue():
                 await asyncio.sleep(0)
             while not inbox.is_ready(receive):
                 if not driver.work_for(receive):
@@ -318,7 +286,7 @@ class Endpoint:
                 while not transfer.done:
                     if not transfer.step():
                         await self._notified(transfer.notify)
-                    elif self._driver.is_overdue(0) and not transfer.done:
+                    elif self._driver.is_overdue() and not transfer.done:
                         await asyncio.sleep(0)
                         self._driver.activate()
             await self._settle(landing)

@@ -5,20 +5,26 @@ from typing import Any
 
 import numpy.typing as npt
 
-from msgxfer.buffers import allocate
+from msgxfer import plain
 from msgxfer.errors import ProtocolError
 from msgxfer.frames import read_plan
 from msgxfer.header import MAX_HEADER_BYTES
+from msgxfer.options import MAX_SIZE
 from msgxfer.payload import Plan
 from msgxfer.protocol import records
 from msgxfer.protocol.inbox import Inbox
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.wire import READ_LIMIT, Wire
-from msgxfer.tags import decode_tag
+from msgxfer.tags import MAX_ENCODED_TAG_BYTES, decode_tag
 
 # Bounds how long a peer that trickles bytes can hold a caught array's reader.
 _CATCH_ROUNDS = 64
 _DISCARD_BYTES = 65536
+
+# Local copies, which the compiled module keeps as C integers.
+_MAX_TAG_BYTES = MAX_ENCODED_TAG_BYTES
+_MAX_HEADER_BYTES = MAX_HEADER_BYTES
+_MAX_BODY_BYTES = records.MAX_BODY_BYTES
 
 _unpack_prefix = records.PREFIX.unpack
 
@@ -41,7 +47,8 @@ class Reader:
         self._retry = retry
         self._count = 0
         # The record being read: its prefix, the tag and header bytes after that, its payload.
-        self._prefix: tuple[int, int, int, int, int] | None = None
+        self._has_prefix = False
+        self._kind = self._tag_size = self._body_size = self._header_size = self._value = 0
         self._gathered = bytearray()
         self._chunk_left = 0
         # The message being read. `_message` is None until its header is whole.
@@ -58,10 +65,9 @@ class Reader:
             return not self.stalled and self._read_payload()
         if not self._read_prefix():
             return False
-        assert self._prefix is not None
-        kind, tag_size, body_size, header_size, value = self._prefix
+        kind, tag_size, body_size = self._kind, self._tag_size, self._body_size
         if kind == records.MESSAGE:
-            lead_size = min(body_size, header_size)
+            lead_size = min(body_size, self._header_size)
         elif kind == records.CHUNK:
             lead_size = min(body_size, self._header_left)
         else:
@@ -69,25 +75,25 @@ class Reader:
         lead = self._gather(tag_size + lead_size)
         if lead is None:
             return False
-        self._prefix = None
+        self._has_prefix = False
         tag = lead[:tag_size]
         if tag_size:
             decode_tag(tag)
         if kind == records.MESSAGE:
-            self._begin(tag, header_size, value)
+            self._begin(tag)
             self._read_body(lead[tag_size:], body_size)
         elif kind == records.CHUNK:
             self._read_body(lead, body_size)
         elif kind == records.WITHDRAW:
             self.withdraw()
         elif kind == records.OFFER:
-            self._read_offer(tag, value, lead[tag_size:])
+            self._read_offer(tag, self._value, lead[tag_size:])
         else:
-            self._on_control(kind, tag, value)
+            self._on_control(kind, tag, self._value)
         return True
 
     def between_messages(self) -> bool:
-        return not self.in_message and self._prefix is None
+        return not self.in_message and not self._has_prefix
 
     def catch(self, tag: bytes, patience: float) -> npt.NDArray[Any] | bool:
         """The shortcut for a receive that nothing is ahead of: skip the inbox's queues.
@@ -97,27 +103,27 @@ class Reader:
         """
         if not self._read_prefix():
             return False
-        assert self._prefix is not None
-        kind, tag_size, body_size, header_size, nbytes = self._prefix
-        if kind != records.MESSAGE or body_size != header_size + nbytes:
+        tag_size, header_size = self._tag_size, self._header_size
+        if self._kind != records.MESSAGE or self._body_size != header_size + self._value:
             return True
         lead = self._gather(tag_size + header_size)
         if lead is None:
             return True
-        self._prefix = None
-        header = lead[tag_size:]
-        found = lead[:tag_size]
+        self._has_prefix = False
+        found, header = (lead[:tag_size], lead[tag_size:]) if tag_size else (b"", lead)
         if found != tag:
             decode_tag(found)
-        self._begin(found, header_size, nbytes)
-        plan = self._plan(header)
-        if found != tag or not plan.plain:
-            self._arrive(plan, nbytes)
+        self._begin(found)
+        nbytes = self._nbytes
+        layout = plain.layout_of(header) if found == tag else None
+        if layout is None or layout.nbytes != nbytes:
+            self._arrive(self._plan(header), nbytes)
             return True
-        array = allocate(plan.shape, plan.dtype)  # type: ignore[arg-type]
+        self._header_left = 0
+        array = layout.allocate()
         filled = self._fill(array, nbytes, patience)
         if filled < nbytes:
-            self._arrive_in(array, filled, plan)
+            self._arrive_in(array, filled, layout.plan)
             return True
         self.in_message = False
         self._inbox.count_received(nbytes)
@@ -133,31 +139,37 @@ class Reader:
         self._inbox.withdraw(message, self._cost)
 
     def _read_prefix(self) -> bool:
-        if self._prefix is not None:
+        if self._has_prefix:
             return True
         raw = self._wire.read(records.PREFIX_BYTES)
         if raw is None:
             return False
-        prefix = _unpack_prefix(raw)
-        kind, tag_size, body_size, header_size, value = prefix
-        records.check_prefix(kind, tag_size, body_size, header_size, value)
-        if kind == records.MESSAGE:
-            self._check_message(body_size, header_size, value)
-        elif kind == records.CHUNK or kind == records.WITHDRAW:
-            self._check_continuation(body_size)
-        self._prefix = prefix
+        kind, tag_size, body_size, header_size, value = _unpack_prefix(raw)
+        if value > MAX_SIZE:
+            raise ProtocolError(f"a record has the impossible value {value}")
+        self._kind, self._tag_size, self._body_size = kind, tag_size, body_size
+        self._header_size, self._value = header_size, value
+        if self._kind == records.MESSAGE:
+            self._check_message()
+        else:
+            records.check_prefix(kind, tag_size, body_size, header_size, value)
+            if kind == records.CHUNK or kind == records.WITHDRAW:
+                self._check_continuation(body_size)
+        self._has_prefix = True
         return True
 
-    def _check_message(self, body_size: int, header_size: int, nbytes: int) -> None:
-        size = header_size + nbytes
+    def _check_message(self) -> None:
+        size = self._header_size + self._value
         if self.in_message or self._inbox.ended:
             raise ProtocolError("a message begins inside another, or after END")
-        if not 0 < header_size <= MAX_HEADER_BYTES:
-            raise ProtocolError(f"a message has a header of {header_size} bytes")
+        if self._tag_size > _MAX_TAG_BYTES:
+            raise ProtocolError(f"a message has a tag of {self._tag_size} bytes")
+        if not 0 < self._header_size <= _MAX_HEADER_BYTES:
+            raise ProtocolError(f"a message has a header of {self._header_size} bytes")
         if size > self._max_message_size:
             raise ProtocolError(f"a message of {size} bytes is over max_message_size")
-        if body_size > size:
-            raise ProtocolError("a record is longer than its message")
+        if self._body_size > min(size, _MAX_BODY_BYTES):
+            raise ProtocolError("a record is longer than its message, or than any record may be")
 
     def _check_continuation(self, body_size: int) -> None:
         if not self.in_message:
@@ -178,13 +190,13 @@ class Reader:
         self._gathered = bytearray()
         return bytes(gathered)
 
-    def _begin(self, tag: bytes, header_size: int, nbytes: int) -> None:
-        self._cost = records.cost_of(header_size + nbytes)
+    def _begin(self, tag: bytes) -> None:
+        self._cost = records.cost_of(self._header_size + self._value)
         self._inbox.admit(tag, self._cost)
         self.in_message = True
         self._tag = tag
-        self._nbytes = nbytes
-        self._header_left = header_size
+        self._nbytes = self._value
+        self._header_left = self._header_size
 
     def _plan(self, header: bytes) -> Plan:
         self._header_left = 0

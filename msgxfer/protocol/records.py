@@ -26,9 +26,9 @@ MAX_BODY_BYTES = 4 * 2**20
 MESSAGE_OVERHEAD = 1024
 
 _OFFER_ID = struct.Struct("<Q")
-_WITH_TAG = frozenset({MESSAGE, OFFER, PULL, RETRACT, ASK})
-_WITH_BODY = frozenset({MESSAGE, CHUNK, OFFER})
-_WITH_VALUE = frozenset({MESSAGE, CREDIT, OFFER, PULL})
+_WITH_TAG = frozenset({OFFER, PULL, RETRACT, ASK})
+_WITH_BODY = frozenset({CHUNK, OFFER})
+_WITH_VALUE = frozenset({CREDIT, OFFER, PULL})
 
 
 def cost_of(size: int) -> int:
@@ -51,11 +51,12 @@ def parse_offer_body(body: bytes) -> tuple[int, bytes]:
 
 
 def check_prefix(kind: int, tag_size: int, body_size: int, header_size: int, value: int) -> None:
-    if not MESSAGE <= kind <= END:
+    """Check any record but MESSAGE, whose limits depend on the connection."""
+    if not CHUNK <= kind <= END:
         raise ProtocolError(f"a record has the unknown kind {kind}")
     if tag_size > (MAX_ENCODED_TAG_BYTES if kind in _WITH_TAG else 0):
         raise ProtocolError(f"a record of kind {kind} has a tag of {tag_size} bytes")
     if body_size > (MAX_BODY_BYTES if kind in _WITH_BODY else 0):
         raise ProtocolError(f"a record of kind {kind} has a body of {body_size} bytes")
-    if (header_size and kind != MESSAGE) or (value and kind not in _WITH_VALUE):
+    if header_size or (value and kind not in _WITH_VALUE):
         raise ProtocolError(f"a record of kind {kind} sets a field that must be zero")

@@ -1,0 +1,36 @@
+cimport cython
+
+from msgxfer cimport plain
+from msgxfer.pacing cimport Pacer, SpinPolicy
+from msgxfer.protocol.operation cimport Operation
+from msgxfer.protocol.session cimport Session
+
+cdef object _running_loop
+
+@cython.final
+cdef class Driver:
+    cdef readonly object loop, stream
+    cdef readonly Session session
+    cdef public bint is_inherited
+    cdef public object loss, on_change
+    cdef readonly list end_waiters
+    cdef object _wire, _grace_timer, _stall_timer, __weakref__
+    cdef long long _peer_max_message_size
+    cdef bint _may_send_pickle, _is_active
+    cdef Pacer _pacer
+    cdef SpinPolicy _spin
+    cdef double _deadline
+
+    cpdef check_caller(self)
+    cpdef bint activate(self)
+    @cython.locals(key=bytes, header=bytes, nbytes=cython.longlong)
+    cpdef start_send(self, obj, tag)
+    @cython.locals(key=bytes, now=double)
+    cpdef catch(self, tag)
+    cpdef bint work_for(self, Operation operation)
+    @cython.locals(moved=bint, now=double)
+    cdef _work(self, Operation operation, double deadline)
+    cdef bint _spin_for_more(self, Operation operation, double now)
+    @cython.locals(found=bint)
+    cdef bint _spin_until(self, bint reading, bint writing, double now)
+    cdef bint _rest(self)

@@ -1,0 +1,24 @@
+cimport cython
+
+cdef double _SLICE, _SHORTEST_SHARE, _CROWDED_LAG, _TRIAL_FACTOR, _COLD_FACTOR
+
+@cython.final
+cdef class Pacer:
+    cdef readonly double share
+    cdef object _loop, _ready, __weakref__
+    cdef dict _callbacks
+    cdef double _left_at
+    cdef bint _was_slow
+    cpdef at_next_turn(self, callback)
+    cpdef leave(self)
+    cpdef bint is_crowded(self)
+
+@cython.final
+cdef class SpinPolicy:
+    cdef Pacer _pacer
+    cdef double _limit, _last_wait
+    cdef bint _is_paying
+    cdef int _to_skip, _penalty
+    cpdef double budget(self, double now)
+    cpdef double patience(self)
+    cpdef learn(self, bint found)

@@ -1,0 +1,7 @@
+cimport cython
+
+@cython.final
+cdef class Controls:
+    cdef readonly bint pending
+    cdef dict _records
+    cdef long long _credit

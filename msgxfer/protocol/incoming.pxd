@@ -1,0 +1,16 @@
+cimport cython
+
+@cython.final
+cdef class Incoming:
+    cdef readonly long long number, cost
+    cdef readonly bytes tag
+    cdef readonly object plan, failure
+    cdef public object landing
+    cdef public long long filled
+    cdef public bint complete
+    cdef bint _borrowed
+
+    cpdef bint is_for(self, target)
+    cpdef land_for(self, target)
+    cpdef land_anywhere(self)
+    cdef _replace(self, landing, bint borrowed)

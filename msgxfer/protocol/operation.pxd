@@ -1,0 +1,4 @@
+cdef class Operation:
+    cdef public bint woken
+    cdef public object sleeper
+    cpdef wake(self)

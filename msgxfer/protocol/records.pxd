@@ -1,0 +1,1 @@
+cpdef long long cost_of(long long size)

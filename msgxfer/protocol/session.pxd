@@ -1,0 +1,25 @@
+cimport cython
+
+from msgxfer.protocol.controls cimport Controls
+from msgxfer.protocol.inbox cimport Inbox
+from msgxfer.protocol.outbox cimport Outbox
+from msgxfer.protocol.reader cimport Reader
+from msgxfer.protocol.writer cimport Writer
+
+@cython.final
+cdef class Session:
+    cdef readonly object peer, send_ending, receive_ending
+    cdef readonly Controls controls
+    cdef readonly Inbox inbox
+    cdef readonly Outbox outbox
+    cdef readonly Writer writer
+    cdef readonly Reader reader
+    cdef readonly bint closing, peer_closing, over
+    cdef bint _end_queued
+
+    cpdef send(self, bytes tag, bytes header, parts, long long nbytes)
+    cpdef send_flat(self, bytes tag, bytes header, payload, long long nbytes)
+    cpdef bint is_sending(self)
+    cpdef bint has_writing_to_do(self)
+    cpdef bint write(self)
+    cpdef bint read(self)

@@ -1,0 +1,26 @@
+cimport cython
+
+from msgxfer.protocol cimport records
+from msgxfer.protocol.controls cimport Controls
+from msgxfer.protocol.outbox cimport Outbox, Outgoing
+
+cdef object _pack_prefix
+
+@cython.final
+cdef class Writer:
+    cdef readonly Outgoing current
+    cdef readonly list backlog
+    cdef public bint stalled
+    cdef readonly long long messages_sent, bytes_sent
+    cdef readonly object promised
+    cdef object _wire, _retry, _parts
+    cdef Outbox _outbox
+    cdef Controls _controls
+    cdef long long _unqueued
+
+    @cython.locals(size=cython.longlong, count=cython.longlong, remaining=cython.longlong, lead=bytes)
+    cpdef long long send_at_once(self, bytes tag, bytes header, payload, long long nbytes)
+    cpdef bint idle(self)
+    cpdef bint has_work(self)
+    cpdef bint step(self)
+    cdef _count_sent(self, long long nbytes)
