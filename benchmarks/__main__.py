@@ -11,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import msgxfer
 from msgxfer.cli.units import parse_seconds, parse_sizes
 
 from . import fan_in, memory, move, pingpong, small_arrays, spinning, stream, timer
@@ -76,6 +77,8 @@ def describe_machine(loop: str) -> dict[str, Any]:
         "kernel": platform.release(),
         "python": platform.python_version(),
         "loop": loop,
+        # Figures from a tree that is only partly compiled are several times worse.
+        "compiled modules": len(list(Path(msgxfer.__file__).parent.rglob("*.so"))),
         **{name: installed[name] for name in PACKAGES if name in installed},
     }
 
