@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.data import CLOG, KiB, MiB, assert_same, pattern
-from tests.support.tasks import assert_waiting, start
+from tests.support.tasks import assert_waiting, start, turns
 
 CREDITS = [0, 100 * KiB, 64 * MiB]
 
@@ -76,12 +76,13 @@ async def test_the_earliest_receive_is_served_whatever_its_kind(link, max_buffer
 
 async def test_a_later_receive_cant_take_a_message_from_a_waiting_one(pair):
     sender, receiver = pair
-    for _ in range(10):
+    for stage in range(10):
         waiting = await start(receiver.recv())
-        await sender.send(1)
-        await sender.send(2)
-        assert await receiver.recv() == 2
-        assert await waiting == 1
+        await turns(stage)
+        await sender.send(pattern(8, 1))
+        await sender.send(pattern(8, 2))
+        assert_same(await receiver.recv(), pattern(8, 2))
+        assert_same(await waiting, pattern(8, 1))
 
 
 async def exchange_on_many_tags(ep, parent=None):

@@ -210,6 +210,32 @@ async def test_close_wakes_the_receives_of_both_ends(pair):
     await assert_all_raise(msgxfer.EndpointClosed, *waiters)
 
 
+async def close_while_receiving(ep, parent):
+    for _ in range(10):  # a conversation makes TCP delay its acknowledgements
+        await ep.send(await ep.recv())
+    receiving = await start(ep.recv())
+    closing = await start(ep.close())
+    parent.tell()
+    parent.block()
+    await closing
+    await assert_all_raise(msgxfer.EndpointClosed, receiving)
+
+
+async def test_a_close_stays_clean_when_the_peer_learns_of_it_by_sending(link):
+    ep, child = await link.peer(close_while_receiving)
+    for _ in range(9):
+        await ep.send(1)
+        await ep.recv()
+    await ep.send(1)
+    await turns(2)
+    child.block()
+    with contextlib.suppress(msgxfer.EndpointClosed):
+        await ep.send("too late", "other")
+    await ep.wait_closed()
+    child.tell()
+    await child.hear()
+
+
 async def test_whole_messages_are_readable_at_both_ends_after_a_close(pair):
     for ep in pair:
         for tag in ["a", "b", "c", "arrived"]:

@@ -80,12 +80,13 @@ async def test_while_a_message_that_came_early_is_copied_into_out(link):
         await ep.recv_into(out)
 
 
-async def test_in_a_tight_ping_pong(link):
+@pytest.mark.parametrize("message", [1, np.zeros(1)], ids=["scalar", "array"])
+async def test_in_a_tight_ping_pong(link, message):
     ep, _ = await link.peer(echo, spin=0.001)
     async with assert_loop_keeps_turning():
         deadline = time.thread_time() + 0.05
         while time.thread_time() < deadline:
-            await ep.send(1)
+            await ep.send(message)
             await ep.recv()
 
 
@@ -100,6 +101,20 @@ async def test_in_tight_loops_of_calls_that_never_have_to_wait(link):
     async with assert_loop_keeps_turning():
         for _ in range(count):
             await receiver.recv()
+
+
+async def send_many(ep, parent, count):
+    array = np.zeros(1)
+    for _ in range(count):
+        await ep.send(array)
+
+
+async def test_while_a_slow_consumer_always_finds_its_next_array_there(link):
+    ep, _ = await link.peer(send_many, 1500)
+    await ep.recv()
+    async with assert_loop_keeps_turning():
+        async for _ in ep:
+            sum(range(2000))
 
 
 async def test_idle_endpoints_use_no_cpu(link):

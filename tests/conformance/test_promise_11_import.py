@@ -36,6 +36,12 @@ class Recorder:
     def find_spec(self, name, path=None, target=None):
         tried.append(name.partition(".")[0])
 
+# The test process has imported msgxfer, so what this one inherits could hide a change.
+os.environ.clear()
+resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+    signal.signal(number, signal.SIG_DFL)
+
 tried = []
 sys.meta_path.insert(0, Recorder())
 before = settings()
