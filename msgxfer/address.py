@@ -1,5 +1,6 @@
 """Parsing and printing addresses."""
 
+import encodings.idna  # noqa: F401  Its lazy import would fail when descriptors have run out.
 import ipaddress
 import os
 import re

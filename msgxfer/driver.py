@@ -8,7 +8,7 @@ loop is bounded by a deadline, and is always followed by `_on_turn`, which arms 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
 
@@ -46,6 +46,7 @@ class Driver:
             max_buffered=options.max_buffered,
             max_message_size=options.max_message_size,
             peer_max_buffered=peer.max_buffered,
+            chunk_bytes=stream.chunk_bytes,
             retry=self._retry_from_any_thread,
         )
         self.is_inherited = False
@@ -174,7 +175,15 @@ class Driver:
             self.flush()
         return operation.woken
 
-    def sleep(self, operation: Operation) -> "asyncio.Future[None]":
+    def pause(self, operation: Operation) -> Awaitable[None]:
+        """What to await after `work_for` came back with nothing."""
+        if self._spin.patience() and self.is_overdue():
+            # Only the time ran out. A real sleep would cost both sides a wake-up.
+            self._pacer.leave()
+            return asyncio.sleep(0)
+        return self.sleep(operation)
+
+    def sleep(self, operation: Operation) -> Awaitable[None]:
         sleeper = operation.sleeper = self.loop.create_future()
         self._pacer.leave()
         return sleeper
@@ -201,8 +210,8 @@ class Driver:
         """End the connection for something that reading or writing raised."""
         session = self.session
         if isinstance(error, StreamEnded):
-            if session.inbox.ended:
-                self.end(session.receive_ending or session.closed_here())
+            if self._is_clean_end():
+                self.end(session.send_ending or session.closed_here())
             else:
                 self._lose(ConnectionLost, f"lost the connection to {session.peer}: {error}")
         elif isinstance(error, ProtocolError):
@@ -216,8 +225,13 @@ class Driver:
                 logger.error("the connection to %s failed", session.peer, exc_info=error)
 
     def abort(self) -> None:
-        peer = self.session.peer
-        self.end(Ending(ConnectionLost, f"the connection to {peer} was aborted on this side"))
+        session = self.session
+        if session.over or self.is_inherited:
+            return
+        reason = f"the connection to {session.peer} was aborted on this side"
+        if session.closing and (session.is_sending() or not self.stream.is_flushed()):
+            self.loss = Ending(ConnectionLost, f"{reason}; the last messages may not have arrived")
+        self.end(Ending(ConnectionLost, reason))
 
     def end(self, ending: Ending) -> None:
         if self.session.over or self.is_inherited:
@@ -231,7 +245,14 @@ class Driver:
         for waiter in self.end_waiters:
             waiter.wake()
 
-    def has_undelivered(self) -> bool:
+    def _is_clean_end(self) -> bool:
+        session = self.session
+        if session.over or (session.peer_closing and session.inbox.ended):
+            return True
+        has_heard_or_said_all = session.inbox.ended or session.has_said_everything()
+        return session.closing and has_heard_or_said_all and not self._has_undelivered()
+
+    def _has_undelivered(self) -> bool:
         try:
             is_short = self.stream.confirmed() < self.session.writer.promised
         except ProtocolError:
@@ -240,7 +261,7 @@ class Driver:
 
     def _lose(self, kind: type[ConnectionLost] | type[ProtocolError], reason: str) -> None:
         if not self.session.over:
-            if not self.session.peer_closing and self.has_undelivered():
+            if not self.session.peer_closing and self._has_undelivered():
                 self.loss = Ending(kind, f"{reason}; the last messages may not have arrived")
             self.end(Ending(kind, reason))
 

@@ -56,6 +56,8 @@ class Endpoint:
         self._options = options
         self._local_address = local_address
         self._closer: Closer | None = None
+        # After this, `close` has nothing more to report.
+        self._has_closed = False
         self._driver = Driver(stream, peer_address, options, peer)
         self._session = self._driver.session
 
@@ -136,7 +138,7 @@ class Endpoint:
             while probe.info is None:
                 self._raise_if_ended()
                 if not driver.work_for(probe):
-                    await driver.sleep(probe)
+                    await driver.pause(probe)
             return probe.info
         finally:
             inbox.end_probe(probe)
@@ -148,22 +150,16 @@ class Endpoint:
         Returns once the peer's kernel or ring holds every byte. Cancelling the call aborts.
         """
         driver = self._driver
-        if driver.is_inherited:
+        if driver.is_inherited or self._has_closed:
             return
-        if not self._session.over:
-            driver.check_caller()
-            if self._closer is None:
-                self._closer = Closer(driver, self._options.close_timeout)
-            try:
-                await self.wait_closed()
-            except BaseException:
-                self.abort()
-                raise
-            finally:
-                self._closer.stop()
-        loss, driver.loss = driver.loss, None
-        if loss is not None:
-            raise loss.error()
+        try:
+            if not self._session.over:
+                driver.check_caller()
+                await self._finish_closing()
+        finally:
+            self._has_closed = self._session.over
+        if driver.loss is not None:
+            raise driver.loss.error()
 
     def abort(self) -> None:
         """End the connection at once. Both ends get ConnectionLost."""
@@ -172,7 +168,7 @@ class Endpoint:
             self._abort_soon()
         else:
             driver.abort()
-        driver.loss = None
+        self._has_closed = True
 
     async def wait_closed(self) -> None:
         """Wait until the connection has ended, in whatever way."""
@@ -231,12 +227,23 @@ class Endpoint:
         except RuntimeError:  # The loop has closed.
             driver.abort()
 
+    async def _finish_closing(self) -> None:
+        if self._closer is None:
+            self._closer = Closer(self._driver, self._options.close_timeout)
+        try:
+            await self.wait_closed()
+        except BaseException:
+            self.abort()
+            raise
+        finally:
+            self._closer.stop()
+
     async def _finish_send(self, outgoing: Outgoing) -> None:
         driver = self._driver
         try:
             while not outgoing.done:
                 if not driver.work_for(outgoing):
-                    await driver.sleep(outgoing)
+                    await driver.pause(outgoing)
         except BaseException:
             self._session.cancel_send(outgoing)
             driver.nudge()
@@ -255,7 +262,7 @@ class Endpoint:
                 await asyncio.sleep(0)
             while not inbox.is_ready(receive):
                 if not driver.work_for(receive):
-                    await driver.sleep(receive)
+                    await driver.pause(receive)
             message = receive.message
             if message is None:
                 raise self._ending()

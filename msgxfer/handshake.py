@@ -74,7 +74,7 @@ class Conversation:
         body = await self._read(size)
         self.transcript.update(body)
         try:
-            note = msgpack.unpackb(body)
+            note = msgpack.unpackb(body, max_array_len=64, max_map_len=64)
         except (ValueError, TypeError):
             note = None
         if not isinstance(note, dict):

@@ -8,10 +8,14 @@ class Controls:
 
     def __init__(self) -> None:
         self.pending = False
+        # Set when the peer needs nothing more. Bytes that it never reads could reset TCP.
+        self.muted = False
         self._records: dict[tuple[int, bytes], bytes] = {}
         self._credit = 0
 
     def add(self, kind: int, tag: bytes = b"", value: int = 0, body: bytes = b"") -> None:
+        if self.muted:
+            return
         self.discard(kind, tag)
         self._records[kind, tag] = records.control(kind, tag, value, body)
         self.pending = True
@@ -20,8 +24,9 @@ class Controls:
         self._records.pop((kind, tag), None)
 
     def grant(self, credit: int) -> None:
-        self._credit += credit
-        self.pending = True
+        if not self.muted:
+            self._credit += credit
+            self.pending = True
 
     def take(self) -> bytes:
         data = b"".join(self._records.values())

@@ -9,7 +9,7 @@ from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.inbox import Inbox, Receive
 from msgxfer.protocol.outbox import Outbox, Outgoing
 from msgxfer.protocol.reader import Reader
-from msgxfer.protocol.wire import Contiguous, Wire
+from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous, Wire
 from msgxfer.protocol.writer import Writer
 
 
@@ -36,12 +36,13 @@ class Session:
         max_message_size: int,
         peer_max_buffered: int,
         retry: Callable[[], None],
+        chunk_bytes: int = CHUNK_BYTES,
     ) -> None:
         self.peer = peer
         self.controls = Controls()
         self.inbox = Inbox(max_buffered, self.controls)
         self.outbox = Outbox(peer_max_buffered, self.controls, retry)
-        self.writer = Writer(wire, self.outbox, self.controls, retry)
+        self.writer = Writer(wire, self.outbox, self.controls, retry, chunk_bytes)
         self.reader = Reader(wire, self.inbox, max_message_size, self._on_control, retry)
         self.send_ending: Ending | None = None
         self.receive_ending: Ending | None = None
@@ -105,6 +106,7 @@ class Session:
         if self.send_ending is not None and not self._end_queued and not self.is_sending():
             self._end_queued = True
             self.controls.add(records.END)
+            self.controls.muted = self.closing
         return self.writer.has_work()
 
     def write(self) -> bool:

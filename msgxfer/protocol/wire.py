@@ -6,6 +6,8 @@ from typing import Any, Protocol, TypeAlias
 import numpy.typing as npt
 
 READ_LIMIT = 8192
+# A little over 1 MiB, so that a round payload and its header make one record.
+CHUNK_BYTES = 2**20 + 4096
 
 Contiguous: TypeAlias = bytes | memoryview | npt.NDArray[Any]
 

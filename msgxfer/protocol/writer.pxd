@@ -16,7 +16,7 @@ cdef class Writer:
     cdef object _wire, _retry, _parts
     cdef Outbox _outbox
     cdef Controls _controls
-    cdef long long _unqueued
+    cdef long long _unqueued, _chunk_bytes
 
     @cython.locals(size=cython.longlong, count=cython.longlong, remaining=cython.longlong, lead=bytes)
     cpdef long long send_at_once(self, bytes tag, bytes header, payload, long long nbytes)

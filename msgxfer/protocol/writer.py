@@ -9,8 +9,6 @@ from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.outbox import Outbox, Outgoing
 from msgxfer.protocol.wire import Contiguous, Wire
 
-# A little over 1 MiB, so that a round payload and its header make one record.
-CHUNK_BYTES = 2**20 + 4096
 # Well under the kernel's limit on the buffers of one sendmsg.
 _CHUNK_BUFFERS = 256
 
@@ -21,7 +19,12 @@ class Writer:
     """One message is under way at a time. Control records go between its chunks."""
 
     def __init__(
-        self, wire: Wire, outbox: Outbox, controls: Controls, retry: Callable[[], None]
+        self,
+        wire: Wire,
+        outbox: Outbox,
+        controls: Controls,
+        retry: Callable[[], None],
+        chunk_bytes: int,
     ) -> None:
         self.current: Outgoing | None = None
         self.backlog: list[Contiguous] = []
@@ -34,6 +37,7 @@ class Writer:
         self._outbox = outbox
         self._controls = controls
         self._retry = retry
+        self._chunk_bytes = chunk_bytes
         self._parts: deque[Part] = deque()
         self._unqueued = 0
 
@@ -46,7 +50,7 @@ class Writer:
         outbox = self._outbox
         size = len(header) + nbytes
         cost = records.cost_of(size)
-        if size > CHUNK_BYTES or cost > outbox.credit or outbox.queues or not self.idle():
+        if size > self._chunk_bytes or cost > outbox.credit or outbox.queues or not self.idle():
             return -1
         outbox.credit -= cost
         lead = _pack_prefix(records.MESSAGE, len(tag), size, len(header), nbytes) + tag + header
@@ -157,14 +161,14 @@ class Writer:
     def _queue_body(self) -> int:
         parts = self._parts
         size = 0
-        while self._unqueued and size < CHUNK_BYTES and len(self.backlog) < _CHUNK_BUFFERS:
+        while self._unqueued and size < self._chunk_bytes and len(self.backlog) < _CHUNK_BUFFERS:
             part = parts[0]
             if not isinstance(part, memoryview):
                 # Reading a source again may overwrite the piece that this record holds.
                 if size or not self._read_source():
                     break
                 continue
-            room = CHUNK_BYTES - size
+            room = self._chunk_bytes - size
             if len(part) > room:
                 parts[0] = part[room:]
                 part = part[:room]

@@ -42,8 +42,6 @@ cdef extern from *:
 cdef enum:
     # Publishing this often lets the two sides copy at the same time.
     STEP = 16384
-    # Kept free so that the records of a close always fit.
-    RESERVE = 4096
     CONTROL = 4096
     # Each shared word has 128 bytes to itself, so that no two share a cache line.
     WORDS_APART = 16
@@ -97,7 +95,7 @@ cdef class RingPair:
     def __init__(self, int memory, uint64_t capacity, int side, int doorbell):
         if self.base != NULL or side not in (0, 1):
             raise ValueError("a RingPair is mapped once, as side 0 or 1")
-        if capacity < 4 * STEP or capacity > 1 << 30 or capacity & (capacity - 1):
+        if capacity < 16 * STEP or capacity > 1 << 30 or capacity & (capacity - 1):
             raise ValueError(f"a ring can't hold {capacity} bytes")
         cdef void *base = mmap(
             NULL, CONTROL + 2 * capacity, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0
@@ -106,7 +104,8 @@ cdef class RingPair:
             PyErr_SetFromErrno(OSError)
         self.base = <char *>base
         self.capacity = capacity
-        self.limit = capacity - RESERVE
+        # The rest is a reserve, so that a close fits even after a cancelled record.
+        self.limit = capacity // 2 - STEP
         self.doorbell = doorbell
         self.out = ring_at(self.base, capacity, side)
         self.into = ring_at(self.base, capacity, 1 - side)
@@ -282,7 +281,7 @@ cdef class RingPair:
         # A writer that is woken for every few bytes would do nothing but sleep and wake.
         if (
             shared_load(self.into.writer_asleep)
-            and shared_load(self.into.head) - self.consumed <= self.capacity // 2
+            and shared_load(self.into.head) - self.consumed <= self.capacity // 4
             and shared_swap(self.into.writer_asleep, 0)
         ):
             press_doorbell(self.doorbell)

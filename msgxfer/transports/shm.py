@@ -8,8 +8,10 @@ from collections.abc import Callable
 
 from msgxfer import forks
 from msgxfer.errors import ProtocolError
+from msgxfer.protocol.wire import CHUNK_BYTES
 
-RING_BYTES = 2**20
+# Half of each ring is a reserve, which holds one chunk.
+RING_BYTES = 2**21
 
 _DOORBELL_READS = 4
 
@@ -40,6 +42,7 @@ def create_memory() -> int:
 
 class RingStream:
     name = "shm"
+    chunk_bytes = CHUNK_BYTES
 
     def __init__(self, doorbell: socket.socket, memory: int, is_listener: bool) -> None:
         self.wire = _map_rings(memory, int(is_listener), doorbell)

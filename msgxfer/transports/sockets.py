@@ -8,11 +8,13 @@ from asyncio import AbstractEventLoop
 from collections.abc import Callable, Sequence
 from time import monotonic
 
-from msgxfer.protocol.wire import Contiguous, StreamEnded
+from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous, StreamEnded
 from msgxfer.transports import tcp
 
 # One system call fetches many small records, and leaves most of a large one for its array.
 _READ_AHEAD = 16384
+# Fits in what `use_reserve` can add under the kernel's default limits.
+_UNIX_CHUNK_BYTES = 132 * 1024
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -20,6 +22,7 @@ class SocketStream:
     def __init__(self, sock: socket.socket, peer_timeout: float) -> None:
         self.is_tcp = sock.family != socket.AF_UNIX
         self.name = "tcp" if self.is_tcp else "unix"
+        self.chunk_bytes = CHUNK_BYTES if self.is_tcp else _UNIX_CHUNK_BYTES
         self.written = 0
         self._socket = sock
         self._descriptor = sock.fileno()

@@ -15,6 +15,10 @@ class Stream(Protocol):
     @property
     def wire(self) -> Wire: ...
 
+    @property
+    def chunk_bytes(self) -> int:
+        """The longest record body to write. A cancelled send can leave that much to flush."""
+
     def attach(self, loop: AbstractEventLoop, on_ready: Callable[[], None]) -> None:
         """Name what to call when the wire may be able to go on."""
 
@@ -25,7 +29,7 @@ class Stream(Protocol):
         """A hint that the wire is being polled, and needs no `on_ready` until the next `arm`."""
 
     def use_reserve(self) -> None:
-        """Make room for the records of a close, even if messages have filled the wire."""
+        """Make room for the rest of a cancelled record and for a close, even on a full wire."""
 
     def is_flushed(self) -> bool:
         """Whether everything written would reach the peer even if this process exited."""
