@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _MISSING_STRING = -1
 _ALIGNMENT_TRIES = 32
 # Padding doesn't travel with the fields, so it is the one thing that a peer could claim for free.
-_MAX_PADDING_BYTES = 256 * 2**20
+_MAX_PADDING_RATIO = 1024
 
 
 def scalar_node(encoder: "Encoder", scalar: np.generic) -> list[object]:
@@ -191,12 +191,11 @@ def _object_records(
     dtype = dtypes.resolve(spec)
     if dtype.names is None or not dtype.hasobject:
         raise malformed("an array of records with objects has some other dtype")
-    padding = count_items(shape) * dtype.itemsize
+    nbytes = count_items(shape) * max(dtype.itemsize, 1)
     for name, field in zip(dtype.names, fields, strict=True):
         if _checked_array(field, (*shape, *dtype[name].shape)).dtype != dtype[name].base:
             raise malformed("a record's field has the wrong dtype")
-        padding -= 2 * field.nbytes
-    if padding > _MAX_PADDING_BYTES:
+    if nbytes > _MAX_PADDING_RATIO * (1 + sum(field.nbytes for field in fields)):
         raise cannot_rebuild("it holds records with objects that are mostly padding. Repack them")
     array = _aligned_references(shape, dtype, order)
     for name, field in zip(dtype.names, fields, strict=True):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import msgpack
+import numpy as np
 
 from .. import registry
 from ..errors import quote_peer
@@ -16,6 +17,8 @@ from .refusal import cannot_rebuild, too_new
 _TAGS = {int(tag): tag for tag in Tag}
 _TUPLE = Tag.TUPLE
 _HOLDS_OBJECTS = (Tag.OBJECT_ARRAY, Tag.OBJECT_RECORDS, Tag.STRING_ARRAY)
+_COPIES_ITS_FIELDS = frozenset({Tag.INTEGER, Tag.SCALAR, Tag.ITEM, *_HOLDS_OBJECTS})
+_LONG_FIELD = 1024
 
 
 def _hashed(make: Callable[[Any], Any], items: Any) -> Any:
@@ -73,7 +76,7 @@ _JOIN: dict[Tag, Callable[..., object]] = {
 
 
 class _Decoder:
-    __slots__ = ("_allow_pickle", "_frames", "_heights", "_kept", "open_tags")
+    __slots__ = ("_allow_pickle", "_copied", "_frames", "_heights", "_kept", "open_tags")
 
     def __init__(self, frames: list[object], allow_pickle: bool) -> None:
         self._frames = frames
@@ -83,6 +86,7 @@ class _Decoder:
         # such a chain by recursion. So each kept value has a height, counted in those arrays.
         self._kept: list[tuple[object, int]] = []
         self._heights = [0]
+        self._copied: dict[int, object] = {}
 
     def extension(self, code: int, data: bytes) -> object:
         if code == FRAME_REFERENCE:
@@ -112,6 +116,8 @@ class _Decoder:
             raise malformed("a tag is not at the start of an array")
         if tag is _TUPLE:
             return tuple(items)
+        if tag in _COPIES_ITS_FIELDS:
+            self._copy_only_once(items + items[-1] if tag is Tag.OBJECT_RECORDS else items)
         value = _JOIN[tag](*items)
         if tag in KEPT:
             height = self._heights.pop() + (tag in _HOLDS_OBJECTS)
@@ -120,6 +126,16 @@ class _Decoder:
             self._heights[-1] = max(self._heights[-1], height)
             self._kept.append((value, height))
         return value
+
+    def _copy_only_once(self, fields: list[object]) -> None:
+        """Short references to one long frame must not be able to fill memory with its copies."""
+        for field in fields:
+            if isinstance(field, np.ndarray) or (
+                isinstance(field, (str, bytes)) and len(field) >= _LONG_FIELD
+            ):
+                if id(field) in self._copied:
+                    raise cannot_rebuild("several values would be copied from one frame")
+                self._copied[id(field)] = field
 
 
 def decode(structure: memoryview, frames: list[object], allow_pickle: bool) -> object:

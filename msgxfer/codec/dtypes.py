@@ -152,6 +152,9 @@ def extension_name(spec: DtypeSpec) -> str | None:
 
 def _resolve_name(name: str) -> Dtype:
     if _STANDARD.fullmatch(name):
+        # Older versions of NumPy let a long string's size wrap around.
+        if name[1] in "SUV" and int(name[2:]) * (4 if name[1] == "U" else 1) >= 2**31:
+            raise ValueError("too wide")
         return np.dtype(name)
     if match := _LONG_DOUBLE.fullmatch(name):
         dtype = np.dtype(name[0] + ("g" if name[1] == "f" else "G"))

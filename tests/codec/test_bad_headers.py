@@ -18,6 +18,11 @@ from .golden import MESSAGES
 from .support import bare_header, payload_of, queued, single_header, tagged
 
 FORM = ["numpy", "<f8", "C", "cpu"]
+FIRST_FRAME = msgpack.ExtType(0, b"\0")
+
+
+def objects(*items):
+    return tagged(Tag.OBJECT_ARRAY, "|O", [len(items)], "C", False, items)
 
 
 def tree_header(forms=(FORM,), number=0, size=8, shapes=((1,),), structure=None):
@@ -64,6 +69,7 @@ def test_a_later_format_says_to_upgrade():
             frames.read_plan(msgpack.packb([*start, None]))
 
 
+OBJECT_OVER_INTEGER = record(["o", "|O", 0], ["n", "<i8", 0])
 BROKEN_CONTENTS = [
     single_header("|O", [1], 8),
     single_header(record(["a", "|O", 0]), [1], 8),
@@ -71,6 +77,13 @@ BROKEN_CONTENTS = [
     single_header(record(["a", "<f8", 2**31 - 4]), [1], 8),
     single_header(msgpack.packb({"base": "<f4", "shape": [2]}), [1], 8),
     single_header("|S4", [3], 8),
+    single_header(f"<U{2**30 + 2}", [1], 8),
+    tree_header(
+        [["inner", "<i8", "C", "cpu"]],
+        structure=tagged(
+            Tag.OBJECT_RECORDS, OBJECT_OVER_INTEGER, [1], "C", False, [objects(None), FIRST_FRAME]
+        ),
+    ),
     *(tree_header(shapes=shapes) for shapes in ([[2]], [[0]], [], [1], [[1], [1]], [["1"]])),
     tree_header([["str", "|u1", "C", "cpu"]]),
     tree_header(structure=msgpack.ExtType(0, b"\x01")),
@@ -115,12 +128,20 @@ def test_the_unknown_fails_only_its_own_message(header):
 
 
 def test_a_chain_of_object_arrays_too_long_to_free_is_refused():
-    def link(item):
-        return tagged(Tag.OBJECT_ARRAY, "|O", [1], "C", False, [item])
-
-    chain = [link(None), *(link(msgpack.ExtType(1, n.to_bytes(3))) for n in range(50_000))]
+    chain = [objects(None), *(objects(msgpack.ExtType(1, n.to_bytes(3))) for n in range(50_000))]
     with pytest.raises(SerializationError, match="deep"):
         queued(bare_header(chain)).build(False)
+
+
+def test_a_short_message_cannot_ask_for_much_memory():
+    copies = [tagged(Tag.INTEGER, FIRST_FRAME)] * 1000
+    header = tree_header([["bytes", "|u1", "C", "cpu"]], 0, 2**16, [[2**16]], copies)
+    with pytest.raises(SerializationError, match="copied from one frame"):
+        queued(header, bytes(2**16)).build(False)
+    padded = record(["o", "|O", 0], itemsize=2**30)
+    header = bare_header(tagged(Tag.OBJECT_RECORDS, padded, [1], "C", False, [objects(None)]))
+    with pytest.raises(SerializationError, match="padding"):
+        queued(header).build(False)
 
 
 @pytest.mark.parametrize("name", MESSAGES)

@@ -38,6 +38,10 @@ def test_a_stored_tensor_opens():
     assert (tensor.dtype, tensor.tolist()) == (torch.bfloat16, [1, 2])
 
 
+def test_a_stored_string_frame_opens():
+    assert frames.deserialize(*stored("text")) == ["é"]
+
+
 def test_a_stored_pickle_opens():
     got = frames.deserialize(*stored("pickle"), allow_pickle=True)
     assert got.stop.tolist() == [1, 2]

@@ -152,8 +152,8 @@ def nested(depth, wrap):
     "wrap",
     [
         lambda x: [x],
-        lambda x: {(): x},
-        lambda x: collections.OrderedDict({(): x}),
+        lambda x: {1j: x},
+        lambda x: collections.OrderedDict({1j: x}),
         lambda x: np.fromiter([x], object, 1),
     ],
     ids=["list", "dict", "ordered", "objects"],
