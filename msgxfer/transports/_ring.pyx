@@ -39,6 +39,11 @@ cdef extern from *:
     void press_doorbell(int) nogil
     void relax() nogil
 
+cdef extern from "_ring_copy.h":
+    ctypedef struct CopyTuner:
+        pass
+    void tuned_copy(CopyTuner *, char *, const char *, size_t) nogil
+
 cdef enum:
     # Publishing this often lets the two sides copy at the same time.
     STEP = 16384
@@ -83,6 +88,7 @@ cdef class RingPair:
     cdef int doorbell
     cdef Ring out
     cdef Ring into
+    cdef CopyTuner tuner
     cdef readonly uint64_t written
     cdef uint64_t published
     cdef uint64_t known_tail
@@ -244,7 +250,7 @@ cdef class RingPair:
                 count = min(count, self.limit - (self.written - self.known_tail))
                 if count == 0:
                     return False
-            memcpy(self.out.data + offset, source, count)
+            tuned_copy(&self.tuner, self.out.data + offset, source, count)
             self.written += count
             source += count
             size -= count
