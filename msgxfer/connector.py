@@ -73,7 +73,9 @@ async def _connect(address: Address, options: Options) -> Endpoint:
             stage = "it didn't finish the handshake (is it msgxfer, and is its event loop running?)"
             return await establish(sock, address, options, is_listener=False)
     except ConnectError as error:
-        raise type(error)(f"{failure}: {error}") from error.__cause__
+        named = type(error)(f"{failure}: {error}")
+        named.errno = error.errno
+        raise named from error.__cause__
     except OSError as error:
         if deadline.expired():
             seconds = options.connect_timeout

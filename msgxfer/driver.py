@@ -47,6 +47,7 @@ class Driver:
             max_message_size=options.max_message_size,
             peer_max_buffered=peer.max_buffered,
             chunk_bytes=stream.chunk_bytes,
+            channel=stream.channel,
             retry=self._retry_from_any_thread,
         )
         self.is_inherited = False

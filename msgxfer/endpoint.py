@@ -82,13 +82,18 @@ class Endpoint:
     @property
     def stats(self) -> Stats:
         writer, inbox = self._session.writer, self._session.inbox
+        total = writer.bytes_sent + inbox.bytes_received
+        by_channel = {self.transport: total}
+        if writer.lane is not None:
+            by_lane = self._session.bytes_by_lane()
+            by_channel = {self.transport: by_lane, "tcp": total - by_lane}
         return Stats(
             messages_sent=writer.messages_sent,
             messages_received=inbox.messages_received,
             bytes_sent=writer.bytes_sent,
             bytes_received=inbox.bytes_received,
             bytes_buffered=inbox.buffered,
-            bytes_by_channel={self.transport: writer.bytes_sent + inbox.bytes_received},
+            bytes_by_channel=by_channel,
         )
 
     async def send(self, obj: object, tag: Tag = None, *, move: bool = False) -> None:

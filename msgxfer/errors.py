@@ -76,6 +76,13 @@ class DeviceError(Error, RuntimeError):
     """The device is missing or full. The message stays queued."""
 
 
+def unavailable(reason: str) -> ConnectError:
+    """For a transport that can't be had. Its `errno` says that trying again won't help."""
+    error = ConnectError(reason)
+    error.errno = errno.EPROTONOSUPPORT
+    return error
+
+
 def quote_peer(value: object, limit: int = 200) -> str:
     """Render something that a peer sent, so that it is safe in a log line or an error."""
     text = ascii(value[:limit] if isinstance(value, (str, bytes)) else value)

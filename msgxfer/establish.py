@@ -4,12 +4,13 @@ import socket
 import ssl
 
 from msgxfer.address import Address
+from msgxfer.channels import ucx_library, ucx_upgrade
 from msgxfer.endpoint import Endpoint
-from msgxfer.errors import AuthenticationError, ConnectError, ProtocolError
+from msgxfer.errors import AuthenticationError, ConnectError, ProtocolError, unavailable
 from msgxfer.handshake import TLS_FIRST_BYTE, Conversation, Peer, greet_client, greet_listener
 from msgxfer.options import Options
 from msgxfer.protocol.wire import StreamEnded
-from msgxfer.transports import shm
+from msgxfer.transports import shm, tcp
 from msgxfer.transports.shm_upgrade import upgrade_client, upgrade_listener
 from msgxfer.transports.sockets import SocketStream, wait_for_socket
 from msgxfer.transports.stream import Stream
@@ -26,7 +27,12 @@ class NothingSaid(ConnectError):
 def transports_for(address: Address, options: Options) -> list[str]:
     """What this side can use, best first. Raises ConnectError if that is nothing."""
     if address.scheme == "ucx":
-        raise ConnectError("this release of msgxfer has no UCX transport")
+        if options.ssl is not None:
+            raise unavailable(
+                "ucx:// can't be used with ssl=, since UCX doesn't encrypt: use tcp://"
+            )
+        ucx_library.require()
+        return ["ucx"]
     if address.scheme in ("tcp", "unix"):
         return [_SOCKET]
     obstacle = shm.UNAVAILABLE
@@ -35,7 +41,7 @@ def transports_for(address: Address, options: Options) -> list[str]:
     if address.scheme == "":
         return [_SOCKET] if obstacle else ["shm", _SOCKET]
     if obstacle:
-        raise ConnectError(f"shared memory can't be had: {obstacle}")
+        raise unavailable(f"shared memory can't be had: {obstacle}")
     return ["shm"]
 
 
@@ -49,7 +55,7 @@ async def establish(
         local = Address.of_socket(address.scheme, sock.getsockname())
         remote = Address.of_socket(address.scheme, sock.getpeername())
         stream = await _open_stream(sock, address, options, is_listener)
-        best, peer = await _negotiate(Conversation(stream), address, options, is_listener)
+        best, peer = await _negotiate(Conversation(stream), address, remote, options, is_listener)
         if address.scheme == "unix":
             # A client's socket has no name, so both ends go by the listener's.
             local = remote = address
@@ -60,7 +66,7 @@ async def establish(
         best = None
         raise
     finally:
-        if best is None or best is not stream:
+        if best is None or best.name == "shm":
             (stream or sock).close()
 
 
@@ -80,13 +86,13 @@ async def _open_stream(
 
 
 async def _negotiate(
-    talk: Conversation, address: Address, options: Options, is_listener: bool
+    talk: Conversation, address: Address, remote: Address, options: Options, is_listener: bool
 ) -> tuple[Stream, Peer]:
-    ours = transports_for(address, options)
     try:
+        ours = transports_for(address, options)
         await _secure(talk, options)
         peer = await (greet_client if is_listener else greet_listener)(talk, options, ours)
-        return await _choose(talk, ours, peer, is_listener), peer
+        return await _choose(talk, ours, peer, remote, is_listener), peer
     except TlsFailed as error:
         raise _explain_tls(error) from error
     except StreamEnded as error:
@@ -96,7 +102,7 @@ async def _negotiate(
         if is_listener:
             await talk.refuse(error)
         if isinstance(error, ProtocolError):
-            raise ConnectError(str(error)) from None
+            raise unavailable(str(error)) from None
         raise
 
 
@@ -120,20 +126,29 @@ def _explain_tls(error: TlsFailed) -> ConnectError:
     return AuthenticationError(f"{error}: check the certificates in both sides' ssl=")
 
 
-async def _choose(talk: Conversation, ours: list[str], peer: Peer, is_listener: bool) -> Stream:
+async def _choose(
+    talk: Conversation, ours: list[str], peer: Peer, remote: Address, is_listener: bool
+) -> Stream:
     shared = [name for name in ours if name in peer.transports]
     if not shared:
         client, listener = (peer.transports, ours) if is_listener else (ours, peer.transports)
-        raise ConnectError(
+        advice = "use the same scheme on both sides, or a bare host:port"
+        if "ucx" in (*client, *listener):
+            advice = (
+                f"use ucx:// on both sides or on neither; it needs ucxx ({ucx_library.INSTALL})"
+            )
+        raise unavailable(
             f"the client needs {_spell(client)}, but the listener has only {_spell(listener)}: "
-            "use the same scheme on both sides, or a bare host:port"
+            + advice
         )
+    if "ucx" in shared:
+        return await ucx_upgrade.upgrade(talk, tcp.is_loopback(remote.host))
     if "shm" in shared:
         stream = await (upgrade_listener if is_listener else upgrade_client)(talk)
         if not isinstance(stream, str):
             return stream
         if _SOCKET not in shared:
-            raise ConnectError(f"shared memory can't be had: {stream}")
+            raise unavailable(f"shared memory can't be had: {stream}")
     return talk.stream
 
 

@@ -1,6 +1,7 @@
 """The opening exchange: version, limits, token, and the choice of transport."""
 
 import asyncio
+import errno
 import hashlib
 import hmac
 import secrets
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 import msgpack
 
-from msgxfer.errors import AuthenticationError, ConnectError, ProtocolError, quote_peer
+from msgxfer.errors import AuthenticationError, ConnectError, ProtocolError, quote_peer, unavailable
 from msgxfer.options import MAX_SIZE, Options
 from msgxfer.protocol.wire import READ_LIMIT
 from msgxfer.transports.sockets import SocketStream
@@ -45,7 +46,10 @@ class Conversation:
         self.has_heard = False
         self.transcript = hashlib.sha256()
         self._ready = asyncio.Event()
-        stream.attach(asyncio.get_running_loop(), self._ready.set)
+        stream.attach(asyncio.get_running_loop(), self.wake)
+
+    def wake(self) -> None:
+        self._ready.set()
 
     async def wait(self, reading: bool, writing: bool) -> None:
         self._ready.clear()
@@ -67,7 +71,7 @@ class Conversation:
         await self._read_magic()
         version, size = _NOTE.unpack(await self._read(_NOTE.size))
         if version != WIRE_VERSION:
-            raise ConnectError(
+            raise unavailable(
                 f"it speaks wire version {version} and this side version {WIRE_VERSION}: "
                 "upgrade the older msgxfer"
             )
@@ -80,13 +84,14 @@ class Conversation:
         if not isinstance(note, dict):
             raise ProtocolError("its handshake is not a msgpack map")
         if "refused" in note:
-            kind = AuthenticationError if note.get("authentication") is True else ConnectError
-            raise kind(f"it refused, saying {quote_peer(field(note, 'refused', str), 400)}")
+            raise _refusal(note)
         return note
 
     async def refuse(self, error: Exception) -> None:
-        is_authentication = isinstance(error, AuthenticationError)
-        await self.say({"refused": str(error), "authentication": is_authentication})
+        note = {"refused": str(error), "authentication": isinstance(error, AuthenticationError)}
+        if isinstance(error, ConnectError) and error.errno == errno.EPROTONOSUPPORT:
+            note["unavailable"] = True
+        await self.say(note)
 
     async def _read_magic(self) -> None:
         # Byte by byte, so that even the shortest junk is dropped at once.
@@ -117,6 +122,13 @@ def field(note: dict[str, Any], name: str, kind: type[_T]) -> _T:
     if type(value) is not kind:
         raise ProtocolError(f"its handshake has no valid {name!r}")
     return value
+
+
+def _refusal(note: dict[str, Any]) -> ConnectError:
+    reason = f"it refused, saying {quote_peer(field(note, 'refused', str), 400)}"
+    if note.get("authentication") is True:
+        return AuthenticationError(reason)
+    return unavailable(reason) if note.get("unavailable") is True else ConnectError(reason)
 
 
 async def greet_listener(talk: Conversation, options: Options, transports: list[str]) -> Peer:

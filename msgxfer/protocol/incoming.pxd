@@ -13,4 +13,5 @@ cdef class Incoming:
     cpdef bint is_for(self, target)
     cpdef land_for(self, target)
     cpdef land_anywhere(self)
+    cpdef advance(self, long long count)
     cdef _replace(self, landing, bint borrowed)

@@ -2,6 +2,7 @@
 
 import threading
 
+from msgxfer.codec.landings import HostLanding
 from msgxfer.errors import BufferMismatch, DeviceError
 from msgxfer.payload import Landing, Plan, Target
 from msgxfer.transfer import Transfer
@@ -55,6 +56,20 @@ class Incoming:
                 self.landing = self.plan.land(None)
             except MemoryError as error:
                 self.fail(error)
+
+    def advance(self, count: int) -> None:
+        """Note that `count` more bytes have come, into the landing's last window."""
+        if self.landing is not None:
+            try:
+                self.landing.advance(count)
+            except Exception as error:
+                self.fail(error)
+        self.filled += count
+
+    def lasting_landing(self) -> Landing | None:
+        """The landing, if a late write to its window would harm nothing even once it is closed."""
+        is_own = not self._borrowed and isinstance(self.landing, HostLanding)
+        return self.landing if is_own else None
 
     def leave_out(self) -> None:
         """Save what has landed in a caller's `out`, which must not be touched again."""

@@ -12,6 +12,7 @@ cdef object _unpack_prefix
 cdef class Reader:
     cdef public bint stalled
     cdef readonly bint in_message
+    cdef public object lane
     cdef object _wire, _on_control, _retry, _gathered, _header
     cdef Inbox _inbox
     cdef long long _max_message_size, _count, _chunk_left, _cost, _nbytes, _header_left

@@ -14,6 +14,7 @@ from msgxfer.payload import Plan
 from msgxfer.protocol import records
 from msgxfer.protocol.inbox import Inbox
 from msgxfer.protocol.incoming import Incoming
+from msgxfer.protocol.lane import LaneReceiver
 from msgxfer.protocol.wire import READ_LIMIT, Wire
 from msgxfer.tags import MAX_ENCODED_TAG_BYTES, decode_tag
 
@@ -40,6 +41,7 @@ class Reader:
     ) -> None:
         self.stalled = False
         self.in_message = False
+        self.lane: LaneReceiver | None = None
         self._wire = wire
         self._inbox = inbox
         self._max_message_size = max_message_size
@@ -61,6 +63,8 @@ class Reader:
 
     def step(self) -> bool:
         """Read up to one record, and return whether anything changed."""
+        if self.lane is not None and self.lane.awaited and self._read_lane():
+            return True
         if self._chunk_left:
             return not self.stalled and self._read_payload()
         if not self._read_prefix():
@@ -88,6 +92,8 @@ class Reader:
             self.withdraw()
         elif kind == records.OFFER:
             self._read_offer(tag, self._value, lead[tag_size:])
+        elif kind == records.LANE_CHUNK or kind == records.LANE_COMMIT:
+            self._read_lane_record(kind)
         else:
             self._on_control(kind, tag, self._value)
         return True
@@ -136,6 +142,8 @@ class Reader:
         self._message = None
         self._chunk_left = self._header_left = 0
         self._header.clear()
+        if self.lane is not None:
+            self.lane.on_withdrawal()
         self._inbox.withdraw(message, self._cost)
 
     def _read_prefix(self) -> bool:
@@ -153,6 +161,8 @@ class Reader:
             self._check_message()
         else:
             records.check_prefix(kind, tag_size, body_size, header_size, value)
+            if self.lane is None and kind >= records.LANE_CHUNK:
+                raise ProtocolError(f"a record has the kind {kind}, which needs a channel")
             if kind == records.CHUNK or kind == records.WITHDRAW:
                 self._check_continuation(body_size)
         self._has_prefix = True
@@ -174,6 +184,8 @@ class Reader:
     def _check_continuation(self, body_size: int) -> None:
         if not self.in_message:
             raise ProtocolError("a record continues a message that hasn't begun")
+        if body_size and self.lane is not None and self.lane.announced:
+            raise ProtocolError("a record continues a message that has taken the lane")
         filled = 0 if self._message is None else self._message.filled
         if body_size > self._header_left + self._nbytes - filled:
             raise ProtocolError("a record is longer than the rest of its message")
@@ -261,16 +273,37 @@ class Reader:
         count = self._wire.read_into(window, 0, min(len(window), self._chunk_left))
         if not count:
             return False
-        if message.landing is not None:
-            try:
-                message.landing.advance(count)
-            except Exception as error:
-                message.fail(error)
+        message.advance(count)
         self._chunk_left -= count
-        message.filled += count
         if message.filled == self._nbytes:
             self._complete(message)
         return True
+
+    def _read_lane_record(self, kind: int) -> None:
+        lane, message = self.lane, self._message
+        assert lane is not None
+        if message is None or message.filled > lane.announced:
+            raise ProtocolError("a lane record belongs to no message that can take the lane")
+        if kind == records.LANE_CHUNK:
+            lane.on_announcement(self._value, self._nbytes)
+        else:
+            lane.on_commit(message.filled, self._nbytes)
+            self._complete(message)
+
+    def _read_lane(self) -> bool:
+        lane, message = self.lane, self._message
+        assert lane is not None
+        if lane.unwanted:
+            return lane.drop()
+        assert message is not None
+        window = None if self.stalled else self._window(message)
+        if window is None:
+            self.stalled = True
+            return False
+        count = lane.read_into(window, message.lasting_landing())
+        if count:
+            message.advance(count)
+        return count > 0
 
     def _window(self, message: Incoming) -> memoryview | None:
         message.land_anywhere()

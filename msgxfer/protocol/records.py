@@ -17,6 +17,10 @@ ASK_ANY = 9
 CLEAR = 10
 REFUSE = 11
 END = 12
+# Only on a connection that has a channel.
+LANE_CHUNK = 13
+LANE_ACK = 14
+LANE_COMMIT = 15
 
 # kind, tag length, body length, header length, value
 PREFIX = struct.Struct("<HHIIQ")
@@ -28,7 +32,7 @@ MESSAGE_OVERHEAD = 1024
 _OFFER_ID = struct.Struct("<Q")
 _WITH_TAG = frozenset({OFFER, PULL, RETRACT, ASK})
 _WITH_BODY = frozenset({CHUNK, OFFER})
-_WITH_VALUE = frozenset({CREDIT, OFFER, PULL})
+_WITH_VALUE = frozenset({CREDIT, OFFER, PULL, LANE_CHUNK, LANE_ACK})
 
 
 def cost_of(size: int) -> int:
@@ -52,7 +56,7 @@ def parse_offer_body(body: bytes) -> tuple[int, bytes]:
 
 def check_prefix(kind: int, tag_size: int, body_size: int, header_size: int, value: int) -> None:
     """Check any record but MESSAGE, whose limits depend on the connection."""
-    if not CHUNK <= kind <= END:
+    if not CHUNK <= kind <= LANE_COMMIT:
         raise ProtocolError(f"a record has the unknown kind {kind}")
     if tag_size > (MAX_ENCODED_TAG_BYTES if kind in _WITH_TAG else 0):
         raise ProtocolError(f"a record of kind {kind} has a tag of {tag_size} bytes")

@@ -7,6 +7,7 @@ from msgxfer.payload import Part
 from msgxfer.protocol import records
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.inbox import Inbox, Receive
+from msgxfer.protocol.lane import Channel, LaneReceiver, LaneSender
 from msgxfer.protocol.outbox import Outbox, Outgoing
 from msgxfer.protocol.reader import Reader
 from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous, Wire
@@ -37,6 +38,7 @@ class Session:
         peer_max_buffered: int,
         retry: Callable[[], None],
         chunk_bytes: int = CHUNK_BYTES,
+        channel: Channel | None = None,
     ) -> None:
         self.peer = peer
         self.controls = Controls()
@@ -44,6 +46,9 @@ class Session:
         self.outbox = Outbox(peer_max_buffered, self.controls, retry)
         self.writer = Writer(wire, self.outbox, self.controls, retry, chunk_bytes)
         self.reader = Reader(wire, self.inbox, max_message_size, self._on_control, retry)
+        if channel is not None:
+            self.writer.lane = LaneSender(channel, retry)
+            self.reader.lane = LaneReceiver(channel, self.controls)
         self.send_ending: Ending | None = None
         self.receive_ending: Ending | None = None
         self.closing = False
@@ -86,11 +91,17 @@ class Session:
         # The landing that the reader was waiting for may be gone.
         self.reader.stalled = False
 
+    def bytes_by_lane(self) -> int:
+        """The payloads of whole messages that took the channel, in both directions."""
+        lanes = (self.writer.lane, self.reader.lane)
+        return sum(lane.nbytes for lane in lanes if lane is not None)
+
     def is_sending(self) -> bool:
         return self.writer.current is not None or bool(self.outbox.queues)
 
     def why_sends_wait(self) -> str:
-        if self.writer.backlog:
+        lane = self.writer.lane
+        if self.writer.backlog or (lane is not None and not lane.is_drained()):
             return "the peer isn't reading the connection, so its event loop is busy or stopped"
         if self.outbox.credit < 0:
             return (
@@ -164,6 +175,10 @@ class Session:
             self.inbox.on_retract(tag)
         elif kind == records.CLEAR:
             self.inbox.peer_blocked = False
+        elif kind == records.LANE_ACK:
+            assert self.writer.lane is not None
+            self.writer.lane.on_acknowledgement(value)
+            self.writer.stalled = False
         elif kind == records.REFUSE:
             self._on_refuse()
         else:

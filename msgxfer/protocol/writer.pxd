@@ -11,6 +11,8 @@ cdef class Writer:
     cdef readonly Outgoing current
     cdef readonly list backlog
     cdef public bint stalled
+    cdef public object lane
+    cdef bint _by_lane
     cdef readonly long long messages_sent, bytes_sent
     cdef readonly object promised
     cdef object _wire, _retry, _parts
@@ -23,4 +25,5 @@ cdef class Writer:
     cpdef bint idle(self)
     cpdef bint has_work(self)
     cpdef bint step(self)
+    cpdef bint in_last_record(self)
     cdef _count_sent(self, long long nbytes)

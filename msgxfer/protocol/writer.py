@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgxfer.payload import Part
 from msgxfer.protocol import records
 from msgxfer.protocol.controls import Controls
+from msgxfer.protocol.lane import LANE_FROM_BYTES, LaneSender
 from msgxfer.protocol.outbox import Outbox, Outgoing
 from msgxfer.protocol.wire import Contiguous, Wire
 
@@ -33,6 +34,7 @@ class Writer:
         self.bytes_sent = 0
         # Where the last whole message ends, in the wire's count.
         self.promised = 0
+        self.lane: LaneSender | None = None
         self._wire = wire
         self._outbox = outbox
         self._controls = controls
@@ -40,6 +42,8 @@ class Writer:
         self._chunk_bytes = chunk_bytes
         self._parts: deque[Part] = deque()
         self._unqueued = 0
+        # Whether the current message's payload takes the lane, and is yet to be committed.
+        self._by_lane = False
 
     def send_at_once(self, tag: bytes, header: bytes, payload: Contiguous, nbytes: int) -> int:
         """Write a one-record message if nothing is ahead of it.
@@ -51,6 +55,8 @@ class Writer:
         size = len(header) + nbytes
         cost = records.cost_of(size)
         if size > self._chunk_bytes or cost > outbox.credit or outbox.queues or not self.idle():
+            return -1
+        if self.lane is not None and nbytes >= LANE_FROM_BYTES:
             return -1
         outbox.credit -= cost
         lead = _pack_prefix(records.MESSAGE, len(tag), size, len(header), nbytes) + tag + header
@@ -94,7 +100,7 @@ class Writer:
         if count:
             self.backlog = _after(self.backlog, count)
         outgoing = self.current
-        if outgoing is not None and not self.backlog and not self._unqueued:
+        if outgoing is not None and not self.backlog and self.in_last_record():
             self.current = None
             self._parts.clear()
             self._count_sent(outgoing.nbytes)
@@ -102,7 +108,7 @@ class Writer:
         return fresh or count > 0
 
     def in_last_record(self) -> bool:
-        return not self._unqueued
+        return not (self._unqueued or self._by_lane)
 
     def give_up(self, error: BaseException | None) -> None:
         """Stop reading the current message's memory: it arrives whole, or is withdrawn."""
@@ -110,7 +116,7 @@ class Writer:
         assert outgoing is not None
         if self.backlog:
             self.backlog = [b"".join([memoryview(buffer) for buffer in self.backlog])]  # type: ignore[arg-type]
-        if self._unqueued:
+        if not self.in_last_record():
             self._controls.add(records.WITHDRAW)
         else:
             self.messages_sent += 1
@@ -125,7 +131,7 @@ class Writer:
 
     def _forget(self, outgoing: Outgoing, error: BaseException | None) -> None:
         self.current = None
-        self.stalled = False
+        self.stalled = self._by_lane = False
         self._parts.clear()
         outgoing.finish(error)
 
@@ -140,7 +146,10 @@ class Writer:
             if data:
                 self.backlog = [data]
         elif self.current is not None:
-            size = self._queue_body()
+            if self._by_lane and self._unqueued <= self.current.nbytes:
+                self._queue_lane_record(self.current)
+                return
+            size = self._queue_body(self._room_on_wire(self.current))
             if size:
                 self.backlog.insert(0, _pack_prefix(records.CHUNK, 0, size, 0, 0))
         else:
@@ -154,21 +163,40 @@ class Writer:
         self._parts.append(memoryview(header))
         self._parts.extend(outgoing.parts)
         self._unqueued = len(header) + outgoing.nbytes
-        size = self._queue_body()
+        self._by_lane = self.lane is not None and outgoing.nbytes >= LANE_FROM_BYTES
+        size = self._queue_body(self._room_on_wire(outgoing))
         prefix = _pack_prefix(records.MESSAGE, len(tag), size, len(header), outgoing.nbytes)
         self.backlog.insert(0, prefix + tag)
 
-    def _queue_body(self) -> int:
+    def _room_on_wire(self, outgoing: Outgoing) -> int:
+        if self._by_lane:
+            return min(self._chunk_bytes, self._unqueued - outgoing.nbytes)
+        return self._chunk_bytes
+
+    def _queue_lane_record(self, outgoing: Outgoing) -> None:
+        lane = self.lane
+        assert lane is not None
+        if self._unqueued and lane.has_room():
+            size = self._queue_body(self._chunk_bytes)
+            if size:
+                self.backlog = [lane.send(self.backlog, size)]
+        elif not self._unqueued and lane.is_drained():
+            self.backlog = [lane.commit(outgoing.nbytes)]
+            self._by_lane = False
+        else:
+            self.stalled = True
+
+    def _queue_body(self, limit: int) -> int:
         parts = self._parts
         size = 0
-        while self._unqueued and size < self._chunk_bytes and len(self.backlog) < _CHUNK_BUFFERS:
+        while self._unqueued and size < limit and len(self.backlog) < _CHUNK_BUFFERS:
             part = parts[0]
             if not isinstance(part, memoryview):
                 # Reading a source again may overwrite the piece that this record holds.
                 if size or not self._read_source():
                     break
                 continue
-            room = self._chunk_bytes - size
+            room = limit - size
             if len(part) > room:
                 parts[0] = part[room:]
                 part = part[:room]

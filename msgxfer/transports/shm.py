@@ -43,6 +43,7 @@ def create_memory() -> int:
 class RingStream:
     name = "shm"
     chunk_bytes = CHUNK_BYTES
+    channel = None
 
     def __init__(self, doorbell: socket.socket, memory: int, is_listener: bool) -> None:
         self.wire = _map_rings(memory, int(is_listener), doorbell)

@@ -37,12 +37,16 @@ class SocketStream:
         self._loop: AbstractEventLoop | None = None
         self._on_ready: Callable[[], None] = _nothing
         self._reading = self._writing = False
-        self._watchdog = tcp.Watchdog(sock, peer_timeout, self._break_off) if self.is_tcp else None
+        self._watchdog = tcp.Watchdog(sock, peer_timeout, self.break_off) if self.is_tcp else None
         self._watched = 0
 
     @property
     def wire(self) -> "SocketStream":
         return self
+
+    @property
+    def channel(self) -> None:
+        return None
 
     @property
     def is_broken(self) -> bool:
@@ -133,7 +137,7 @@ class SocketStream:
         except BlockingIOError:
             return 0
         except OSError as error:
-            self._break_off(_describe(error))
+            self.break_off(_describe(error))
             return 0
         self.written += count
         return count
@@ -163,7 +167,7 @@ class SocketStream:
     def _ended(self, error: OSError | None) -> StreamEnded:
         return StreamEnded(self._break or _describe(error))
 
-    def _break_off(self, reason: str) -> None:
+    def break_off(self, reason: str) -> None:
         """Make reading end, after what has already arrived."""
         if self._break is None:
             self._break = reason

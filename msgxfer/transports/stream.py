@@ -4,6 +4,7 @@ from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from typing import Protocol
 
+from msgxfer.protocol.lane import Channel
 from msgxfer.protocol.wire import Wire
 
 
@@ -18,6 +19,10 @@ class Stream(Protocol):
     @property
     def chunk_bytes(self) -> int:
         """The longest record body to write. A cancelled send can leave that much to flush."""
+
+    @property
+    def channel(self) -> Channel | None:
+        """What carries large payloads, if the wire doesn't."""
 
     def attach(self, loop: AbstractEventLoop, on_ready: Callable[[], None]) -> None:
         """Name what to call when the wire may be able to go on."""

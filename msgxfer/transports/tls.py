@@ -63,7 +63,7 @@ class TlsStream(SocketStream):
                     self._encrypted += self._tls.write(plain[self._encrypted :])
             except ssl.SSLError as error:
                 self._encrypted = 0
-                self._break_off(str(self._failed(error)))
+                self.break_off(str(self._failed(error)))
         if not self._flush():
             return 0
         count, self._encrypted = self._encrypted, 0

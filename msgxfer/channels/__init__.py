@@ -1,0 +1,1 @@
+"""Optional paths for large payloads, beside the stream that carries the records."""

@@ -1,0 +1,106 @@
+"""Chunks over a UCX worker.
+
+UCX can't cancel a send, so it only ever sends copies. Copying one chunk overlaps with the peer's
+fetching of those before it.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from msgxfer.channels.ucx_worker import Transfer, Worker
+from msgxfer.errors import ProtocolError
+from msgxfer.protocol.lane import MAX_UNACKNOWLEDGED
+from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous
+
+# UCX can hear that a chunk was taken later than the socket does.
+_MAX_SENDING = 2 * MAX_UNACKNOWLEDGED
+
+
+class UcxChannel:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._sending: deque[tuple[Transfer, memoryview]] = deque()
+        self._on_room: Callable[[], None] | None = None
+        self._expected = 0
+        self._fetch: Transfer | None = None
+        self._fetch_block: memoryview | None = None
+
+    def is_busy(self) -> bool:
+        return bool(self._expected or self._sending)
+
+    def has_news(self) -> bool:
+        """Whether the receiving side could go on."""
+        if self._fetch is not None:
+            return self._worker.has_ended(self._fetch)
+        return self._expected > 0 and self._worker.next_size() is not None
+
+    def collect(self) -> None:
+        """Take back the copies that UCX is done with."""
+        while self._sending and self._worker.has_ended(self._sending[0][0]):
+            self._recycle(self._sending.popleft()[1])
+            on_room, self._on_room = self._on_room, None
+            if on_room is not None:
+                on_room()
+
+    def has_room(self, retry: Callable[[], None]) -> bool:
+        if self._sending:
+            self._worker.progress()
+            self.collect()
+        if len(self._sending) < _MAX_SENDING:
+            return True
+        self._on_room = retry
+        return False
+
+    def send(self, buffers: Sequence[Contiguous], size: int) -> None:
+        block = self._block(size)
+        filled = 0
+        for buffer in buffers:
+            block[filled : filled + len(buffer)] = buffer  # type: ignore[assignment]
+            filled += len(buffer)
+        self._sending.append((self._worker.send(block[:size]), block))
+
+    def expect(self) -> None:
+        self._expected += 1
+
+    def begin(self, size: int, place: memoryview | None) -> bool:
+        self._worker.progress()
+        found = self._worker.next_size()
+        if found is None:
+            return False
+        if found != size:
+            raise ProtocolError(f"it announced a chunk of {size} bytes, and sent {found} by UCX")
+        if place is None:
+            self._fetch_block = self._block(size)
+            place = self._fetch_block[:size]
+        self._fetch = self._worker.receive(place)
+        return True
+
+    def fetched(self) -> memoryview | None:
+        assert self._fetch is not None
+        self._worker.progress()
+        return self._fetch.memory if self._worker.has_ended(self._fetch) else None
+
+    def release(self) -> None:
+        if self._fetch_block is not None:
+            self._recycle(self._fetch_block)
+        self._fetch = self._fetch_block = None
+        self._expected -= 1
+
+    def close(self) -> None:
+        self._worker.close()
+        self._sending.clear()
+        self._fetch = self._fetch_block = self._on_room = None
+        self._expected = 0
+
+    def _block(self, size: int) -> memoryview:
+        assert self._worker.context is not None
+        spare = self._worker.context.spare_blocks
+        if spare and size <= CHUNK_BYTES:
+            return spare.pop()
+        return np.empty(max(size, CHUNK_BYTES), np.uint8).data
+
+    def _recycle(self, block: memoryview) -> None:
+        assert self._worker.context is not None
+        self._worker.context.spare_blocks.append(block)

@@ -1,0 +1,160 @@
+"""One connection's UCX worker and endpoint, run from the event loop with no thread."""
+
+import secrets
+from asyncio import AbstractEventLoop, TimerHandle
+from collections.abc import Callable
+from typing import Any
+
+from msgxfer import forks
+from msgxfer.channels import ucx_library
+from msgxfer.channels.ucx_library import Context
+
+# How many of UCX's steps run before the loop gets a turn. Each moves half a megabyte at most.
+_STEPS = 16
+# UCX won't sleep while the peer's queue is full, so that case is polled, ever more slowly.
+_FIRST_POLL_SECONDS = 0.0005
+_LONGEST_POLL_SECONDS = 0.05
+
+
+class Transfer:
+    """A send or a receive that UCX has been given, and the memory that it needs until it ends."""
+
+    def __init__(self, request: Any, memory: Any) -> None:
+        self.request = request
+        self.memory = memory
+
+
+class Worker:
+    """Once UCX fails, `on_failure` gets the reason, and no transfer ever ends again."""
+
+    def __init__(self, context: Context, loop: AbstractEventLoop) -> None:
+        self.context: Context | None = context
+        self.tag = secrets.randbits(64)
+        self.failure: str | None = None
+        self.on_progress: Callable[[], None] = _nothing
+        self.on_failure: Callable[[str], None] = _nothing
+        self._api = ucx_library.load()
+        self._loop = loop
+        self._handle: Any = self._api.UCXWorker(context.handle)
+        self._handle.init_blocking_progress_mode()
+        self._descriptor: int = self._handle.epoll_file_descriptor
+        self._endpoint: Any = None
+        self._own_tag = self._api.UCXXTag(self.tag)
+        self._peer_tag: Any = None
+        self._transfers: set[Transfer] = set()
+        self._is_armed = False
+        self._poll: TimerHandle | None = None
+        self._poll_seconds = 0.0
+        forks.in_child(self, ucx_library.abandon)
+        loop.add_reader(self._descriptor, self._on_event)
+
+    @property
+    def address(self) -> bytes:
+        return bytes(self._handle.address.tobytes())
+
+    def connect(self, address: bytes, tag: int) -> None:
+        peer = self._api.UCXAddress.create_from_buffer(address)
+        self._endpoint = self._handle.create_endpoint_from_worker_address(peer, True)
+        self._peer_tag = self._api.UCXXTag(tag)
+
+    def send(self, memory: Any) -> Transfer:
+        return self._start(self._endpoint.tag_send, memory, self._peer_tag)
+
+    def receive(self, memory: Any) -> Transfer:
+        """Only for what `next_size` has seen: ucxx has no way to take a receive back."""
+        return self._start(self._endpoint.tag_recv, memory, self._own_tag)
+
+    def next_size(self) -> int | None:
+        """The size of the message that `receive` would get, if the peer has sent one."""
+        probe = self._handle.tag_probe(self._own_tag)
+        return probe.length if self.failure is None and probe.matched else None
+
+    def has_ended(self, transfer: Transfer) -> bool:
+        if self.failure is not None or not transfer.request.completed:
+            return False
+        self._transfers.discard(transfer)
+        try:
+            transfer.request.check_error()
+        except self._api.UCXError as error:
+            self._fail(error)
+        return self.failure is None
+
+    def progress(self) -> bool:
+        """Let UCX work for a while, and return whether it had anything to do."""
+        self._is_armed = False
+        step = self._handle.progress_once
+        if not step():
+            return False
+        self._poll_seconds = 0.0
+        for _ in range(_STEPS):
+            if not step():
+                break
+        return True
+
+    def rest(self) -> None:
+        """Have the loop carry on for UCX. This can end transfers without `on_progress`."""
+        if self._is_armed:
+            return
+        if self._poll is not None:
+            self._poll.cancel()
+        self.progress()
+        self._check_endpoint()
+        # The first refusal may only be clearing the last wake-up.
+        self._is_armed = self._handle.arm() or (not self.progress() and self._handle.arm())
+        if not self._is_armed:
+            self._poll = self._loop.call_later(self._poll_seconds, self._on_event)
+            slower = max(2 * self._poll_seconds, _FIRST_POLL_SECONDS)
+            self._poll_seconds = min(slower, _LONGEST_POLL_SECONDS)
+
+    def close(self) -> None:
+        if self._handle is None:
+            return
+        self.on_progress = self.on_failure = _nothing
+        self.failure = self.failure or "it was closed"
+        if not self._loop.is_closed():
+            self._loop.remove_reader(self._descriptor)
+        if self._poll is not None:
+            self._poll.cancel()
+        if self._endpoint is not None:
+            self._endpoint.close_blocking()
+        self._handle.progress()
+        for transfer in self._transfers:
+            if transfer.request is None or transfer.request.completed:
+                transfer.request = transfer.memory = None
+            else:
+                # A device could still be reading or writing that memory.
+                ucx_library.abandon(transfer)
+        self._transfers.clear()
+        self._endpoint = self._handle = self.context = None
+
+    def _start(self, call: Callable[[Any, Any], Any], memory: Any, tag: Any) -> Transfer:
+        transfer = Transfer(None, memory)
+        self._is_armed = False
+        if self._check_endpoint():
+            try:
+                transfer.request = call(self._api.Array(memory), tag)
+                self._transfers.add(transfer)
+            except self._api.UCXError as error:
+                self._fail(error)
+        return transfer
+
+    def _check_endpoint(self) -> bool:
+        if self.failure is None and self._endpoint is not None:
+            try:
+                self._endpoint.raise_on_error()
+            except self._api.UCXError as error:
+                self._fail(error)
+        return self.failure is None
+
+    def _fail(self, error: Exception) -> None:
+        self.failure = f"UCX failed: {error}"
+        self.on_failure(self.failure)
+
+    def _on_event(self) -> None:
+        self._is_armed = False
+        self.rest()
+        self.on_progress()
+
+
+def _nothing(*_: object) -> None:
+    pass
