@@ -196,6 +196,7 @@ def unreadable(error: Exception) -> ProtocolError:
 
 def _form_or_forms(items: Any) -> Any:
     # Checking each array as it ends stops a hostile one before it grows into a large tree.
+    items = tuple(items)  # msgpack's pure-Python reader passes a list.
     if items and type(items[0]) is Form and all(type(item) is Form for item in items):
         return items
     return _forms.get(items) or _read_form(items)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.ma  # NumPy loads this on first use, and a received message must import nothing.
 
 from ..buffers import ALIGNED_FROM, ALIGNMENT
 from ..header import Order, count_items, malformed

@@ -4,7 +4,6 @@ msgpack can't walk the message itself: it would quietly turn a bytearray into by
 large ones. Types are matched exactly, so that a subclass never loses what it adds.
 """
 
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeAlias
@@ -301,11 +300,10 @@ class Encoder:
             return self._exported(value, exported)
         if kind in numpy_arrays.LIBRARY_OF:
             return self._keep(value, composites.references_node(self, value))
-        if "numpy.ma" in sys.modules:
-            if kind is np.ma.MaskedArray:
-                return self._keep(value, composites.masked_node(self, value))
-            if value is np.ma.masked:
-                return [MARK[Tag.MASKED_CONSTANT]]
+        if kind is np.ma.MaskedArray:
+            return self._keep(value, composites.masked_node(self, value))
+        if value is np.ma.masked:
+            return [MARK[Tag.MASKED_CONSTANT]]
         raise Unsupported(f"its type, {type_name(kind)}, is not registered")
 
     def _registered(self, registration: registry.Registration, value: object) -> object:

@@ -63,7 +63,7 @@ def _export(out: object) -> Exported:
         if isinstance(out, np.ndarray):
             if out.dtype.hasobject:
                 raise _unusable(f"its dtype {out.dtype} holds references. Use recv instead")
-            if type(out) is not np.ndarray and isinstance(out, np.ma.MaskedArray):
+            if isinstance(out, np.ma.MaskedArray):
                 raise _unusable("it is a masked array. Pass out.data, or use recv instead")
             return numpy_arrays.export(out)
         if isinstance(out, (bytes, bytearray)):

@@ -3,10 +3,14 @@
 import collections
 import dataclasses
 import datetime as dt
+import json
+from pathlib import Path
 
 import numpy as np
 
 from msgxfer.registry import register
+
+STORED = json.loads(Path(__file__).with_name("golden.json").read_text())
 
 
 @dataclasses.dataclass

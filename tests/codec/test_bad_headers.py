@@ -1,6 +1,7 @@
 """Headers that are damaged, or that come from a machine with more installed than this one."""
 
 import contextlib
+import json
 import random
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from msgxfer import frames
 from msgxfer.codec.nodes import Tag
 from msgxfer.errors import ProtocolError, SerializationError
 
-from .golden import MESSAGES
+from .golden import MESSAGES, STORED
 from .support import bare_header, payload_of, queued, single_header, tagged
 
 FORM = ["numpy", "<f8", "C", "cpu"]
@@ -189,6 +190,27 @@ def test_optional_packages_are_imported_only_to_build():
     command = [sys.executable, "-c", MISSING_PACKAGES, *(header.hex() for header in headers)]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert "Install torch" in output and "Install ml_dtypes" in output
+
+
+NEW_MODULES = """
+import contextlib, json, sys
+import msgxfer
+
+stored = json.load(sys.stdin)
+before = set(sys.modules)
+for header, *frames in stored.values():
+    with contextlib.suppress(msgxfer.SerializationError):
+        msgxfer.deserialize(bytes.fromhex(header), map(bytes.fromhex, frames))
+print(sorted(set(sys.modules) - before))
+"""
+
+
+def test_other_messages_import_nothing():
+    stored = {name: parts for name, parts in STORED.items() if name != "tensor"}
+    for key in ("Europe/Paris", "Nowhere/Town"):
+        stored[key] = [bare_header(tagged(Tag.ZONE, key)).hex()]
+    command = [sys.executable, "-c", NEW_MODULES]
+    assert subprocess.check_output(command, input=json.dumps(stored), text=True) == "[]\n"
 
 
 def test_the_caches_are_bounded():

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,11 @@ asyncio.run(main())
 """
 
 
+@msgxfer.register
+class OnlyHere(typing.NamedTuple):
+    data: np.ndarray
+
+
 @pytest.fixture(params=["127.0.0.1:0", "tcp://127.0.0.1:0"])
 def echo_address(request):
     command = [sys.executable, "-c", ECHO_SERVER, request.param]
@@ -55,9 +61,9 @@ async def test_messages_come_back_from_another_process(echo_address):
 
 async def test_errors_cost_no_other_message(echo_address):
     grid = np.zeros((100_000, 3))
-    async with msgxfer.connect(echo_address, allow_pickle=True) as endpoint:
-        await endpoint.send(range(3))
-        assert "allow_pickle=True here too" in await endpoint.recv()
+    async with msgxfer.connect(echo_address) as endpoint:
+        await endpoint.send(OnlyHere(np.ones(100_000)))
+        assert "no type is registered as 'OnlyHere'" in await endpoint.recv()
         await endpoint.send(np.ones(100_000))
         with pytest.raises(msgxfer.BufferMismatch):
             await endpoint.recv_into(grid[0])

@@ -1,7 +1,9 @@
 """Stored output must open in every later release."""
 
-import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,10 +11,10 @@ import pytest
 from msgxfer import frames
 from msgxfer.codec.nodes import Tag
 
-from .golden import MESSAGES
+from .golden import MESSAGES, STORED
 from .support import assert_same, queued
 
-STORED = json.loads(Path(__file__).with_name("golden.json").read_text())
+ROOT = Path(__file__).parents[2]
 
 
 def stored(name):
@@ -47,7 +49,17 @@ def test_a_stored_pickle_opens():
     assert got.stop.tolist() == [1, 2]
 
 
+def test_msgpack_without_its_extension_reads_and_writes_the_same():
+    check = (
+        "from tests.codec import test_golden as t\n"
+        "for name in t.MESSAGES:\n"
+        "    t.test_stored_bytes_open(name), t.test_the_same_bytes_are_written(name)"
+    )
+    environment = os.environ | {"MSGPACK_PUREPYTHON": "1"}
+    subprocess.run([sys.executable, "-c", check], cwd=ROOT, env=environment, check=True)
+
+
 def test_the_manual_lists_every_tag():
-    page = (Path(__file__).parents[2] / "docs" / "header-format.md").read_text()
+    page = (ROOT / "docs" / "header-format.md").read_text()
     rows = re.findall(r"^\| (\d+) \| `([A-Z_]+)`", page, re.MULTILINE)
     assert {name: int(code) for code, name in rows} == {tag.name: tag.value for tag in Tag}

@@ -70,13 +70,13 @@ def test_received_bytes_hash_like_any_others():
 
 class DLPackOnly:
     def __init__(self, data):
-        self.__dlpack__ = data.__dlpack__
-        self.device = data.__dlpack_device__()
+        self.data = data
 
-    def __dlpack__(self, **options): ...
+    def __dlpack__(self, **options):
+        return self.data.__dlpack__(**options)
 
     def __dlpack_device__(self):
-        return self.device
+        return self.data.__dlpack_device__()
 
 
 @pytest.mark.parametrize(
