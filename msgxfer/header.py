@@ -196,10 +196,12 @@ def unreadable(error: Exception) -> ProtocolError:
 
 def _form_or_forms(items: Any) -> Any:
     # Checking each array as it ends stops a hostile one before it grows into a large tree.
-    items = tuple(items)  # msgpack's pure-Python reader passes a list.
-    if items and type(items[0]) is Form and all(type(item) is Form for item in items):
-        return items
-    return _forms.get(items) or _read_form(items)
+    if items and type(items[0]) is str:
+        if tuple(items) not in _forms:
+            _read_form(tuple(items))
+    elif not items or not all(type(item) is tuple and type(item[0]) is str for item in items):
+        raise malformed("the forms are not an array of forms")
+    return items
 
 
 class Table:
@@ -282,9 +284,10 @@ class Tree:
     def _read_table(self) -> Table:
         if self._starts[1] - self._starts[0] > MAX_FORMS_BYTES:
             raise malformed(f"its forms take over {MAX_FORMS_BYTES} bytes")
-        forms = self._unpack(0, list_hook=_form_or_forms)
-        if type(forms) is not tuple:
+        listed = self._unpack(0, list_hook=_form_or_forms)
+        if type(listed) is not tuple:
             raise malformed("the forms are not an array of forms")
+        forms = [_forms.get(fields) or _read_form(fields) for fields in listed]
         return Table(forms, self._integers(1, "I"), self._integers(2, "Q"))
 
     def _integers(self, field: int, code: str) -> tuple[int, ...]:
