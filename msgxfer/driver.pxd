@@ -5,7 +5,7 @@ from msgxfer.pacing cimport Pacer, SpinPolicy
 from msgxfer.protocol.operation cimport Operation
 from msgxfer.protocol.session cimport Session
 
-cdef object _running_loop
+cdef object _running_loop, _get_ident
 
 @cython.final
 cdef class Driver:
@@ -14,7 +14,7 @@ cdef class Driver:
     cdef public bint is_inherited
     cdef public object loss, on_change
     cdef readonly list end_waiters
-    cdef object _wire, _grace_timer, _stall_timer, __weakref__
+    cdef object _wire, _send_timers, _thread, __weakref__
     cdef long long _peer_max_message_size
     cdef bint _may_send_pickle, _is_active
     cdef Pacer _pacer
@@ -26,7 +26,9 @@ cdef class Driver:
     @cython.locals(key=bytes, header=bytes, nbytes=cython.longlong)
     cpdef start_send(self, obj, tag)
     @cython.locals(key=bytes, now=double)
-    cpdef catch(self, tag)
+    cpdef catch(self, tag, out)
+    cdef _check_caller_quickly(self)
+    cpdef bint is_overdue(self)
     cpdef bint work_for(self, Operation operation)
     @cython.locals(moved=bint, now=double)
     cdef _work(self, Operation operation, double deadline)

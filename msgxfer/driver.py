@@ -8,6 +8,7 @@ loop is bounded by a deadline, and is always followed by `_on_turn`, which arms 
 import asyncio
 import contextlib
 import logging
+import threading
 from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
@@ -24,16 +25,14 @@ from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.outbox import Outgoing
 from msgxfer.protocol.session import Ending, Session
 from msgxfer.protocol.wire import StreamEnded
+from msgxfer.send_timers import SendTimers
 from msgxfer.tags import Tag, encode_tag
 from msgxfer.transports.stream import Stream
 
 logger = logging.getLogger("msgxfer")
 
-# How long a message beyond the credit waits for a receive, before it goes unasked.
-_GRACE_SECONDS = 0.02
-_STALL_WARNING_SECONDS = 10.0
-
 _running_loop = asyncio._get_running_loop
+_get_ident = threading.get_ident
 
 
 class Driver:
@@ -61,9 +60,9 @@ class Driver:
         self._pacer = pacer_of(self.loop)
         self._spin = SpinPolicy(options.spin, self._pacer)
         self._is_active = False
+        self._thread = _get_ident()
         self._deadline = 0.0
-        self._grace_timer: asyncio.TimerHandle | None = None
-        self._stall_timer: asyncio.TimerHandle | None = None
+        self._send_timers = SendTimers(self.loop, self.session, self.nudge)
         forks.in_child(self, _disown)
         buffers.add_user()
         stream.attach(self.loop, self._serve)
@@ -99,7 +98,7 @@ class Driver:
 
     def start_send(self, obj: Any, tag: Tag) -> Outgoing | bool:
         """Return the send to wait for. If it has left already, return whether to yield."""
-        self.check_caller()
+        self._check_caller_quickly()
         session = self.session
         key = b"" if tag is None else encode_tag(tag)
         header = plain.header_of(obj)
@@ -131,10 +130,12 @@ class Driver:
         # In a send and receive loop the receive should be the one to yield, with its place held.
         return monotonic() > self._deadline + self._pacer.share
 
-    def catch(self, tag: Tag) -> npt.NDArray[Any] | None:
+    def catch(self, tag: Tag, out: Any) -> npt.NDArray[Any] | None:
         """Return the next message if it is a plain array that comes within a spin."""
         key = b"" if tag is None else encode_tag(tag)
-        self.check_caller()
+        if out is not None and (plain.header_of(out) is None or not out.flags.writeable):
+            return None
+        self._check_caller_quickly()
         self.activate()
         session = self.session
         reader = session.reader
@@ -144,12 +145,12 @@ class Driver:
         if now > self._deadline or not session.writer.idle():
             return None
         try:
-            caught = reader.catch(key, self._spin.patience())
+            caught = reader.catch(key, self._spin.patience(), out)
             if caught is False:
                 if not self._spin_until(True, False, now):
                     self._deadline = 0.0
                     return None
-                caught = reader.catch(key, self._spin.patience())
+                caught = reader.catch(key, self._spin.patience(), out)
         except BaseException as error:
             self.fail(error)
             return None
@@ -239,9 +240,7 @@ class Driver:
             return
         self.stream.close()
         buffers.remove_user()
-        for timer in (self._grace_timer, self._stall_timer):
-            if timer is not None:
-                timer.cancel()
+        self._send_timers.stop()
         self.session.end(ending)
         for waiter in self.end_waiters:
             waiter.wake()
@@ -267,6 +266,12 @@ class Driver:
             self.end(Ending(kind, reason))
 
     # Working.
+
+    def _check_caller_quickly(self) -> None:
+        # Asking for the running loop takes a system call, so that is done once a turn.
+        if not self._is_active or self.is_inherited or _get_ident() != self._thread:
+            self.check_caller()
+            self._thread = _get_ident()
 
     def _look_for_close(self) -> None:
         """Read a little, so that a send after a pause finds out if the peer has closed."""
@@ -336,7 +341,7 @@ class Driver:
         if session.over:
             return True
         if session.is_sending():
-            self._watch_sends()
+            self._send_timers.watch()
         if session.has_writing_to_do():
             return False
         return self.stream.arm(not session.reader.stalled, bool(session.writer.backlog))
@@ -348,41 +353,6 @@ class Driver:
     def _resume(self) -> None:
         self.session.resume()
         self._serve()
-
-    # Sends that wait.
-
-    def _watch_sends(self) -> None:
-        outbox = self.session.outbox
-        blocked = outbox.overdraft_candidate()
-        if blocked is not None:
-            if self.session.inbox.peer_blocked:
-                # Both sides are sending, so neither may come to its receive.
-                outbox.overdraw(blocked)
-            elif self._grace_timer is None:
-                self._grace_timer = self.loop.call_later(_GRACE_SECONDS, self._end_grace, blocked)
-        if self._stall_timer is None:
-            sent = self.session.writer.progress()
-            self._stall_timer = self.loop.call_later(_STALL_WARNING_SECONDS, self._warn, sent)
-
-    def _end_grace(self, blocked: Outgoing) -> None:
-        self._grace_timer = None
-        if self.session.outbox.overdraft_candidate() is blocked:
-            self.session.outbox.overdraw(blocked)
-        self._serve()
-
-    def _warn(self, progress: int) -> None:
-        session = self.session
-        if not session.is_sending() or session.writer.progress() != progress:
-            self._stall_timer = None
-            self.nudge()
-            return
-        # The timer stays set, so this is said once.
-        logger.warning(
-            "a send to %s has waited %g s: %s",
-            session.peer,
-            _STALL_WARNING_SECONDS,
-            session.why_sends_wait(),
-        )
 
 
 def _disown(driver: Driver) -> None:

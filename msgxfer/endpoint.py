@@ -1,11 +1,9 @@
 """The asyncio face of a connection: waiting, cancelling and closing."""
 
 import asyncio
-import contextlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -14,19 +12,15 @@ from msgxfer.driver import Driver
 from msgxfer.errors import (
     BufferMismatch,
     EndpointClosed,
-    ProtocolError,
-    SerializationError,
 )
 from msgxfer.frames import make_target
 from msgxfer.handshake import Peer
 from msgxfer.options import Options
-from msgxfer.payload import Landing, Target
-from msgxfer.protocol.inbox import MessageInfo, Receive
-from msgxfer.protocol.incoming import Incoming
+from msgxfer.protocol.inbox import MessageInfo
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.outbox import Outgoing
-from msgxfer.tags import Tag, decode_tag, encode_tag
-from msgxfer.transfer import Transfer
+from msgxfer.receiver import Receiver
+from msgxfer.tags import Tag, encode_tag
 from msgxfer.transports.stream import Stream
 
 _Out = TypeVar("_Out")
@@ -59,6 +53,7 @@ class Endpoint:
         # After this, `close` has nothing more to report.
         self._has_closed = False
         self._driver = Driver(stream, peer_address, options, peer)
+        self._receiver = Receiver(self._driver, options.allow_pickle)
         self._session = self._driver.session
 
     @property
@@ -110,14 +105,14 @@ class Endpoint:
 
     async def recv(self, tag: Tag = None, *, device: str | None = None) -> Any:
         """Return the next message with this tag. Cancelling the call loses nothing."""
-        if device is None and (array := self._driver.catch(tag)) is not None:
+        if device is None and (array := self._driver.catch(tag, None)) is not None:
             return array
-        return (await self._receive(encode_tag(tag), make_target(None, device)))[1]
+        return await self._receiver.receive(encode_tag(tag), make_target(None, device))
 
     async def recv_any(self, *, device: str | None = None) -> tuple[Any, Any]:
         """Return `(tag, message)` for the message of any tag that first began to arrive."""
-        key, obj = await self._receive(None, make_target(None, device))
-        return decode_tag(key), obj
+        tagged: tuple[Any, Any] = await self._receiver.receive(None, make_target(None, device))
+        return tagged
 
     async def recv_into(self, out: _Out, tag: Tag = None) -> _Out:
         """Fill `out` with the next message with this tag, and return it.
@@ -127,27 +122,13 @@ class Endpoint:
         """
         if out is None:
             raise BufferMismatch("out is None: give an array or a writable buffer, or use recv")
-        await self._receive(encode_tag(tag), make_target(out, None))
+        if self._driver.catch(tag, out) is None:
+            await self._receiver.receive(encode_tag(tag), make_target(out, None))
         return out
 
     async def probe(self, tag: Tag = None) -> MessageInfo:
         """Wait for a message with this tag and describe it, without reserving it."""
-        key = encode_tag(tag)
-        driver, inbox = self._driver, self._session.inbox
-        driver.check_caller()
-        driver.activate()
-        if driver.is_overdue():
-            await asyncio.sleep(0)
-        probe = inbox.probe(key)
-        try:
-            while probe.info is None:
-                self._raise_if_ended()
-                if not driver.work_for(probe):
-                    await driver.pause(probe)
-            return probe.info
-        finally:
-            inbox.end_probe(probe)
-            driver.nudge()
+        return await self._receiver.probe(encode_tag(tag))
 
     async def close(self) -> None:
         """Finish the sends that have started, and end the connection.
@@ -255,96 +236,3 @@ class Endpoint:
             raise
         if outgoing.error is not None:
             raise outgoing.error
-
-    async def _receive(self, key: bytes | None, target: Target) -> tuple[bytes, Any]:
-        driver, session = self._driver, self._session
-        driver.check_caller()
-        driver.activate()
-        inbox = session.inbox
-        receive = inbox.post(key, target)
-        try:
-            if receive.message is not None and driver.is_overdue():
-                await asyncio.sleep(0)
-            while not inbox.is_ready(receive):
-                if not driver.work_for(receive):
-                    await driver.pause(receive)
-            message = receive.message
-            if message is None:
-                raise self._ending()
-            if receive.refusal is not None:
-                raise receive.refusal
-            landing = message.landing
-            if landing is not None and not (message.is_for(target) and landing.settled()):
-                landing = await self._deliver(receive, message, landing)
-        except BaseException:
-            session.cancel_receive(receive)
-            driver.nudge()
-            raise
-        inbox.take(receive)
-        if session.controls.pending:
-            driver.activate()
-            driver.flush()
-        return message.tag, self._build(message, landing)
-
-    async def _deliver(self, receive: Receive, message: Incoming, landed: Landing) -> Landing:
-        """Bring a whole message to the receive's target. It stays queued until that is done."""
-        receive.committed = True
-        if message.is_for(receive.target):
-            await self._settle(landed)
-            return landed
-        landing = message.plan.land(receive.target)
-        try:
-            with Transfer(landed.contents(), landing) as transfer:
-                while not transfer.done:
-                    if not transfer.step():
-                        await self._notified(transfer.notify)
-                    elif self._driver.is_overdue() and not transfer.done:
-                        await asyncio.sleep(0)
-                        self._driver.activate()
-            await self._settle(landing)
-        except BaseException:
-            landing.close()
-            raise
-        message.discard()
-        return landing
-
-    async def _settle(self, landing: Landing) -> None:
-        while not landing.settled():
-            await self._notified(landing.notify)
-
-    async def _notified(self, notify: Callable[[Callable[[], None]], None]) -> None:
-        waiter = Operation()
-        sleeper = self._driver.sleep(waiter)
-        notify(partial(_wake_from_any_thread, self._driver.loop, waiter))
-        await sleeper
-
-    def _build(self, message: Incoming, landing: Landing | None) -> Any:
-        try:
-            if landing is None:
-                raise SerializationError(
-                    f"a message of {message.plan.nbytes} bytes from {self.peer_address} had to be "
-                    f"dropped: {message.failure!r}"
-                ) from message.failure
-            return landing.build(self._options.allow_pickle)
-        except SerializationError as error:
-            error.tag = decode_tag(message.tag)
-            raise
-        except ProtocolError as error:
-            self._driver.fail(error)
-            raise
-        finally:
-            if landing is not None:
-                landing.close()
-
-    def _ending(self) -> Exception:
-        assert self._session.receive_ending is not None
-        return self._session.receive_ending.error()
-
-    def _raise_if_ended(self) -> None:
-        if self._session.inbox.ended:
-            raise self._ending()
-
-
-def _wake_from_any_thread(loop: asyncio.AbstractEventLoop, waiter: Operation) -> None:
-    with contextlib.suppress(RuntimeError):  # The loop has closed.
-        loop.call_soon_threadsafe(waiter.wake)

@@ -179,9 +179,11 @@ def _parse_hello(note: dict[str, Any], options: Options) -> Peer:
 def _proofs(talk: Conversation, token: bytes) -> tuple[bytes, bytes]:
     """The client's proof and the listener's. Both cover both challenges."""
     hellos = talk.transcript.digest()
+    # HMAC pads a short key with zeros, which would make some different tokens equal.
+    key = hashlib.sha256(token).digest()
     return (
-        hmac.digest(token, b"client" + hellos, "sha256"),
-        hmac.digest(token, b"listener" + hellos, "sha256"),
+        hmac.digest(key, b"client" + hellos, "sha256"),
+        hmac.digest(key, b"listener" + hellos, "sha256"),
     )
 
 

@@ -10,6 +10,7 @@ cdef class Layout:
     cdef readonly long long nbytes
     cdef object _shape, _dtype
     cdef bint _is_small
+    cpdef bint fits(self, out)
     cpdef allocate(self)
 
 @cython.locals(by_shape=dict)

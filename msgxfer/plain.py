@@ -28,6 +28,9 @@ class Layout:
         self._dtype = plan.dtype
         self._is_small = plan.nbytes < buffers.ALIGNED_FROM
 
+    def fits(self, out: Any) -> bool:
+        return out is None or bool(out.dtype is self._dtype and out.shape == self._shape)
+
     def allocate(self) -> npt.NDArray[Any]:
         if self._is_small:
             return _empty(self._shape, self._dtype)

@@ -5,7 +5,7 @@ from msgxfer.protocol cimport records
 from msgxfer.protocol.inbox cimport Inbox
 from msgxfer.protocol.incoming cimport Incoming
 
-cdef long long _CATCH_ROUNDS, _MAX_TAG_BYTES, _MAX_HEADER_BYTES, _MAX_BODY_BYTES
+cdef long long _CATCH_ROUNDS, _MESSAGE, _READ_LIMIT, _MAX_TAG_BYTES, _MAX_HEADER_BYTES, _MAX_BODY_BYTES
 cdef object _unpack_prefix
 
 @cython.final
@@ -18,7 +18,7 @@ cdef class Reader:
     cdef long long _max_message_size, _count, _chunk_left, _cost, _nbytes, _header_left
     cdef bint _has_prefix
     cdef long long _kind, _tag_size, _body_size, _header_size, _value
-    cdef bytes _tag
+    cdef bytes _tag, _last_prefix
     cdef Incoming _message
 
     cpdef bint step(self)
@@ -31,8 +31,10 @@ cdef class Reader:
         header=bytes,
         layout=plain.Layout,
     )
-    cpdef catch(self, bytes tag, double patience)
+    cpdef catch(self, bytes tag, double patience, out=*)
+    @cython.locals(raw=bytes)
     cdef bint _read_prefix(self)
+    cdef _parse_prefix(self, bytes raw)
     @cython.locals(size=cython.longlong)
     cdef _check_message(self)
     cdef bytes _gather(self, long long count)

@@ -23,6 +23,8 @@ _CATCH_ROUNDS = 64
 _DISCARD_BYTES = 65536
 
 # Local copies, which the compiled module keeps as C integers.
+_MESSAGE = records.MESSAGE
+_READ_LIMIT = READ_LIMIT
 _MAX_TAG_BYTES = MAX_ENCODED_TAG_BYTES
 _MAX_HEADER_BYTES = MAX_HEADER_BYTES
 _MAX_BODY_BYTES = records.MAX_BODY_BYTES
@@ -50,6 +52,7 @@ class Reader:
         self._count = 0
         # The record being read: its prefix, the tag and header bytes after that, its payload.
         self._has_prefix = False
+        self._last_prefix = b""
         self._kind = self._tag_size = self._body_size = self._header_size = self._value = 0
         self._gathered = bytearray()
         self._chunk_left = 0
@@ -101,16 +104,17 @@ class Reader:
     def between_messages(self) -> bool:
         return not self.in_message and not self._has_prefix
 
-    def catch(self, tag: bytes, patience: float) -> npt.NDArray[Any] | bool:
+    def catch(self, tag: bytes, patience: float, out: Any = None) -> npt.NDArray[Any] | bool:
         """The shortcut for a receive that nothing is ahead of: skip the inbox's queues.
 
         Returns the array if the next record is a whole plain array with this tag. Otherwise it
-        leaves what it read to `step`, and returns whether there was anything.
+        leaves what it read to `step`, and returns whether there was anything. `out`, if given,
+        is a writable plain array.
         """
         if not self._read_prefix():
             return False
         tag_size, header_size = self._tag_size, self._header_size
-        if self._kind != records.MESSAGE or self._body_size != header_size + self._value:
+        if self._kind != _MESSAGE or self._body_size != header_size + self._value:
             return True
         lead = self._gather(tag_size + header_size)
         if lead is None:
@@ -122,13 +126,17 @@ class Reader:
         self._begin(found)
         nbytes = self._nbytes
         layout = plain.layout_of(header) if found == tag else None
-        if layout is None or layout.nbytes != nbytes:
+        if layout is None or layout.nbytes != nbytes or not layout.fits(out):
             self._arrive(self._plan(header), nbytes)
             return True
         self._header_left = 0
-        array = layout.allocate()
+        array = layout.allocate() if out is None else out
         filled = self._fill(array, nbytes, patience)
         if filled < nbytes:
+            if out is not None:
+                # The inbox knows of no receive yet, so it can't be given the caller's memory.
+                array = layout.allocate()
+                array.data.cast("B")[:filled] = out.data.cast("B")[:filled]
             self._arrive_in(array, filled, layout.plan)
             return True
         self.in_message = False
@@ -152,21 +160,26 @@ class Reader:
         raw = self._wire.read(records.PREFIX_BYTES)
         if raw is None:
             return False
-        kind, tag_size, body_size, header_size, value = _unpack_prefix(raw)
-        if value > MAX_SIZE:
-            raise ProtocolError(f"a record has the impossible value {value}")
-        self._kind, self._tag_size, self._body_size = kind, tag_size, body_size
-        self._header_size, self._value = header_size, value
-        if self._kind == records.MESSAGE:
+        if raw != self._last_prefix:
+            self._parse_prefix(raw)
+        if self._kind == _MESSAGE:
             self._check_message()
         else:
-            records.check_prefix(kind, tag_size, body_size, header_size, value)
+            kind, body_size = self._kind, self._body_size
+            records.check_prefix(kind, self._tag_size, body_size, self._header_size, self._value)
             if self.lane is None and kind >= records.LANE_CHUNK:
                 raise ProtocolError(f"a record has the kind {kind}, which needs a channel")
             if kind == records.CHUNK or kind == records.WITHDRAW:
                 self._check_continuation(body_size)
         self._has_prefix = True
         return True
+
+    def _parse_prefix(self, raw: bytes) -> None:
+        self._kind, self._tag_size, self._body_size, self._header_size, value = _unpack_prefix(raw)
+        if value > MAX_SIZE:
+            raise ProtocolError(f"a record has the impossible value {value}")
+        self._value = value
+        self._last_prefix = raw
 
     def _check_message(self) -> None:
         size = self._header_size + self._value
@@ -191,7 +204,7 @@ class Reader:
             raise ProtocolError("a record is longer than the rest of its message")
 
     def _gather(self, count: int) -> bytes | None:
-        if count <= READ_LIMIT:
+        if count <= _READ_LIMIT:
             return self._wire.read(count) if count else b""
         gathered = self._gathered
         while len(gathered) < count:

@@ -1,1 +1,3 @@
+cdef long long _MESSAGE_OVERHEAD
+
 cpdef long long cost_of(long long size)

@@ -27,7 +27,7 @@ PREFIX = struct.Struct("<HHIIQ")
 PREFIX_BYTES = PREFIX.size
 
 MAX_BODY_BYTES = 4 * 2**20
-MESSAGE_OVERHEAD = 1024
+_MESSAGE_OVERHEAD = 1024
 
 _OFFER_ID = struct.Struct("<Q")
 _WITH_TAG = frozenset({OFFER, PULL, RETRACT, ASK})
@@ -37,7 +37,7 @@ _WITH_VALUE = frozenset({CREDIT, OFFER, PULL, LANE_CHUNK, LANE_ACK})
 
 def cost_of(size: int) -> int:
     """The credit that a message takes, given the size of its header and payload together."""
-    return size + (size >> 6) + MESSAGE_OVERHEAD
+    return size + (size >> 6) + _MESSAGE_OVERHEAD
 
 
 def control(kind: int, tag: bytes = b"", value: int = 0, body: bytes = b"") -> bytes:

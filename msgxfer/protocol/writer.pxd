@@ -16,6 +16,7 @@ cdef class Writer:
     cdef readonly long long messages_sent, bytes_sent
     cdef readonly object promised
     cdef object _wire, _retry, _parts
+    cdef bytes _last_header, _last_tag, _last_lead
     cdef Outbox _outbox
     cdef Controls _controls
     cdef long long _unqueued, _chunk_bytes

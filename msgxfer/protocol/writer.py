@@ -42,6 +42,7 @@ class Writer:
         self._chunk_bytes = chunk_bytes
         self._parts: deque[Part] = deque()
         self._unqueued = 0
+        self._last_header = self._last_tag = self._last_lead = b""
         # Whether the current message's payload takes the lane, and is yet to be committed.
         self._by_lane = False
 
@@ -59,7 +60,12 @@ class Writer:
         if self.lane is not None and nbytes >= LANE_FROM_BYTES:
             return -1
         outbox.credit -= cost
-        lead = _pack_prefix(records.MESSAGE, len(tag), size, len(header), nbytes) + tag + header
+        # The caches of headers and tags hand out the same objects each time.
+        if header is not self._last_header or tag is not self._last_tag:
+            prefix = _pack_prefix(records.MESSAGE, len(tag), size, len(header), nbytes)
+            self._last_lead = prefix + tag + header
+            self._last_header, self._last_tag = header, tag
+        lead = self._last_lead
         buffers: list[Contiguous] = [lead, payload]
         count = self._wire.write(buffers)
         remaining = len(lead) + nbytes - count

@@ -48,6 +48,7 @@ cdef enum:
     # Publishing this often lets the two sides copy at the same time.
     STEP = 16384
     CONTROL = 4096
+    LEAST_CAPACITY = 1 << 18
     # Each shared word has 128 bytes to itself, so that no two share a cache line.
     WORDS_APART = 16
     # Polls before the GIL is released, which can take long to get back.
@@ -101,7 +102,7 @@ cdef class RingPair:
     def __init__(self, int memory, uint64_t capacity, int side, int doorbell):
         if self.base != NULL or side not in (0, 1):
             raise ValueError("a RingPair is mapped once, as side 0 or 1")
-        if capacity < 16 * STEP or capacity > 1 << 30 or capacity & (capacity - 1):
+        if capacity < LEAST_CAPACITY or capacity > 1 << 30 or capacity & (capacity - 1):
             raise ValueError(f"a ring can't hold {capacity} bytes")
         cdef void *base = mmap(
             NULL, CONTROL + 2 * capacity, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0
