@@ -6,7 +6,7 @@ import pytest
 import msgxfer
 from tests.conformance.programs import echo
 from tests.support.data import KiB, MiB, assert_same, pattern
-from tests.support.fixtures import only
+from tests.support.fixtures import one_loop, only
 
 RECORD = np.dtype([("id", "<i4"), ("at", [("x", ">f8"), ("y", "<f4", (2,))]), ("name", "S3")])
 
@@ -44,6 +44,7 @@ async def test_an_object_array_travels_by_value_and_not_by_pointer(link):
     await assert_echoed(link, [np.array([1, "two", None, 4.5], dtype=object)])
 
 
+@one_loop
 async def test_shapes_each_leave_the_next_message_intact(link):
     shapes = [(3, 4, 5), (), (2, 0), (0,), (1,), (1, 1, 1), (5, 4, 3), (60,), (2500, 2500)]
     await assert_echoed(
@@ -63,6 +64,7 @@ async def test_fortran_order_is_kept(link):
         assert reply.flags.f_contiguous and not reply.flags.c_contiguous
 
 
+@one_loop
 async def test_other_layouts_arrive_in_c_order(link):
     large = grid(1200, 1000)
     views = [np.arange(8)[::2], np.arange(8)[3:], np.arange(8)[::-1], grid(4, 5)[:, 2]]
@@ -115,8 +117,8 @@ async def send_huge(ep, parent):
 
 
 @only("shm", "tcp", "tls")
-@pytest.mark.asyncio(loop_factories=["asyncio"])
 @pytest.mark.timeout(300)
+@one_loop
 async def test_a_payload_beyond_32_bits(link):
     ep, _ = await link.peer(send_huge)
     assert (await ep.probe()).nbytes == HUGE

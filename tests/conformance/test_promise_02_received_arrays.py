@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.data import KiB, MiB, assert_same, pattern
+from tests.support.fixtures import one_loop
 from tests.support.memory import PeakMemory
 from tests.support.tasks import start, until
 
@@ -75,6 +76,7 @@ async def keep_the_small_ones(ep, parent, rounds):
     return memory.growth
 
 
+@one_loop
 async def test_a_small_array_keeps_no_neighbour_alive(link):
     rounds, neighbour = 2000, pattern(30 * KiB)
     ep, child = await link.peer(keep_the_small_ones, rounds, max_buffered=MiB)
@@ -90,6 +92,7 @@ async def measure_one_receive(ep, parent):
     return memory.growth / array.nbytes
 
 
+@one_loop
 async def test_a_large_array_is_received_without_a_second_copy(link):
     ep, child = await link.peer(measure_one_receive)
     await ep.send(np.zeros(80 * MiB, np.uint8))

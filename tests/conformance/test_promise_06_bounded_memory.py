@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from tests.support.data import KiB, MiB, assert_same, pattern
+from tests.support.fixtures import one_loop
 from tests.support.memory import PeakMemory
-from tests.support.tasks import assert_waiting, cancel, start, until_steady
+from tests.support.tasks import assert_waiting, cancel, start, turns, until_steady
 
 
 class Flood:
@@ -54,6 +55,7 @@ async def test_the_limit_holds_across_tags_and_tasks(link):
 
 
 @pytest.mark.parametrize("taken", ["all", "all_by_waiting_receives"])
+@one_loop
 async def test_credit_neither_leaks_nor_grows_with_use(link, taken):
     sender, receiver = await link.pair(max_buffered=MiB)
     for size in [8, 3 * MiB, 100 * KiB, 700 * KiB, 0, 2 * MiB] * 4:
@@ -94,6 +96,7 @@ TINY = {
 
 
 @pytest.mark.parametrize("kind", TINY)
+@one_loop
 async def test_a_process_that_never_reads_stays_small(link, kind):
     limit = 4 * MiB
     ep, child = await link.peer(never_read, max_buffered=limit)
@@ -126,6 +129,7 @@ async def test_two_peers_that_send_first_dont_deadlock(link, max_buffered):
     await send_then_receive(ep, child, sizes)
 
 
+@one_loop
 async def test_nor_do_they_beyond_the_default_limit(pair):
     array = np.zeros(65 * MiB, np.uint8)
 
@@ -136,29 +140,37 @@ async def test_nor_do_they_beyond_the_default_limit(pair):
     assert await asyncio.gather(*map(exchange, pair)) == [array.shape] * 2
 
 
+async def start_apart(receive, send, send_first):
+    """Return the two calls as tasks. The other end has heard of one before the next starts."""
+    first = await start(send if send_first else receive)
+    await turns(20)
+    second = await start(receive if send_first else send)
+    return (second, first) if send_first else (first, second)
+
+
 @pytest.mark.parametrize("max_buffered", [0, 200 * KiB])
 async def test_a_waiting_receive_is_served_while_another_tag_is_backed_up(link, max_buffered):
     sender, receiver = await link.pair(max_buffered=max_buffered)
     flood = Flood(sender, lambda index: pattern(50 * KiB, index), "bulk", limit=20)
     backed_up = await flood.blocked()
-    for size, send_first in itertools.product([8, 2 * MiB], [True, False]):
-        for receive in [receiver.recv, lambda tag: receiver.recv_into(pattern(size, 1), tag)]:  # noqa: B023
-            calls = [receive("urgent"), sender.send(pattern(size), "urgent")]
-            tasks = [await start(call) for call in (calls[::-1] if send_first else calls)]
-            assert_same((await asyncio.gather(*tasks))[send_first], pattern(size))
+    for size, send_first, into in itertools.product([8, 2 * MiB], [True, False], [True, False]):
+        out = pattern(size, 1)
+        receive = receiver.recv_into(out, "urgent") if into else receiver.recv("urgent")
+        send = sender.send(pattern(size), "urgent")
+        got, _ = await asyncio.gather(*await start_apart(receive, send, send_first))
+        assert_same(got, pattern(size))
     assert await flood.blocked() <= backed_up + 1
     for index in range(20):
         assert_same(await receiver.recv_any(), ("bulk", pattern(50 * KiB, index)))
     await flood.task
 
 
-@pytest.mark.parametrize("probe_first", [True, False])
-async def test_a_probe_is_answered_too_and_fetches_nothing(link, probe_first):
+@pytest.mark.parametrize("send_first", [True, False])
+async def test_a_probe_is_answered_too_and_fetches_nothing(link, send_first):
     sender, receiver = await link.pair(max_buffered=0)
     await sender.send("uses up the one message of leeway", "unread")
-    calls = [receiver.probe("big"), sender.send(pattern(2 * MiB), "big")]
-    tasks = [await start(call) for call in (calls if probe_first else calls[::-1])]
-    probing, sending = tasks if probe_first else tasks[::-1]
+    probe, send = receiver.probe("big"), sender.send(pattern(2 * MiB), "big")
+    probing, sending = await start_apart(probe, send, send_first)
     assert (await probing).shape == (2 * MiB,)
     await assert_waiting(sending)
     assert receiver.stats.bytes_buffered < MiB
@@ -166,7 +178,7 @@ async def test_a_probe_is_answered_too_and_fetches_nothing(link, probe_first):
     await sending
 
 
-async def test_recv_any_is_served_when_every_message_is_blocked(link):
+async def test_recv_any_is_served_when_every_tag_is_backed_up(link):
     sender, receiver = await link.pair(max_buffered=0)
     sent = [(tag, index) for index in range(5) for tag in "abc"]
     sends = asyncio.gather(*(sender.send(index, tag) for tag, index in sent))
@@ -175,6 +187,7 @@ async def test_recv_any_is_served_when_every_message_is_blocked(link):
     await sends
 
 
+@one_loop
 async def test_receives_on_very_many_tags_are_all_served(link):
     sender, receiver = await link.pair(max_buffered=0)
     tags = [("a long tag " * 20, index) for index in range(1500)]

@@ -10,6 +10,7 @@ import pytest
 import msgxfer
 from tests.conformance.programs import stall_mid_message, stalled, stay_busy
 from tests.support.data import CLOG, KiB, assert_same, pattern
+from tests.support.fixtures import one_loop
 from tests.support.tasks import assert_all_raise, assert_waiting, start
 
 
@@ -83,7 +84,7 @@ async def compute_then_answer(ep, parent):
     await ep.send((await ep.recv()).nbytes)
 
 
-@pytest.mark.asyncio(loop_factories=["asyncio"])
+@one_loop
 async def test_a_busy_or_stopped_peer_is_not_taken_for_dead(link):
     peers = [await link.peer(compute_then_answer, peer_timeout=0.5) for _ in range(3)]
     peers[0][1].pause()

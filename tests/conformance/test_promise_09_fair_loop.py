@@ -19,14 +19,14 @@ LONG = 96 * MiB
 
 
 @contextlib.asynccontextmanager
-async def assert_loop_keeps_turning():
+async def assert_loop_keeps_turning(interval=0):
     """Assert that no one turn of the loop does a large share of the block's work."""
     marks = []
 
     async def tick():
         while True:
             marks.append(time.thread_time())
-            await asyncio.sleep(0)
+            await asyncio.sleep(interval)
 
     ticking = await start(tick())
     try:
@@ -82,12 +82,14 @@ async def test_while_a_message_that_came_early_is_copied_into_out(link):
 
 @pytest.mark.parametrize("message", [1, np.zeros(1)], ids=["scalar", "array"])
 async def test_in_a_tight_ping_pong(link, message):
-    ep, _ = await link.peer(echo, spin=0.001)
-    async with assert_loop_keeps_turning():
-        deadline = time.thread_time() + 0.05
-        while time.thread_time() < deadline:
-            await ep.send(message)
-            await ep.recv()
+    """The bystander waits on a timer, so the loop seems to have no other work."""
+    distant, _ = await link.peer(echo, spin=0.001)
+    for sender, receiver in [(distant, distant), await link.pair()]:
+        async with assert_loop_keeps_turning(interval=0.001):
+            deadline = time.thread_time() + 0.06
+            while time.thread_time() < deadline:
+                await sender.send(message)
+                await receiver.recv()
 
 
 async def test_in_tight_loops_of_calls_that_never_have_to_wait(link):

@@ -57,12 +57,15 @@ def refusing_address():
         yield f"127.0.0.1:{holder.getsockname()[1]}"
 
 
+def starting_with(folder, code):
+    """The environment in which every Python process first runs `code`."""
+    (folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
+
+
 def without_modules(folder, *names):
     """The environment in which importing `names` fails, as if they weren't installed."""
-    (folder / "sitecustomize.py").write_text(
-        f"import sys\nsys.modules.update(dict.fromkeys({names!r}))\n"
-    )
-    return {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
+    return starting_with(folder, f"import sys; sys.modules.update(dict.fromkeys({names!r}))")
 
 
 async def run_against(handler, *arguments):

@@ -14,6 +14,9 @@ from tests.support.link import Link
 from tests.support.processes import start_fork_server
 from tests.support.transports import ADDRESSES, Transport, write_certificates
 
+one_loop = pytest.mark.asyncio(loop_factories=["asyncio"])
+"""In a suite that runs on both loops, marks a slow test to which the loop makes no difference."""
+
 
 def only(*names):
     """Mark a test to run on just these transports."""

@@ -24,7 +24,7 @@ def open_descriptors():
     for number in os.listdir("/proc/self/fd"):
         with contextlib.suppress(FileNotFoundError):  # the listing's own descriptor
             found.add((int(number), os.readlink(f"/proc/self/fd/{number}")))
-    return found
+    return {entry for entry in found if entry[0] > 2}  # pytest redirects the standard ones
 
 
 def pytest_configure(config):
