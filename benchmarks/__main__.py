@@ -14,7 +14,19 @@ from typing import Any
 import msgxfer
 from msgxfer.cli.units import parse_seconds, parse_sizes
 
-from . import fan_in, memory, move, pingpong, small_arrays, spinning, stream, timer
+from . import (
+    dask_cluster,
+    dask_comm,
+    fan_in,
+    memory,
+    move,
+    pingpong,
+    small_arrays,
+    spinning,
+    stream,
+    timer,
+    ucx_pingpong,
+)
 from .contenders import PATHS
 from .processes import UVLOOP_VARIABLE, MeasurementFailed
 from .report import Row, print_rows
@@ -29,6 +41,11 @@ SCENARIOS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "timer": timer.run,
     "move": move.run,
     "memory": memory.run,
+    "ucx": ucx_pingpong.run,
+    "dask-comm": dask_comm.run,
+    "dask-move": dask_cluster.run_move,
+    "dask-rechunk": dask_cluster.run_rechunk,
+    "dask-tasks": dask_cluster.run_tasks,
 }
 PACKAGES = ("numpy", "ucxx-cu12", "pyzmq", "distributed", "mpi4py", "mpich", "uvloop")
 
@@ -36,7 +53,7 @@ PACKAGES = ("numpy", "ucxx-cu12", "pyzmq", "distributed", "mpi4py", "mpich", "uv
 def parse_arguments() -> argparse.Namespace:
     docs = {"pingpong": pingpong.__doc__}
     docs |= {n: run.__doc__ or sys.modules[run.__module__].__doc__ for n, run in SCENARIOS.items()}
-    listing = "\n".join(f"  {name:<11}{str(doc).splitlines()[0]}" for name, doc in docs.items())
+    listing = "\n".join(f"  {name:<14}{str(doc).splitlines()[0]}" for name, doc in docs.items())
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,

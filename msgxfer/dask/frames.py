@@ -43,14 +43,15 @@ def pack(frames: Sequence[Any], shard_size: int) -> tuple[object, int]:
                 arrays.append(np.frombuffer(view, _BYTE))
     packed = msgpack.packb(table)
     if not arrays:
-        return packed, len(packed)
+        # A lone array takes msgxfer's quickest path.
+        return np.frombuffer(packed, _BYTE), len(packed)
     return [packed, *arrays], len(packed) + sum(array.nbytes for array in arrays)
 
 
 def unpack(message: Any) -> list[Any]:
     """Return the frames. Each is writable, and shares memory only with its fellow shards."""
-    if type(message) is bytes:
-        return [memoryview(bytearray(frame)) for frame in msgpack.unpackb(message)]
+    if type(message) is np.ndarray:
+        return [memoryview(bytearray(frame)) for frame in msgpack.unpackb(message.data)]
     packed, *rest = message
     arrays = iter(rest)
     frames: list[Any] = []

@@ -67,8 +67,6 @@ class Settings:
             "max_message_size": sys.maxsize,
             "connect_timeout": math.inf,
             "peer_timeout": parse_timedelta(dask.config.get("distributed.comm.timeouts.tcp")),
-            # Its processes have other work for the core and for the GIL.
-            "spin": 0,
             "ssl": context,
             **configured,
         }

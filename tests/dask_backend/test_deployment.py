@@ -1,0 +1,139 @@
+"""The ways in which a cluster is started and stopped."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import dask
+import pytest
+from distributed import Client
+
+from tests.dask_backend.support import exchange_between_all, local_cluster
+from tests.support import commands
+from tests.support.namespaces import two_hosts
+
+pytestmark = pytest.mark.keeps_descriptors
+
+ROOT = Path(__file__).parents[2]
+STRICT = ["-W", "error::ResourceWarning", "-W", "error::RuntimeWarning"]
+
+
+class Deployment:
+    """Runs `dask scheduler` and `dask worker`. `host` is a namespace, or None for loopback."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.processes = []
+        self.stack = contextlib.ExitStack()
+
+    def start(self, host, *arguments):
+        ip = host.ip if host else "127.0.0.1"
+        command = [sys.executable, *STRICT, "-m", "dask", *map(str, arguments)]
+        command += ["--no-dashboard", "--dashboard-address", f"{ip}:0"]
+        log = self.stack.enter_context((self.folder / f"{len(self.processes)}.log").open("w"))
+        process = subprocess.Popen(
+            host.command(*command) if host else command, stderr=log, cwd=ROOT
+        )
+        self.stack.enter_context(process)
+        self.stack.callback(process.kill)
+        self.processes.append(process)
+
+    def scheduler(self, host=None):
+        file = self.folder / "scheduler.json"
+        place = ["--host", host.ip if host else "127.0.0.1", "--port", "0"]
+        self.start(host, "scheduler", "--protocol", "msgxfer", *place, "--scheduler-file", file)
+        while not (file.exists() and file.read_text().endswith("}")):
+            assert self.processes[-1].poll() is None, self.logs()
+            time.sleep(0.02)
+        return json.loads(file.read_text())["address"]
+
+    def worker(self, scheduler, *arguments, host=None):
+        common = ["--nthreads", 1, "--memory-limit", 0, "--local-directory", self.folder]
+        self.start(host, "worker", scheduler, *common, *arguments)
+
+    def logs(self):
+        return "\n".join(log.read_text() for log in sorted(self.folder.glob("*.log")))
+
+
+@pytest.fixture
+def deployment(tmp_path):
+    deployment = Deployment(tmp_path)
+    with deployment.stack:
+        yield deployment
+    print(deployment.logs())
+
+
+def test_the_command_line(deployment):
+    address = deployment.scheduler()
+    assert address.startswith("msgxfer://127.0.0.1:")
+    deployment.worker(address, "--host", "127.0.0.1", "--nworkers", 2)
+    with Client(address) as client:
+        client.wait_for_workers(2, timeout=60)
+        assert list(exchange_between_all(client).values()) == [{"shm"}] * 2
+    for process in reversed(deployment.processes):
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 0
+    for sign_of_trouble in ("Traceback", "Warning", "WARNING", "ERROR", "never", "destroyed"):
+        assert sign_of_trouble not in deployment.logs()
+
+
+def print_paths(address):
+    with Client(address) as client:
+        client.wait_for_workers(3, timeout=60)
+        names = client.run(lambda dask_worker: dask_worker.name)
+        paths = exchange_between_all(client).items()
+        print(json.dumps({names[one] + names[other]: list(used) for (one, other), used in paths}))
+
+
+def test_two_hosts_use_shared_memory_within_and_tcp_between(deployment):
+    with two_hosts() as (first, second):
+        address = deployment.scheduler(first)
+        deployment.worker(address, "--name", "a", "--host", first.ip, host=first)
+        deployment.worker(address, "--name", "b", "--host", second.ip, host=second)
+        # This one binds its namespace's wildcard, and must advertise the side facing the scheduler.
+        deployment.worker(address, "--name", "c", "--host", "0.0.0.0", "--no-nanny", host=second)
+        script = f"from {__name__} import print_paths; print_paths({address!r})"
+        done = subprocess.run(
+            first.command(sys.executable, "-c", script), cwd=ROOT, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        between = {pair: ["tcp"] for pair in ("ab", "ba", "ac", "ca")}
+        assert json.loads(done.stdout) == {**between, "bc": ["shm"], "cb": ["shm"]}
+        assert "has no authentication" in deployment.logs()
+
+
+def test_a_secure_cluster_uses_tls_everywhere():
+    with local_cluster(security=True) as cluster, Client(cluster) as client:
+        assert list(exchange_between_all(client).values()) == [{"tls"}] * 2
+        assert client.scheduler_comm.comm.transport == "tls"
+
+
+def test_the_configuration_reaches_the_workers():
+    settings = {"transport": "tcp", "token": "secret", "max-buffered": "1MiB"}
+    with (
+        dask.config.set({"distributed.comm.msgxfer": settings}),
+        local_cluster() as cluster,
+        Client(cluster) as client,
+    ):
+        assert list(exchange_between_all(client).values()) == [{"tcp"}] * 2
+
+
+def test_the_example_runs_and_ends_without_a_warning():
+    output = commands.output_of(commands.run(*STRICT, ROOT / "examples" / "dask_cluster.py"))
+    assert "equals NumPy's" in output
+
+
+def test_exiting_with_a_cluster_open_is_quiet(tmp_path):
+    script = tmp_path / "careless.py"
+    script.write_text(
+        "from distributed import Client\n"
+        "from tests.dask_backend.support import local_cluster\n"
+        "if __name__ == '__main__':\n"
+        "    client = Client(local_cluster(processes=False))\n"
+        "    print(client.submit(abs, -1).result())\n"
+    )
+    assert commands.output_of(commands.run(*STRICT, script, PYTHONPATH=str(ROOT))) == "1\n"
