@@ -49,6 +49,18 @@ def test_bench_measures_each_transport(transport):
         assert result["bytes_per_second"] == pytest.approx(result["nbytes"] / times[1] * 1e6)
 
 
+@pytest.mark.parametrize(("client", "server"), [("cuda:1", None), ("cuda", "cpu"), ("cpu", "cuda")])
+def test_bench_bounces_gpu_arrays(tmp_path, client, server):
+    code = "from tests.gpu import stand_in; gpu = stand_in.installed(); gpu.__enter__()"
+    env = commands.starting_with(tmp_path, code)
+    options = ["--device", server] if server else []
+    with commands.server(*SERVER, *options, **env) as (_, address):
+        done = run(*SHORT_BENCH, "--connect", address, "--device", client, "--json", **env)
+    report = json.loads(output_of(done))
+    assert (report["device"], report["server_device"]) == (client, server or client)
+    assert [result["nbytes"] for result in report["results"]] == [8, 1 << 20]
+
+
 def test_bench_shows_the_same_results_as_a_table_json_and_a_plot(tmp_path):
     done = run(*SHORT_BENCH, "--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg")
     assert done.returncode == 0, done.stderr

@@ -27,7 +27,7 @@ def array_module(device: str) -> Any:
     try:
         if index := device.partition(":")[2]:
             cupy.cuda.Device(int(index)).use()
-        cupy.empty(1, "uint8")
+        cupy.ndarray((1,), "uint8")
     except (RuntimeError, MemoryError, OverflowError) as error:
         raise CommandError(f"CuPy can't use {device}: {describe(error)}") from error
     return cupy

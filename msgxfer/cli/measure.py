@@ -1,5 +1,6 @@
 """Times a ping-pong against an echo server."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ async def measure(
 ) -> Result:
     """Bounce `nbytes` from `device` for about `seconds`, receiving with `device=landing`."""
     expected = np.random.default_rng().integers(0, 256, nbytes, np.uint8)
-    array = array_module(device).asarray(expected)
+    array = await asyncio.to_thread(lambda: array_module(device).asarray(expected))
 
     async def bounce(duration: float, times: list[float]) -> Any:
         last = time.perf_counter()
@@ -55,18 +56,18 @@ async def measure(
                 return reply
             last = now
 
-    def check(reply: Any) -> None:
-        if not np.array_equal(to_host(reply), expected):
+    async def check(reply: Any) -> None:
+        if not np.array_equal(await asyncio.to_thread(to_host, reply), expected):
             raise CommandError(f"the array of {format_size(nbytes)} came back changed")
 
     show_progress(0)
     for _ in range(2):  # The second trip is the first that can reuse the first one's memory.
-        check(await bounce(min(seconds / 20, _LONGEST_STRETCH), []))
+        await check(await bounce(min(seconds / 20, _LONGEST_STRETCH), []))
     times: list[float] = []
     start = time.perf_counter()
     while (spent := time.perf_counter() - start) < seconds or len(times) < _FEWEST_TRIPS:
         show_progress(min(spent / seconds if seconds else 1, len(times) / _FEWEST_TRIPS, 1))
         reply = await bounce(min(seconds - spent, _LONGEST_STRETCH), times)
-    check(reply)
+    await check(reply)
     low, p50, p90, p99, high = map(float, np.percentile(times, [0, 50, 90, 99, 100]) / 2 * 1e6)
     return Result(nbytes, len(times), low, p50, p90, p99, high, nbytes / p50 * 1e6)
