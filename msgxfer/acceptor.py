@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import resource
 import socket
 from collections.abc import Callable
 from functools import partial
@@ -18,9 +19,7 @@ from msgxfer.transports import tcp
 
 logger = logging.getLogger("msgxfer")
 
-_MAX_PENDING = 256
-# When all places are taken, a handshake older than this gives up its place to a newcomer.
-_EVICT_AFTER_SECONDS = 2.0
+_MAX_PENDING = 1024
 _PAUSE_SECONDS = 0.05
 _ACCEPTS_PER_TURN = 32
 
@@ -41,6 +40,7 @@ class Acceptor:
         self._has_room = has_room
         # Oldest first: when each began, and with whom.
         self._pending: dict[asyncio.Task[None], tuple[float, str]] = {}
+        self._places = _count_places()
         self._pause: asyncio.TimerHandle | None = None
         self._last_error: int | None = None
         self._resume()
@@ -70,7 +70,7 @@ class Acceptor:
 
     def _accept_some(self, listening: socket.socket) -> None:
         for _ in range(_ACCEPTS_PER_TURN):
-            is_full = len(self._pending) >= _MAX_PENDING
+            is_full = len(self._pending) >= self._places
             if not self._has_room() or (is_full and not self._has_straggler()):
                 self._pause_briefly()
                 return
@@ -96,8 +96,9 @@ class Acceptor:
             logger.error("%s can't accept, and will keep trying: %s", self._binding.address, cause)
 
     def _has_straggler(self) -> bool:
+        """Whether the oldest should make room. In a burst, even honest clients take seconds."""
         began, _ = next(iter(self._pending.values()))
-        return monotonic() - began > _EVICT_AFTER_SECONDS
+        return monotonic() - began > self._options.connect_timeout / 2
 
     def _evict_oldest(self) -> None:
         task = next(iter(self._pending))
@@ -139,3 +140,11 @@ class Acceptor:
 
     def _log_drop(self, level: int, peer: str, cause: str) -> None:
         logger.log(level, "%s dropped %s: %s", self._binding.address, peer, cause)
+
+
+def _count_places() -> int:
+    """How many handshakes may be under way. Strangers must not take all the descriptors."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return _MAX_PENDING
+    return max(1, min(limit // 4, _MAX_PENDING))

@@ -44,7 +44,7 @@ def listen(
     try:
         transports_for(parsed, settings)
     except ConnectError as error:
-        raise listen_error(parsed, errno.EPROTONOSUPPORT, str(error)) from None
+        raise listen_error(parsed, error.errno, str(error)) from None
     binding = Binding(parsed)
     try:
         _check_exposure(binding, settings)
@@ -224,13 +224,16 @@ async def _run_handler(handler: Handler, endpoint: Endpoint) -> None:
             await running
         except EndpointClosed:
             pass
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
+        # A cancellation that wasn't aimed at the handler is as much a failure as any other.
+        if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
+            raise
         # A peer that dies is no fault of the handler's, so its traceback would be noise.
         is_peer_gone = isinstance(error, ConnectionLost) and endpoint.closed
         logger.error(
             "the handler for %s failed: %s",
             endpoint.peer_address,
-            error,
+            str(error) or type(error).__name__,
             exc_info=None if is_peer_gone else error,
         )
         return
@@ -238,3 +241,8 @@ async def _run_handler(handler: Handler, endpoint: Endpoint) -> None:
         await endpoint.close()
     except Error as error:
         logger.warning("after its handler returned: %s", error)
+
+
+def _is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

@@ -6,10 +6,12 @@ secret that it learnt in the handshake. Whoever else connects there gets nothing
 """
 
 import contextlib
+import errno
 import hmac
 import os
 import secrets
 import socket
+from typing import Any
 
 from msgxfer import forks
 from msgxfer.errors import ProtocolError, describe_os_error, quote_peer
@@ -19,46 +21,74 @@ from msgxfer.transports.shm import RingStream, create_memory
 _NAME_BYTES = 16
 _SECRET_BYTES = 32
 _BACKLOG = 64
-_ELSEWHERE = "the peer is on another host, or in another network namespace"
+_ELSEWHERE = "the two sides are on different hosts, or in different network namespaces"
 
 
 async def upgrade_client(talk: Conversation) -> RingStream | str:
     """Return the new stream, or why there is none."""
     name, secret = secrets.token_bytes(_NAME_BYTES), secrets.token_bytes(_SECRET_BYTES)
-    with contextlib.ExitStack() as undo:
-        with _unix_socket() as door:
-            door.bind(_abstract_address(name))
-            door.listen(_BACKLOG)
-            await talk.say({"name": name, "secret": secret})
-            answer = await talk.hear()
-            if not field(answer, "ok", bool):
-                return quote_peer(field(answer, "why", str)).strip("'")
+    try:
+        door = _open_door(name)
+    except OSError as error:
+        return await _decline(talk, describe_os_error(error))
+    with door:
+        await talk.say({"name": name, "secret": secret})
+        if (why := _excuse(await talk.hear())) is not None:
+            return why
+        try:
             stream = _collect(door, secret)
-        if stream is not None:
-            undo.callback(stream.close)
-        await talk.say({"ok": stream is not None})
+        except OSError as error:
+            return await _decline(talk, describe_os_error(error))
+    if stream is None:
+        return await _decline(talk, "the listener's memory didn't arrive")
+    with contextlib.ExitStack() as undo:
+        undo.callback(stream.close)
+        await talk.say({"ok": True})
         undo.pop_all()
-    return stream or "the listener's memory didn't arrive"
+    return stream
 
 
 async def upgrade_listener(talk: Conversation) -> RingStream | str:
     request = await talk.hear()
+    if "ok" in request and (why := _excuse(request)) is not None:
+        return why
     name, secret = field(request, "name", bytes), field(request, "secret", bytes)
     if (len(name), len(secret)) != (_NAME_BYTES, _SECRET_BYTES):
         raise ProtocolError("its request for shared memory is malformed")
     try:
         stream = _deliver(name, secret)
+    except ConnectionRefusedError:
+        return await _decline(talk, _ELSEWHERE)
     except OSError as error:
-        why = _ELSEWHERE if isinstance(error, ConnectionRefusedError) else describe_os_error(error)
-        await talk.say({"ok": False, "why": why})
-        return why
+        return await _decline(talk, describe_os_error(error))
     with contextlib.ExitStack() as undo:
         undo.callback(stream.close)
         await talk.say({"ok": True})
-        if not field(await talk.hear(), "ok", bool):
-            return "the client couldn't take the memory"
+        if (why := _excuse(await talk.hear())) is not None:
+            return why
         undo.pop_all()
     return stream
+
+
+async def _decline(talk: Conversation, why: str) -> str:
+    """Both sides then stay on the first socket, if their addresses allow that."""
+    await talk.say({"ok": False, "why": why})
+    return why
+
+
+def _excuse(note: dict[str, Any]) -> str | None:
+    if field(note, "ok", bool):
+        return None
+    return f"the peer says {quote_peer(field(note, 'why', str))}"
+
+
+def _open_door(name: bytes) -> socket.socket:
+    with contextlib.ExitStack() as undo:
+        door = undo.enter_context(_unix_socket())
+        door.bind(_abstract_address(name))
+        door.listen(_BACKLOG)
+        undo.pop_all()
+    return door
 
 
 def _unix_socket() -> socket.socket:
@@ -101,12 +131,16 @@ def _collect(door: socket.socket, secret: bytes) -> RingStream | None:
 
 def _take_memory(caller: socket.socket, secret: bytes) -> RingStream | None:
     try:
-        claimed, descriptors, _, _ = socket.recv_fds(caller, _SECRET_BYTES, 1)
+        claimed, descriptors, flags, _ = socket.recv_fds(caller, _SECRET_BYTES, 1)
     except (BlockingIOError, ConnectionError):
         return None
     try:
-        if len(descriptors) == 1 and hmac.compare_digest(claimed, secret):
+        if not hmac.compare_digest(claimed, secret):
+            return None
+        if descriptors:
             return RingStream(caller, descriptors[0], is_listener=False)
+        if flags & socket.MSG_CTRUNC:  # The kernel had no free number to give it.
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         return None
     finally:
         for descriptor in descriptors:
