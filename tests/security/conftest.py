@@ -1,5 +1,5 @@
-"""Runs on both event loops, with the conformance suite's limit on a hang."""
+"""The protocol suite's set-up."""
 
-from tests.conformance.conftest import pytest_asyncio_loop_factories, pytest_runtest_call
+from tests.protocol.conftest import pytest_runtest_call, stage
 
-__all__ = ["pytest_asyncio_loop_factories", "pytest_runtest_call"]
+__all__ = ["pytest_runtest_call", "stage"]

@@ -1,0 +1,148 @@
+"""Running out of descriptors or memory is a clear error, and passes when the shortage does."""
+
+import asyncio
+import logging
+import logging.handlers
+import time
+
+import numpy as np
+import pytest
+
+import msgxfer
+from tests.conformance.programs import echo
+from tests.faults.shortages import LIMIT, descriptors_left, memory_left
+from tests.faults.traces import held
+from tests.support.data import MiB, assert_same, pattern
+from tests.support.fixtures import only
+from tests.support.tasks import assert_waiting, start, until
+
+
+def assert_names_the_limit(text):
+    assert f"limit is {LIMIT} file descriptors" in text, text
+
+
+async def connect_with_ever_more_descriptors(parent, transport, address):
+    options, before = transport.connect_options, held()
+    for count in range(10):
+        try:
+            with descriptors_left(count):
+                ep = await msgxfer.connect(address, **options)
+        except msgxfer.ConnectError as error:
+            assert_names_the_limit(str(error))
+            assert held() == before
+        else:
+            await ep.close()
+            return count
+
+
+async def test_a_client_short_at_each_step_names_the_limit(link, transport):
+    listener = await link.listen(echo)
+    assert await link.child(connect_with_ever_more_descriptors, transport, listener.address).hear()
+
+
+async def serve_short_of_descriptors(parent, transport, count):
+    log = logging.handlers.BufferingHandler(100)
+    logging.getLogger("msgxfer").addHandler(log)
+    options = transport.listen_options
+    with descriptors_left(0), pytest.raises(msgxfer.ListenError) as caught:
+        msgxfer.listen(transport.new_address(), **options)
+    assert_names_the_limit(str(caught.value))
+    async with msgxfer.listen(transport.new_address(), echo, **options) as listener:
+        parent.tell(listener.address)
+        await parent.hear()
+        with descriptors_left(count):
+            parent.tell()
+            await until(lambda: log.buffer)
+            cpu = time.process_time()
+            await asyncio.sleep(0.3)
+            parent.tell(([entry.getMessage() for entry in log.buffer], time.process_time() - cpu))
+        parent.tell()
+        await parent.hear()
+
+
+async def listener_short_of(link, count):
+    child = link.child(serve_short_of_descriptors, link.transport, count)
+    address = await child.hear()
+    established = await link.connect(address)
+    await established.send("before")
+    await established.recv()
+    child.tell()
+    await child.hear()
+    return child, address, established
+
+
+async def test_a_listener_with_none_says_so_once_and_recovers(link):
+    child, address, established = await listener_short_of(link, 0)
+    await established.send("meanwhile")
+    assert await established.recv() == "meanwhile"
+    connecting = await start(link.connect(address))
+    await assert_waiting(connecting)
+    [complaint], cpu = await child.hear()
+    assert_names_the_limit(complaint)
+    assert cpu < 0.15, "it retries without a pause"
+    ep = await connecting
+    await ep.send("after")
+    assert await ep.recv() == "after"
+
+
+@only("shm")
+@pytest.mark.parametrize("count", [1, 2])
+async def test_a_listener_with_too_few_for_shared_memory(link, count):
+    child, address, _ = await listener_short_of(link, count)
+    with pytest.raises(msgxfer.ConnectError) as caught:
+        await link.connect(address)
+    assert_names_the_limit(str(caught.value))
+    assert_names_the_limit((await child.hear())[0][0])
+    await child.hear()
+    await link.connect(address)
+
+
+async def connect_in_a_shortage(parent, address, shortage, amount):
+    with shortage(amount):
+        async with msgxfer.connect(address) as ep:
+            await ep.send("hello")
+            assert await ep.recv() == "hello"
+            return ep.transport
+
+
+@only("shm")
+@pytest.mark.parametrize(
+    "shortage",
+    [(descriptors_left, 1), (descriptors_left, 2), (descriptors_left, 3), (memory_left, MiB)],
+)
+async def test_a_bare_address_makes_do_with_tcp(link, shortage):
+    async with msgxfer.listen("127.0.0.1:0", echo) as listener:
+        assert await link.child(connect_in_a_shortage, listener.address, *shortage).hear() == "tcp"
+
+
+async def receive_short_of_memory(ep, parent, is_posted_first):
+    with memory_left(30 * MiB):
+        parent.tell()
+        if not is_posted_first:
+            await until(lambda: ep.stats.messages_received)
+        with pytest.raises(msgxfer.SerializationError, match="MemoryError") as caught:
+            await ep.recv("large")
+        assert caught.value.tag == "large"
+        assert_same(await ep.recv("large"), pattern(MiB))
+    return "survived"
+
+
+@pytest.mark.parametrize("is_posted_first", [False, True])
+async def test_a_message_that_memory_cant_hold_costs_only_itself(link, is_posted_first):
+    ep, child = await link.peer(receive_short_of_memory, is_posted_first)
+    await child.hear()
+    await ep.send(np.zeros(100 * MiB, np.uint8), tag="large")
+    await ep.send(pattern(MiB), tag="large")
+    assert await child.hear() == "survived"
+
+
+async def send_short_of_memory(ep, parent):
+    text = "x" * (100 * MiB)
+    with memory_left(30 * MiB), pytest.raises(MemoryError):
+        await ep.send(text)
+    await ep.send("survived")
+
+
+async def test_a_message_that_cant_be_encoded_for_lack_of_memory_sends_nothing(link):
+    ep, _ = await link.peer(send_short_of_memory)
+    assert await ep.recv() == "survived"

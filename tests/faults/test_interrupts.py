@@ -1,0 +1,75 @@
+"""Ctrl-C ends a program promptly, and its peer sees whole messages and then a loss."""
+
+import asyncio
+import itertools
+import os
+import random
+import signal
+
+import pytest
+
+import msgxfer
+from tests.support.data import MiB, assert_same, pattern
+from tests.support.processes import ChildFailed
+from tests.support.tasks import until
+
+SIZES = [8, 3000, 70_000, 2 * MiB]
+
+
+def numbered(number):
+    return pattern(SIZES[number % len(SIZES)], number)
+
+
+async def wait(ep, parent):
+    parent.tell()
+    await ep.recv()
+
+
+async def send_forever(ep, parent):
+    parent.tell()
+    for number in itertools.count():
+        await ep.send(numbered(number))
+
+
+async def send_forever_unprotected(ep, parent):
+    """KeyboardInterrupt is raised between any two lines, as under `run_until_complete`."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    await send_forever(ep, parent)
+
+
+async def assert_whole_messages_then_a_loss(ep, child):
+    with pytest.raises(msgxfer.ConnectionLost):
+        for number in itertools.count():
+            assert_same(await ep.recv(), numbered(number))
+    with pytest.raises(ChildFailed, match=r"\nKeyboardInterrupt\n$"):
+        await child.hear()
+
+
+@pytest.mark.parametrize("program", [wait, send_forever, *[send_forever_unprotected] * 3])
+async def test_ctrl_c_in_a_client(link, program):
+    ep, child = await link.peer(program)
+    await child.hear()
+    asyncio.get_running_loop().call_later(
+        random.uniform(0.01, 0.03), os.kill, child.pid, signal.SIGINT
+    )
+    await assert_whole_messages_then_a_loss(ep, child)
+
+
+async def serve(parent, transport):
+    async def handler(ep):
+        await send_forever(ep, parent)
+
+    listener = msgxfer.listen(transport.new_address(), handler, **transport.listen_options)
+    parent.tell(listener.address)
+    await listener.serve_forever()
+
+
+async def test_ctrl_c_in_serve_forever(link, transport):
+    child = link.child(serve, transport)
+    address = await child.hear()
+    ep = await link.connect(address)
+    await child.hear()
+    await until(lambda: ep.stats.messages_received)
+    os.kill(child.pid, signal.SIGINT)
+    await assert_whole_messages_then_a_loss(ep, child)
+    assert not os.path.exists(address.removeprefix("unix://"))
