@@ -18,17 +18,24 @@ from .codec.refusal import Unsupported
 from .codec.strided import Array, StridedSource, flat_copy, flat_view, is_flat
 from .codec.targets import make_target
 from .errors import ProtocolError
+from .gpu.gate import Gate
+from .gpu.layout import DeviceArray
+from .gpu.placement import download
+from .gpu.source import lead_with_gate, sources_for
 from .header import MAX_SINGLE_BYTES, pack_single
 from .payload import Part
 
-__all__ = ["deserialize", "encode", "make_target", "read_plan", "serialize"]
+__all__ = ["deserialize", "encode", "encode_frames", "make_target", "parts_of", "read_plan", "serialize"]
 
 _TINY_FRAME = 4096
 _NEVER_ARRAYS = frozenset({dict, list, tuple, str, int, float, bool, type(None)})
 
 
 def encode(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Part], int]:
-    """Return the header, the payload in parts, and its length. Raises SerializationError."""
+    """Return the header, the payload in parts, and its length.
+
+    Raises SerializationError or DeviceError.
+    """
     if type(obj) is np.ndarray:
         form = NUMERIC_FORMS.get(id(obj.dtype))
         if form is not None and obj.flags.c_contiguous:
@@ -39,27 +46,43 @@ def encode(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Part], int]:
                 nbytes,
             )
     header, contents, nbytes = _encode(obj, allow_pickle, _TINY_FRAME)
+    return header, parts_of(contents) if nbytes else [], nbytes
+
+
+def encode_frames(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Content], int]:
+    """Like `encode`, but with each frame's own memory, which `parts_of` makes into parts."""
+    return _encode(obj, allow_pickle, 0)
+
+
+def parts_of(contents: list[Content]) -> list[Part]:
     parts: list[Part] = []
-    if not nbytes:
-        return header, parts, 0
+    gate = None
     runs: Iterable[tuple[type, Iterable[Any]]] = itertools.groupby(contents, type)
     for kind, run in runs:
         if kind is memoryview:
             parts += run
+        elif kind is DeviceArray:
+            gate = gate or Gate(_on_gpu(contents))
+            parts += sources_for(list(run), gate)
         elif kind is not bytes:
             parts += [_part(array) for array in run if array.nbytes]
         elif joined := b"".join(run):
             parts.append(memoryview(joined))
-    return header, parts, nbytes
+    if gate is not None:
+        lead_with_gate(parts, gate)
+    return parts
 
 
 def serialize(obj: Any, *, allow_pickle: bool = False) -> tuple[bytes, list[memoryview]]:
     """Return a header, and a flat host buffer for each array or large value in `obj`.
 
-    The frames may share memory with `obj`. Raises SerializationError.
+    The frames may share memory with `obj`. GPU arrays are copied to the host, which blocks until
+    the work queued on their streams is done. Raises SerializationError or DeviceError.
     """
     header, contents, _ = _encode(obj, allow_pickle, 0)
-    return header, [_flat(content) for content in contents]
+    on_gpu = _on_gpu(contents)
+    copies = iter(download(on_gpu) if on_gpu else ())
+    return header, [next(copies) if isinstance(c, DeviceArray) else _flat(c) for c in contents]
 
 
 def deserialize(
@@ -78,9 +101,8 @@ def deserialize(
     if type(header) is not bytes:
         header = bytes(_flat_input(header, "the header"))
     plan = plans.read_plan(header)
-    plan.check_device(target)
     views = [_flat_input(frame, f"frame {index}") for index, frame in enumerate(frames)]
-    return plan.from_frames(views, allow_pickle)
+    return plan.from_frames(views, target, allow_pickle)
 
 
 def _encode(obj: Any, allow_pickle: bool, copy_below: int) -> tuple[bytes, list[Content], int]:
@@ -105,11 +127,15 @@ def _encode_single(obj: Any) -> tuple[bytes, list[Content], int] | None:
     return (header, [data], data.nbytes) if len(header) <= MAX_SINGLE_BYTES else None
 
 
+def _on_gpu(contents: list[Content]) -> list[DeviceArray]:
+    return [content for content in contents if type(content) is DeviceArray]
+
+
 def _part(array: Array) -> Part:
     return _flat(array) if array.nbytes < LARGE_FRAME or is_flat(array) else StridedSource(array)
 
 
-def _flat(content: Content) -> memoryview:
+def _flat(content: bytes | memoryview | Array) -> memoryview:
     if not isinstance(content, np.ndarray):
         return memoryview(content)
     return flat_view(content) if is_flat(content) else flat_copy(content)

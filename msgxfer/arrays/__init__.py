@@ -8,7 +8,7 @@ from ..codec.refusal import too_new
 from ..codec.strided import Array
 from ..errors import quote_peer
 from ..header import Form, Shape, check_size
-from . import foreign, torch
+from . import cupy, foreign, torch
 from . import numpy as numpy_arrays
 from .base import Exported, Library
 
@@ -19,6 +19,7 @@ _LIBRARIES: dict[str, Library] = {
     "numpy": numpy_arrays.NumpyLibrary(),
     "recarray": numpy_arrays.NumpyLibrary(np.recarray),
     INNER: numpy_arrays.NumpyLibrary(),
+    "cupy": numpy_arrays.NumpyLibrary(),
     "torch": torch.TorchLibrary(),
 }
 
@@ -36,6 +37,8 @@ def export(obj: Any, *, writable: bool = False) -> Exported | None:
         return None
     if torch.is_tensor(obj):
         return torch.export(obj, writable=writable)
+    if (on_gpu := cupy.export(obj, writable=writable)) is not None:
+        return on_gpu
     array = foreign.view(obj)
     return None if array is None else export(array)
 

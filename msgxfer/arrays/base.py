@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..codec.dtypes import Dtype, DtypeSpec
 from ..codec.strided import Array
+from ..gpu.layout import DeviceArray
 
 
 class Exported(NamedTuple):
@@ -12,7 +13,7 @@ class Exported(NamedTuple):
     library: str
     dtype: DtypeSpec
     device: str
-    data: Array
+    data: Array | DeviceArray
     """The same memory, shape and strides. Its dtype may just be one of the same width."""
 
 

@@ -22,7 +22,7 @@ def view(obj: Any) -> Array | None:
                 return np.from_dlpack(obj)
         except Exception as error:
             raise Unsupported(f"this {name} failed to export DLPack ({error})") from error
-        raise Unsupported(f"this {name} is not in host memory")
+        raise Unsupported(f"this {name} is not in host memory or CUDA memory")
     try:
         buffer = memoryview(obj)
     except TypeError:

@@ -10,7 +10,11 @@ from ..codec.dtypes import Dtype, DtypeSpec
 from ..codec.refusal import Unsupported, cannot_rebuild, import_for_message, type_name
 from ..codec.strided import Array
 from ..errors import quote_peer
+from ..gpu.cuda import Place
+from ..gpu.layout import DeviceArray, packed_strides
+from ..header import Form, Shape
 from .base import Exported
+from .cupy import require_cupy
 
 _SHARED_WITH_NUMPY = {
     dtype.name: dtypes.describe(dtype) for dtype in map(np.dtype, "?bBhHiIlLefdFD")
@@ -29,8 +33,8 @@ def export(tensor: Any, *, writable: bool = False) -> Exported:
         raise Unsupported(f"{type_name(type(tensor))} is a subclass of torch.Tensor")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise Unsupported("it is a sparse, nested or quantized tensor, and not a dense one")
-    if not tensor.is_cpu:
-        raise Unsupported(f"it is a tensor on the device {tensor.device}, and not on the CPU")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise Unsupported(f"it is a tensor on the device {tensor.device}, not on the CPU or CUDA")
     if any(getattr(tensor, "names", ())):
         raise Unsupported("it is a tensor with named dimensions")
     tensor = tensor.detach()
@@ -46,9 +50,41 @@ def export(tensor: Any, *, writable: bool = False) -> Exported:
             raise Unsupported(f"the dtype torch.{name} has no portable description")
         tensor = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
     try:
+        if tensor.is_cuda:
+            require_cupy()
+            array = _on_gpu(tensor, torch.cuda.current_stream(tensor.device))
+            return Exported("torch", spec, f"cuda:{array.device}", array)
         return Exported("torch", spec, "cpu", tensor.numpy())
     except (RuntimeError, TypeError) as error:
         raise Unsupported(f"the tensor's memory can't be reached ({error})") from error
+
+
+def empty_on_gpu(form: Form, shape: Shape, place: Place) -> tuple[object, DeviceArray]:
+    """An uninitialised tensor from PyTorch's own allocator."""
+    dtype = TorchLibrary().public_dtype(form.dtype)
+    torch = sys.modules["torch"]
+    if not torch.cuda.is_available():
+        raise RuntimeError("the installed torch can't use CUDA")
+    stream = torch.cuda.default_stream(place.device) if place.stream is None else place.stream
+    device = torch.device("cuda", stream.device_index)
+    is_c = form.order == "C"
+    strides = packed_strides(shape, 1) if is_c else packed_strides(shape[::-1], 1)[::-1]
+    with torch.cuda.stream(stream):
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    return tensor, _on_gpu(tensor, stream)
+
+
+def _on_gpu(tensor: Any, stream: Any) -> DeviceArray:
+    itemsize = tensor.element_size()
+    return DeviceArray(
+        address=tensor.data_ptr(),
+        shape=tuple(tensor.shape),
+        strides=tuple(itemsize * stride for stride in tensor.stride()),
+        dtype=np.dtype(f"V{itemsize}"),
+        device=tensor.device.index,
+        stream=stream.cuda_stream,
+        owner=tensor,
+    )
 
 
 class TorchLibrary:

@@ -13,13 +13,14 @@ import numpy as np
 from .. import arrays, header, registry
 from ..arrays import numpy as numpy_arrays
 from ..arrays.base import Exported
+from ..gpu.layout import DeviceArray
 from ..header import MAX_DEPTH, TEXT_ERRORS, FormFields, Shape
 from . import blobs, composites, dtypes, nodes, pickling, times
 from .nodes import FRAME_REFERENCE, MARK, VALUE_REFERENCE, Tag
 from .refusal import Refusal, Unsupported, type_name
 from .strided import Array, order_of
 
-Content: TypeAlias = bytes | memoryview | Array
+Content: TypeAlias = bytes | memoryview | Array | DeviceArray
 """A frame's data: a copy of a tiny one, flat memory, or an array to be read in C order."""
 
 LONG_BLOB = 1024
@@ -36,10 +37,10 @@ NUMERIC_FORMS: dict[int, FormFields] = {
 }
 
 
-def frame_of(exported: Exported) -> tuple[FormFields, Array]:
+def frame_of(exported: Exported) -> tuple[FormFields, Array | DeviceArray]:
     """An array's form, and a view of it whose C order is the order on the wire."""
     library, dtype, device, data = exported
-    order = order_of(data)
+    order = data.order if isinstance(data, DeviceArray) else order_of(data)
     return (library, dtype, order, device), data.T if order == "F" else data
 
 
@@ -252,8 +253,14 @@ class Encoder:
         return self._frame(array, form, array.shape, nbytes, content)
 
     def _inner_array(self, array: Array) -> object:
-        known = self._references.get(id(array))
-        return known or self._exported(array, numpy_arrays.export(array, arrays.INNER))
+        known: Any = self._references.get(id(array))
+        if known is None:
+            return self._exported(array, numpy_arrays.export(array, arrays.INNER))
+        if known.code == FRAME_REFERENCE:
+            # It came up earlier as a value of its own, which `device=` could move.
+            index = int.from_bytes(known.data)
+            self._forms[index] = (arrays.INNER, *self._forms[index][1:])
+        return known
 
     def _exported(self, value: object, exported: Exported) -> object:
         form, data = frame_of(exported)

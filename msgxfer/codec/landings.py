@@ -20,7 +20,7 @@ Memory: TypeAlias = Array | bytes | bytearray
 """Flat memory that a landing allocated."""
 
 
-def _view(memory: Memory) -> memoryview:
+def view_of(memory: Memory) -> memoryview:
     if isinstance(memory, np.ndarray):
         return memory.data.cast("B")
     return blobs.writable_view(memory)
@@ -40,9 +40,7 @@ class HostLanding:
         callback()
 
     def serves(self, target: Target) -> bool:
-        if target.out is not self._out:
-            return False
-        return self._plan.foreign_device is None or self._plan.fits_host(target)
+        return target.out is self._out and self._plan.fits_host(target)
 
     def close(self) -> None:
         """Memory is written only through `window` and `advance`, so there is nothing to stop."""
@@ -70,7 +68,7 @@ class FlatLanding(HostLanding):
 
     def window(self) -> memoryview:
         if self._view is None:
-            self._view = _view(self._memory)
+            self._view = view_of(self._memory)
         return self._view[self._filled :]
 
     def advance(self, count: int) -> None:
@@ -79,7 +77,7 @@ class FlatLanding(HostLanding):
             self._view = None
 
     def contents(self) -> list[Part]:
-        return [_view(self._memory)[: self._filled]] if self._filled else []
+        return [view_of(self._memory)[: self._filled]] if self._filled else []
 
     def build(self, allow_pickle: bool) -> object:
         if self._result is not None:
@@ -145,7 +143,7 @@ class TreeLanding(HostLanding):
         if self._view is None:
             while not len(self._memories[self._index]):
                 self._index += 1
-            self._view = _view(self._memories[self._index])
+            self._view = view_of(self._memories[self._index])
         return self._view[self._filled :]
 
     def advance(self, count: int) -> None:
@@ -156,9 +154,9 @@ class TreeLanding(HostLanding):
             self._filled = 0
 
     def contents(self) -> list[Part]:
-        parts: list[Part] = [_view(full) for full in self._memories[: self._index] if len(full)]
+        parts: list[Part] = [view_of(full) for full in self._memories[: self._index] if len(full)]
         if self._filled:
-            parts.append(_view(self._memories[self._index])[: self._filled])
+            parts.append(view_of(self._memories[self._index])[: self._filled])
         return parts
 
     def build(self, allow_pickle: bool) -> object:

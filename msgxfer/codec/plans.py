@@ -9,7 +9,9 @@ import numpy as np
 from .. import arrays
 from ..arrays.base import Exported
 from ..buffers import ALIGNED_FROM, ALIGNMENT, allocate
-from ..errors import BufferMismatch, ProtocolError, SerializationError, quote_peer
+from ..errors import BufferMismatch, DeviceError, ProtocolError, SerializationError, quote_peer
+from ..gpu.layout import DeviceArray
+from ..gpu.placement import Placement, landing_in
 from ..header import (
     SINGLE_PREFIX,
     Form,
@@ -22,10 +24,10 @@ from ..header import (
 )
 from ..payload import Landing
 from . import blobs, decoder, dtypes
-from .landings import FlatLanding, Memory, StridedLanding, TreeLanding
+from .landings import FlatLanding, Memory, StridedLanding, TreeLanding, view_of
+from .moved import SharedFrame
 from .refusal import cannot_rebuild
 from .strided import BYTE, Array, address_of, aligned_copy, is_flat
-from .targets import missing_device
 
 LARGE_FRAME = 64 * 2**10
 """From this size up, a frame lands in its final memory. Smaller ones are copied out of a run."""
@@ -45,7 +47,7 @@ def _with_named_errors(make: Callable[_Arguments, object]) -> Callable[_Argument
     def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> object:
         try:
             return make(*args, **kwargs)
-        except (SerializationError, ProtocolError):
+        except (SerializationError, ProtocolError, DeviceError):
             raise
         except (MemoryError, RecursionError) as error:
             raise cannot_rebuild(f"it raised {type(error).__name__}") from error
@@ -71,8 +73,10 @@ def _rebuild(form: Form, shape: Shape, memory: Any) -> object:
     return arrays.rebuild(form, shape, memory)
 
 
-def _rebuild_in_place(form: Form, shape: Shape, frame: memoryview) -> object:
+def _rebuild_in_place(form: Form, shape: Shape, frame: memoryview | SharedFrame) -> object:
     """Like `_rebuild`, in a caller's frame unless that is read-only or misaligned."""
+    if isinstance(frame, SharedFrame):
+        return frame.rebuild(form, shape)
     if form.library in blobs.LIBRARIES:
         return blobs.rebuild(form.library, frame)
     alignment = ALIGNMENT
@@ -99,12 +103,60 @@ class BasePlan:
     """A device other than the host on which one of the frames left."""
 
     def fits_host(self, target: Any) -> bool:
-        """Whether host memory is what `target` wants for every frame."""
-        return self.foreign_device is None or target.out is not None or target.device == "cpu"
+        """Whether `target` leaves every frame on the host, unless it has an `out` for it."""
+        if target.device is None:
+            return self.foreign_device is None or target.out is not None
+        return bool(target.device == "cpu")
 
-    def check_device(self, target: Any) -> None:
-        if not self.fits_host(target):
-            raise missing_device(str(self.foreign_device))
+    @_with_named_errors
+    def from_frames(self, frames: Sequence[memoryview], target: Any, allow_pickle: bool) -> object:
+        forms, shapes, sizes = self._frame_table()
+        _check_frames(sizes, frames)
+        if self.fits_host(target):
+            return self._join(list(map(_rebuild_in_place, forms, shapes, frames)), allow_pickle)
+        placement = Placement(target, forms, shapes, sizes)
+        placement.upload(frames)
+        placed = placement.values
+        values = [
+            placed[index] if index in placed else _rebuild_in_place(*frame)
+            for index, frame in enumerate(zip(forms, shapes, frames, strict=True))
+        ]
+        return self._join(values, allow_pickle)
+
+    def frame_sizes(self) -> Sequence[int]:
+        return self._frame_table()[2]
+
+    def _land_on_gpu(self, target: Any) -> Landing | None:
+        """None if the message can't be rebuilt anywhere, which a host landing goes on to report."""
+        try:
+            forms, shapes, sizes = self._frame_table()
+            placement = Placement(target, forms, shapes, sizes)
+        except (SerializationError, ProtocolError):
+            return None
+        placed = placement.values
+        host = {
+            index: _allocate_frame(form.library, sizes[index])
+            for index, form in enumerate(forms)
+            if index not in placed
+        }
+
+        @_with_named_errors
+        def build(allow_pickle: bool) -> object:
+            values = [
+                placed[index] if index in placed else _rebuild(form, shapes[index], host[index])
+                for index, form in enumerate(forms)
+            ]
+            return self._join(values, allow_pickle)
+
+        views = {index: view_of(memory) for index, memory in host.items() if sizes[index]}
+        return placement.landing(views, build)
+
+    def _frame_table(self) -> tuple[Sequence[Form], Sequence[Shape], Sequence[int]]:
+        raise NotImplementedError
+
+    def _join(self, values: list[object], allow_pickle: bool) -> object:
+        """Make the message from each frame's value."""
+        raise NotImplementedError
 
 
 class SinglePlan(BasePlan):
@@ -146,9 +198,9 @@ class SinglePlan(BasePlan):
     def land(self, target: Any) -> Landing:
         if target is not None:
             if target.out is not None:
-                return self._land_in(target.out, target.memory)
-            if self.foreign_device is not None:
-                self.check_device(target)
+                return self._land_in(target)
+            if not self.fits_host(target) and (landing := self._land_on_gpu(target)):
+                return landing
         if self._numeric is None:
             return FlatLanding(self, _allocate_frame(self._form.library, self.nbytes), None)
         if self._form.order == "C":
@@ -164,12 +216,15 @@ class SinglePlan(BasePlan):
     def assemble(self, memories: list[Memory], allow_pickle: bool) -> object:
         return _rebuild(self._form, self._shape, memories[0])
 
-    @_with_named_errors
-    def from_frames(self, frames: Sequence[memoryview], allow_pickle: bool) -> object:
-        _check_frames([self.nbytes], frames)
-        return _rebuild_in_place(self._form, self._shape, frames[0])
+    def _frame_table(self) -> tuple[Sequence[Form], Sequence[Shape], Sequence[int]]:
+        return [self._form], [self._shape], [self.nbytes]
 
-    def _land_in(self, out: object, memory: Exported) -> Landing:
+    def _join(self, values: list[object], allow_pickle: bool) -> object:
+        return values[0]
+
+    def _land_in(self, target: Any) -> Landing:
+        out = target.out
+        memory: Exported = target.memory
         array = memory.data
         if self._form.library in blobs.BINARY:
             if array.nbytes != self.nbytes:
@@ -182,6 +237,8 @@ class SinglePlan(BasePlan):
             )
         elif self._form.order == "F":
             array = array.T
+        if isinstance(array, DeviceArray):
+            return landing_in(target, array)
         if not self.nbytes:
             return FlatLanding(self, array, out, out)
         if is_flat(array):
@@ -292,7 +349,8 @@ class TreePlan(BasePlan):
                     "the message is not a single plain array or bytes, so it can't fill out. "
                     "It stays queued: take it with recv"
                 )
-            self.check_device(target)
+            if not self.fits_host(target) and (landing := self._land_on_gpu(target)):
+                return landing
         memories = [_allocate_frame(library, nbytes) for nbytes, _, library in self._segments]
         return TreeLanding(self, memories)
 
@@ -314,13 +372,13 @@ class TreePlan(BasePlan):
                     values += _copy_out(memories.pop().data, forms[run], shapes[run], sizes[run])
                 else:
                     values.append(_rebuild(forms[first], shapes[first], memories.pop()))
-        return decoder.decode(self._tree.structure, values, allow_pickle)
+        return self._join(values, allow_pickle)
 
-    @_with_named_errors
-    def from_frames(self, frames: Sequence[memoryview], allow_pickle: bool) -> object:
+    def _frame_table(self) -> tuple[Sequence[Form], Sequence[Shape], Sequence[int]]:
         table = self._tree.table_with_shapes()
-        _check_frames(table.sizes, frames)
-        values = list(map(_rebuild_in_place, table.forms, table.shapes, frames))
+        return table.forms, table.shapes, table.sizes
+
+    def _join(self, values: list[object], allow_pickle: bool) -> object:
         return decoder.decode(self._tree.structure, values, allow_pickle)
 
 

@@ -1,13 +1,17 @@
 """Where a receive wants its message: in the caller's `out`, or on a device."""
 
 import re
+import sys
 
 import numpy as np
 
 from .. import arrays
 from ..arrays import numpy as numpy_arrays
 from ..arrays.base import Exported
-from ..errors import BufferMismatch, DeviceError
+from ..errors import BufferMismatch
+from ..gpu import cuda
+from ..gpu.gate import Gate
+from ..gpu.layout import DeviceArray
 from .refusal import Unsupported, type_name
 from .strided import BYTE, overlaps_itself
 
@@ -15,43 +19,66 @@ _DEVICE = re.compile(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?")
 
 
 class Target:
-    """`memory` is set when `out` is. A `device` of None leaves each array on its kind of device."""
+    """`memory` is set when `out` is, and `gate` when that is on a GPU.
 
-    __slots__ = ("device", "memory", "out")
+    A `device` of None leaves each array on its kind of device. `current` says where a GPU array
+    would be allocated.
+    """
 
-    def __init__(self, out: object | None, memory: Exported | None, device: str | None) -> None:
+    __slots__ = ("current", "device", "gate", "memory", "out")
+
+    def __init__(
+        self,
+        out: object | None = None,
+        memory: Exported | None = None,
+        gate: Gate | None = None,
+        device: str | None = None,
+        current: cuda.Current = cuda.UNKNOWN,
+    ) -> None:
         self.out = out
         self.memory = memory
+        self.gate = gate
         self.device = device
+        self.current = current
 
 
-_ANYWHERE = Target(None, None, None)
-_HOST = Target(None, None, "cpu")
+_ANYWHERE = Target()
+_HOST = Target(device="cpu")
 
 
 def make_target(out: object | None, device: str | None) -> Target:
     """Check a receive's arguments. Raises BufferMismatch, ValueError or DeviceError."""
+    if out is not None:
+        return _in_out(out)
     if device is not None:
-        _check_device(device)
-    if out is None:
-        return _ANYWHERE if device is None else _HOST
+        return _on_device(device)
+    if "cupy" not in sys.modules and "torch" not in sys.modules:
+        return _ANYWHERE
+    current = cuda.current()
+    return _ANYWHERE if current is cuda.UNKNOWN else Target(None, None, None, None, current)
+
+
+def _in_out(out: object) -> Target:
     memory = _export(out)
-    if not memory.data.flags.writeable:
+    array = memory.data
+    if isinstance(array, DeviceArray):
+        if not array.overlaps_itself():
+            return Target(out, memory, Gate([array]))
+    elif not array.flags.writeable:
         raise _unusable("it is read-only. Pass a writable array, such as a copy")
-    if overlaps_itself(memory.data):
-        raise _unusable("its items overlap in memory, as a broadcast array's do. Pass a copy")
-    return Target(out, memory, device)
+    elif not overlaps_itself(array):
+        return Target(out, memory)
+    raise _unusable("its items overlap in memory, as a broadcast array's do. Pass a copy")
 
 
-def _check_device(device: object) -> None:
+def _on_device(device: object) -> Target:
     if not isinstance(device, str) or not _DEVICE.fullmatch(device):
         raise ValueError(f'device must be None, "cpu", "cuda" or "cuda:N", not {device!r}')
-    if device != "cpu":
-        raise missing_device(device)
-
-
-def missing_device(device: str) -> DeviceError:
-    return DeviceError(f'the device {device!a} is not available here. Receive with device="cpu"')
+    if device == "cpu":
+        return _HOST
+    index = None if device == "cuda" else int(device.removeprefix("cuda:"))
+    cuda.require(device, index)
+    return Target(device=device, current=cuda.current(index))
 
 
 def _unusable(reason: str) -> BufferMismatch:

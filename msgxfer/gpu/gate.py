@@ -1,0 +1,52 @@
+"""The point in a caller's streams that msgxfer's copies must come after."""
+
+import threading
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from ..errors import DeviceError
+from . import cuda, workers
+from .layout import DeviceArray
+
+_PER_THREAD_STREAM = 2
+
+
+class Gate(workers.Outcome):
+    """Is done once the work that is queued now on the arrays' streams has run."""
+
+    def __init__(self, arrays: Iterable[DeviceArray]) -> None:
+        """Raises DeviceError."""
+        super().__init__()
+        streams = {(a.device, a.stream) for a in arrays if a.stream is not None and a.nbytes}
+        try:
+            events = {(device, stream): _mark(device, stream) for device, stream in streams}
+            self._awaited = {place for place, event in events.items() if not event.done}
+            if not self._awaited:
+                self.finish()
+            for place in list(self._awaited):
+                # A stream's events come in order, so one thread can wait for them all.
+                thread = threading.get_ident() if place[1] == _PER_THREAD_STREAM else None
+                workers.submit((place, thread), partial(self._await, place, events[place]))
+        except Exception as error:
+            raise DeviceError(f"can't follow the array's CUDA stream: {error}") from error
+
+    def _await(self, place: tuple[int, int], event: Any) -> None:
+        try:
+            # A thread's first CUDA call would otherwise make a context on device 0.
+            cuda.cupy().cuda.Device(place[0]).use()
+            event.synchronize()
+        except Exception as error:
+            self.finish(error)
+        self._awaited.discard(place)
+        if not self._awaited:
+            self.finish()
+
+
+def _mark(device: int, stream: int) -> Any:
+    api = cuda.cupy().cuda
+    with api.Device(device):
+        # Waiting on a blocking event uses no CPU.
+        event = api.Event(block=True, disable_timing=True)
+        api.runtime.eventRecord(event.ptr, stream)
+    return event

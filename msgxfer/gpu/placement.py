@@ -1,0 +1,133 @@
+"""Which of a message's frames go to a GPU, and the arrays that they go into."""
+
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .. import arrays
+from ..arrays import cupy, torch
+from ..codec.dtypes import Dtype
+from ..codec.targets import Target
+from ..header import Form, Shape, check_size
+from ..payload import Part
+from ..transfer import Transfer
+from . import cuda
+from .gate import Gate
+from .landing import DeviceLanding
+from .layout import DeviceArray, Run, runs_of
+from .source import sources_for
+
+_MOVABLE_LIBRARIES = ("numpy", "cupy", "torch")
+
+
+class Placement:
+    """Allocates the GPU arrays of one message, as the receive's own code would have.
+
+    They come from the library's allocator, on the stream that was current for the receive, so
+    freeing one later is safe. That memory may have been freed a moment ago by work that is still
+    queued on the same stream, which is why even a new array has a gate.
+    """
+
+    def __init__(
+        self, target: Target, forms: Sequence[Form], shapes: Sequence[Shape], sizes: Sequence[int]
+    ) -> None:
+        """Raises DeviceError, or what rebuilding the frames on the host would raise."""
+        self._target = target
+        self.values: dict[int, object] = {}
+        """By the frame's index."""
+        self._arrays: dict[int, DeviceArray] = {}
+        moving = [index for index, form in enumerate(forms) if self._moves(form)]
+        for device in {target.device or forms[index].device for index in moving}:
+            if device.partition(":")[0] != "cuda":
+                raise cuda.unavailable(device, "this release of msgxfer doesn't know it")
+            cuda.require("cuda", None)
+        for index in moving:
+            form, shape = forms[index], shapes[index]
+            dtype = arrays.library_of(form).storage_dtype(form.dtype)
+            check_size(shape, dtype.itemsize, sizes[index])
+            self.values[index], array = self._allocate(form, shape, dtype)
+            # As mere bytes, since a new array's order and padding need no care.
+            self._arrays[index] = replace(
+                array, shape=(sizes[index],), strides=(1,), dtype=np.dtype(np.uint8)
+            )
+
+    def landing(
+        self, host: dict[int, memoryview], build: Callable[[bool], object]
+    ) -> DeviceLanding:
+        """`host` has the memory of each other frame that isn't empty."""
+        frames = [frame for _, frame in sorted({**self._arrays, **host}.items())]
+        stretches: list[Run | memoryview] = []
+        for kind, group in itertools.groupby(frames, type):
+            alike: list[Any] = list(group)
+            stretches += runs_of(alike) if kind is DeviceArray else alike
+        return DeviceLanding(stretches, Gate(self._arrays.values()), self._serves, build)
+
+    def upload(self, frames: Sequence[memoryview]) -> None:
+        """Fill the arrays from all of the message's frames, blocking until that is done."""
+        parts: list[Part] = [frames[index] for index in self._arrays if frames[index]]
+        _fill_now(parts, self.landing({}, _nothing))
+
+    def _moves(self, form: Form) -> bool:
+        is_wanted = self._target.device is not None or form.device != "cpu"
+        return is_wanted and form.library in _MOVABLE_LIBRARIES
+
+    def _serves(self, other: Any) -> bool:
+        target = self._target
+        return other.out is None and (other.device, other.current) == (
+            target.device,
+            target.current,
+        )
+
+    def _allocate(self, form: Form, shape: Shape, dtype: Dtype) -> tuple[object, DeviceArray]:
+        current = self._target.current
+        try:
+            if form.library == "torch":
+                return torch.empty_on_gpu(form, shape, current.torch)
+            return cupy.empty(form, shape, dtype, current.cupy)
+        except Exception as error:
+            reason = f"allocating an array of shape {shape} failed ({error})"
+            raise cuda.unavailable(self._target.device or "cuda", reason) from error
+
+
+def landing_in(target: Target, array: DeviceArray) -> DeviceLanding:
+    """For `recv_into`. `array` is `out`, seen so that its C order is the order on the wire."""
+    assert target.gate is not None
+    out = target.out
+    return DeviceLanding(
+        runs_of([array]), target.gate, lambda other: other is target, lambda _: out
+    )
+
+
+def download(device_arrays: Sequence[DeviceArray]) -> list[memoryview]:
+    """Each array's bytes in new host memory, blocking until its stream's work is done."""
+    frames = [np.empty(array.nbytes, np.uint8).data for array in device_arrays]
+    gate = Gate(device_arrays)
+    landing = DeviceLanding(list(filter(len, frames)), gate, lambda _: False, _nothing)
+    _fill_now(sources_for(device_arrays, gate), landing)
+    return frames
+
+
+def _nothing(allow_pickle: bool) -> None:
+    """Stands for `build` where the caller has the memory already."""
+
+
+def _fill_now(parts: list[Part], landing: DeviceLanding) -> None:
+    try:
+        with Transfer(parts, landing) as transfer:
+            while not transfer.done:
+                if not transfer.step():
+                    _block_on(transfer.notify)
+        while not landing.settled():
+            _block_on(landing.notify)
+    finally:
+        landing.close()
+
+
+def _block_on(notify: Callable[[Callable[[], None]], None]) -> None:
+    possible = threading.Event()
+    notify(possible.set)
+    possible.wait()

@@ -1,0 +1,106 @@
+"""GPU arrays as a `payload.Source`."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..codec.strided import EMPTY
+from ..payload import Part
+from . import copies, pinned
+from .gate import Gate
+from .layout import DeviceArray, Run, runs_of
+
+
+class DeviceSource:
+    """Reads a run's first `nbytes`, once the gate has opened.
+
+    `read` gives host pieces, and keeps the next ones' copies going meanwhile. A channel that
+    can send GPU memory calls `read_device` instead. Both raise DeviceError.
+    """
+
+    def __init__(self, run: Run | None, gate: Gate, nbytes: int) -> None:
+        self._run = run
+        self._gate = gate
+        self._copies: deque[copies.Copy] = deque()
+        self._started = 0
+        self.nbytes = nbytes
+
+    def ready(self) -> bool:
+        """Whether the arrays' streams are done. A send that is only queued holds no buffer."""
+        return self._gate.done
+
+    def read(self) -> memoryview | None:
+        if not self._is_open():
+            return None
+        # The piece that was handed out last is the other chunk in flight.
+        while len(self._copies) < pinned.CHUNKS_IN_FLIGHT - 1 and self._started < self.nbytes:
+            self._start_copy(min(pinned.CHUNK_BYTES, self.nbytes - self._started), on_host=True)
+        piece: memoryview | None = self._take_finished() if self._copies else EMPTY
+        return piece
+
+    def read_device(self, nbytes: int, *, in_place: bool = True) -> Any:
+        """Return the next `nbytes` (at least 1) as a flat uint8 CuPy array, with no host staging.
+
+        None means: `notify`, then ask again with the same arguments. The piece is complete for
+        every stream, and keeps its memory alive. Where the layout allows, it is the caller's
+        own memory, unless `in_place` is false. Otherwise it is a copy on the same device.
+        """
+        if not self._is_open():
+            return None
+        if not self._copies:
+            if self._run is None or not 0 < nbytes <= self.nbytes - self._started:
+                raise ValueError(f"{nbytes} bytes are asked for, which isn't what is left")
+            piece = copies.in_place_view(self._run, self._started, nbytes) if in_place else None
+            if piece is not None:
+                self._started += nbytes
+                return piece
+            self._start_copy(nbytes, on_host=False)
+        return self._take_finished()
+
+    def notify(self, callback: Callable[[], None]) -> None:
+        (self._copies[0] if self._copies else self._gate).then(callback)
+
+    def close(self) -> None:
+        copies.stop_all(self._copies)
+        self._run = None
+        self._started = self.nbytes
+
+    def _is_open(self) -> bool:
+        if not self._gate.done:
+            return False
+        if self._gate.error is not None:
+            raise copies.failure(self._gate.error)
+        return True
+
+    def _start_copy(self, nbytes: int, *, on_host: bool) -> None:
+        run = self._run
+        assert run is not None
+        try:
+            lane = copies.lane(run.device, True)
+            if not self._started:
+                lane.prepare(run)
+            buffer = pinned.pool.take(nbytes, run.device) if on_host else lane.allocate(nbytes)
+        except (RuntimeError, MemoryError) as error:
+            raise copies.failure(error) from error
+        self._copies.append(copies.Copy(lane, self._gate, run, self._started, buffer))
+        self._started += nbytes
+
+    def _take_finished(self) -> Any:
+        copy = self._copies[0]
+        if not copy.done:
+            return None
+        if copy.error is not None:
+            raise copies.failure(copy.error)
+        return self._copies.popleft().buffer
+
+
+def sources_for(arrays: Sequence[DeviceArray], gate: Gate) -> list[Part]:
+    return [DeviceSource(run, gate, run.nbytes) for run in runs_of(arrays)]
+
+
+def lead_with_gate(parts: list[Part], gate: Gate) -> None:
+    """Only a message's first source is asked whether it is ready, so that must know the gate."""
+    if not isinstance(
+        next((p for p in parts if not isinstance(p, memoryview)), None), DeviceSource
+    ):
+        parts.insert(0, DeviceSource(None, gate, 0))

@@ -1,0 +1,136 @@
+"""The pinned pool, the overlap of copies with the transfer, and pieces that skip the host."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+from msgxfer import frames
+from msgxfer.gpu import pinned
+from tests.gpu.test_round_trips import exchange
+from tests.support.data import CLOG, MiB, assert_same, pattern
+from tests.support.fixtures import only
+from tests.support.tasks import start, until, until_steady
+
+on_tcp = only("tcp")
+
+
+@on_tcp
+async def test_chunks_pass_through_a_few_pinned_buffers_on_other_streams(simulated, pair):
+    gpu, machine = simulated, simulated.machine
+    array = gpu.upload(pattern(30 * MiB))
+    for _ in range(3):
+        await exchange(pair, array, pair[1].recv())
+    assert len(machine.host_copies) == 3 * 2 * 15
+    assert all(copy.is_pinned and not copy.queue.is_blocking for copy in machine.host_copies)
+    assert len(machine.pinned) <= 2 * (pinned.CHUNKS_IN_FLIGHT + 1)
+    directions = [copy.direction for copy in machine.host_copies[:30]]
+    assert "to host" in directions[directions.index("to device") :], "the two ends should overlap"
+
+
+@on_tcp
+async def test_small_arrays_share_a_buffer(simulated, pair):
+    arrays = [simulated.upload(pattern(100, seed)) for seed in range(200)]
+    await exchange(pair, arrays, pair[1].recv())
+    assert len(simulated.machine.pinned) <= 2
+
+
+async def test_the_next_chunks_are_copied_while_one_is_being_sent(simulated):
+    (source,) = frames.encode(simulated.upload(pattern(20 * MiB)), False)[1]
+    piece = when_ready(source.read, source)
+    copied = await until_steady(lambda: len(simulated.machine.host_copies))
+    assert 1 < copied <= pinned.CHUNKS_IN_FLIGHT
+    assert_same(np.asarray(piece), pattern(20 * MiB)[: len(piece)])
+    source.close()
+
+
+@only("tcp", "shm")
+@pytest.mark.parametrize("buffers", [0, 1, 3])
+async def test_a_small_pool_cannot_deadlock(gpu, link, monkeypatch, buffers):
+    monkeypatch.setattr(pinned, "POOL_CHUNKS", buffers)
+    host = pattern(9 * MiB)
+    array = gpu.upload(host)
+    ends = [ep for _ in range(3) for ep in await link.pair()]
+    receives = [await start(ep.recv(tag)) for ep in ends for tag in range(2)]
+    await asyncio.gather(*(ep.send(array, tag) for ep in ends for tag in range(2)))
+    for got in await asyncio.gather(*receives):
+        assert_same(gpu.peek(got), host)
+    assert gpu.machine is None or len(gpu.machine.pinned) == buffers
+
+
+async def never_read(ep, parent):
+    parent.block()
+
+
+@on_tcp
+async def test_a_stuck_peer_that_holds_the_whole_pool_stops_nobody_else(
+    simulated, link, monkeypatch
+):
+    gpu = simulated
+    monkeypatch.setattr(pinned, "POOL_CHUNKS", 2)
+    stuck, _ = await link.peer(never_read)
+    sending = await start(stuck.send(gpu.upload(pattern(CLOG))))
+    await until(lambda: len(gpu.machine.pinned) == 2)
+    pair = await link.pair()
+    got = await exchange(pair, gpu.upload(pattern(9 * MiB)), pair[1].recv())
+    assert_same(gpu.peek(got), pattern(9 * MiB))
+    stuck.abort()
+    await asyncio.gather(sending, return_exceptions=True)
+
+
+@on_tcp
+async def test_sends_that_wait_for_credit_hold_no_buffer(simulated, link):
+    sender, receiver = await link.pair(max_buffered=MiB)
+    for _ in range(2):
+        await sender.send(pattern(MiB * 3 // 4), "unread")
+    array = simulated.upload(pattern(MiB))
+    sends = [await start(sender.send(array, tag)) for tag in range(50)]
+    await asyncio.sleep(0.1)
+    assert not simulated.machine.pinned
+    for tag in range(50):
+        await receiver.recv(tag, device="cpu")
+    await asyncio.gather(*sends)
+
+
+def when_ready(attempt, holdup):
+    while (result := attempt()) is None or result is False:
+        possible = threading.Event()
+        holdup.notify(possible.set)
+        assert possible.wait(10)
+    return result
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize("out_step", [1, 2])
+@pytest.mark.parametrize("step", [1, 2])
+def test_device_pieces_are_ordered_and_skip_the_host(gpu, step, out_step, in_place):
+    host, stream, channel = pattern(4000 * step).view(np.int32), gpu.stream(), gpu.stream()
+    whole, before = gpu.upload(0 * host), pattern(4000 * out_step, 1).view(np.int32)
+    destination = gpu.upload(0 * before)
+    array, out = whole[::step], destination[::out_step]
+    kernels = [gpu.fill_later(stream, whole, host)]
+    with stream:
+        header, (source,), nbytes = frames.encode(array, False)
+        kernels.append(gpu.fill_later(stream, destination, before))
+        landing = frames.read_plan(header).land(frames.make_target(out, None))
+    assert source.read_device(1001, in_place=in_place) is None
+    assert landing.device_window(1001, in_place=in_place) is None
+    for kernel in kernels:
+        kernel.release()
+
+    for offset in range(0, nbytes, 1001):
+        size = min(1001, landing.device_bytes_ahead)
+        piece = when_ready(lambda n=size: source.read_device(n, in_place=in_place), source)
+        window = when_ready(lambda n=size: landing.device_window(n, in_place=in_place), landing)
+        assert piece.shape == window.shape == (size,)
+        assert (piece.data.ptr == array.data.ptr + offset) == (in_place and step == 1)
+        assert (window.data.ptr == out.data.ptr + offset) == (in_place and out_step == 1)
+        gpu.copy_later(channel, window, piece).release()
+        channel.synchronize()
+        landing.advance_device()
+    when_ready(landing.settled, landing)
+    assert landing.build(False) is out
+    before[::out_step] = host[::step]
+    assert_same(gpu.peek(destination), before)
+    assert gpu.machine is None or not gpu.machine.host_copies
