@@ -23,6 +23,13 @@ SHORT_BENCH = (*BENCH, "--sizes", "8,1M", "--seconds", "0.02")
 SERVER = (*BENCH, "--listen", "127.0.0.1:0")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 HEAVY = ("ucxx", "torch", "cupy")
+USE_STAND_IN_GPU = """
+import atexit, contextlib
+from tests.gpu import stand_in
+stack = contextlib.ExitStack()
+stack.enter_context(stand_in.installed())
+atexit.register(stack.close)
+"""
 
 
 def test_sizes_are_read_and_written_in_powers_of_1024():
@@ -51,8 +58,7 @@ def test_bench_measures_each_transport(transport):
 
 @pytest.mark.parametrize(("client", "server"), [("cuda:1", None), ("cuda", "cpu"), ("cpu", "cuda")])
 def test_bench_bounces_gpu_arrays(tmp_path, client, server):
-    code = "from tests.gpu import stand_in; gpu = stand_in.installed(); gpu.__enter__()"
-    env = commands.starting_with(tmp_path, code)
+    env = commands.starting_with(tmp_path, USE_STAND_IN_GPU)
     options = ["--device", server] if server else []
     with commands.server(*SERVER, *options, **env) as (_, address):
         done = run(*SHORT_BENCH, "--connect", address, "--device", client, "--json", **env)
