@@ -1,5 +1,6 @@
 """Fast asyncio point-to-point messaging for typed arrays."""
 
+from msgxfer.channels.segments import shared_empty
 from msgxfer.connector import connect
 from msgxfer.endpoint import Endpoint
 from msgxfer.errors import (
@@ -42,4 +43,5 @@ __all__ = [
     "listen",
     "register",
     "serialize",
+    "shared_empty",
 ]

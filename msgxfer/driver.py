@@ -21,6 +21,7 @@ from msgxfer.frames import encode
 from msgxfer.handshake import Peer
 from msgxfer.options import Options
 from msgxfer.pacing import SpinPolicy, pacer_of
+from msgxfer.protocol.moves import encode_move
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.outbox import Outgoing
 from msgxfer.protocol.session import Ending, Session
@@ -47,6 +48,7 @@ class Driver:
             peer_max_buffered=peer.max_buffered,
             chunk_bytes=stream.chunk_bytes,
             channel=stream.channel,
+            courier=stream.courier,
             retry=self._retry_from_any_thread,
         )
         self.is_inherited = False
@@ -96,17 +98,18 @@ class Driver:
         """Whether the caller must let the loop turn."""
         return monotonic() > self._deadline
 
-    def start_send(self, obj: Any, tag: Tag) -> Outgoing | bool:
+    def start_send(self, obj: Any, tag: Tag, may_move: bool) -> Outgoing | bool:
         """Return the send to wait for. If it has left already, return whether to yield."""
         self._check_caller_quickly()
         session = self.session
         key = b"" if tag is None else encode_tag(tag)
-        header = plain.header_of(obj)
-        parts = None
-        if header is None:
+        parts = move = None
+        if may_move and session.writer.courier is not None:
+            header, parts, nbytes, move = encode_move(obj, self._may_send_pickle)
+        elif (known := plain.header_of(obj)) is None:
             header, parts, nbytes = encode(obj, self._may_send_pickle)
         else:
-            nbytes = obj.nbytes
+            header, nbytes = known, obj.nbytes
         if self.activate():
             self._look_for_close()
         if session.send_ending is not None:
@@ -119,6 +122,8 @@ class Driver:
         try:
             if parts is None:
                 outgoing = session.send_flat(key, header, obj, nbytes)
+            elif move is not None:
+                outgoing = session.send_moved(key, header, move, nbytes)
             else:
                 outgoing = session.send(key, header, parts, nbytes)
         except BaseException as error:

@@ -82,6 +82,8 @@ class Endpoint:
         if writer.lane is not None:
             by_lane = self._session.bytes_by_lane()
             by_channel = {self.transport: by_lane, "tcp": total - by_lane}
+        elif moved := writer.bytes_moved + self._session.reader.bytes_moved:
+            by_channel = {self.transport: total - moved, "moved": moved}
         return Stats(
             messages_sent=writer.messages_sent,
             messages_received=inbox.messages_received,
@@ -96,8 +98,11 @@ class Endpoint:
 
         Once the call returns or raises, `obj` is never read again. If it is cancelled, the peer
         gets the whole message or none of it.
+
+        With `move=True` on shared memory, arrays from `shared_empty` are handed over without a
+        copy, and the sender must not touch them afterwards.
         """
-        pending = self._driver.start_send(obj, tag)
+        pending = self._driver.start_send(obj, tag, move)
         if pending is True:
             await asyncio.sleep(0)
         elif pending is not False:

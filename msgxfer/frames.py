@@ -25,7 +25,15 @@ from .gpu.source import lead_with_gate, sources_for
 from .header import MAX_SINGLE_BYTES, pack_single
 from .payload import Part
 
-__all__ = ["deserialize", "encode", "encode_frames", "make_target", "parts_of", "read_plan", "serialize"]
+__all__ = [
+    "deserialize",
+    "encode",
+    "encode_frames",
+    "make_target",
+    "parts_of",
+    "read_plan",
+    "serialize",
+]
 
 _TINY_FRAME = 4096
 _NEVER_ARRAYS = frozenset({dict, list, tuple, str, int, float, bool, type(None)})

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from msgxfer.driver import Driver
-from msgxfer.errors import ProtocolError, SerializationError
+from msgxfer.errors import ProtocolError, SerializationError, describe_os_error
 from msgxfer.payload import Landing, Target
 from msgxfer.protocol.inbox import MessageInfo, Receive
 from msgxfer.protocol.incoming import Incoming
@@ -109,7 +109,7 @@ class Receiver:
             if landing is None:
                 raise SerializationError(
                     f"a message of {message.plan.nbytes} bytes from {self._session.peer} "
-                    f"had to be dropped: {message.failure!r}"
+                    f"had to be dropped: {_describe(message.failure)}"
                 ) from message.failure
             return landing.build(self._allow_pickle)
         except SerializationError as error:
@@ -125,6 +125,10 @@ class Receiver:
     def _ending(self) -> Exception:
         assert self._session.receive_ending is not None
         return self._session.receive_ending.error()
+
+
+def _describe(failure: Exception | None) -> str:
+    return describe_os_error(failure) if isinstance(failure, OSError) else repr(failure)
 
 
 def _wake_from_any_thread(loop: asyncio.AbstractEventLoop, waiter: Operation) -> None:

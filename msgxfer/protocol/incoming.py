@@ -3,8 +3,10 @@
 import threading
 
 from msgxfer.codec.landings import HostLanding
+from msgxfer.codec.moved import MovedLanding
 from msgxfer.errors import BufferMismatch, DeviceError
 from msgxfer.payload import Landing, Plan, Target
+from msgxfer.protocol.moves import Moved
 from msgxfer.transfer import Transfer
 
 # Up to this much is moved at once when a receive comes for a message that is half there.
@@ -32,7 +34,7 @@ class Incoming:
         if self.failure is not None or self.complete or self.filled > _REDIRECT_BYTES:
             return None
         old = self.landing
-        if self.is_for(target):
+        if isinstance(old, MovedLanding) or self.is_for(target):
             return None
         try:
             new = self.plan.land(target)
@@ -56,6 +58,15 @@ class Incoming:
                 self.landing = self.plan.land(None)
             except MemoryError as error:
                 self.fail(error)
+
+    def land_moved(self, moved: Moved) -> None:
+        if moved.failure is not None:
+            self.fail(moved.failure)
+            return
+        try:
+            self.landing = MovedLanding(self.plan, moved.frames)
+        except MemoryError as error:
+            self.fail(error)
 
     def advance(self, count: int) -> None:
         """Note that `count` more bytes have come, into the landing's last window."""

@@ -11,11 +11,11 @@ cdef class Outgoing(Operation):
     cdef public long long number
     cdef public bint pulled, overdue
     cdef readonly bint done
-    cdef readonly object error
+    cdef readonly object error, move
 
 @cython.final
 cdef class Outbox:
-    cdef readonly long long credit
+    cdef public long long credit
     cdef readonly dict queues
     cdef readonly list candidates
     cdef long long _window, _count

@@ -9,30 +9,38 @@ from msgxfer.header import SINGLE_PREFIX
 from msgxfer.payload import Part, Source
 from msgxfer.protocol import records
 from msgxfer.protocol.controls import Controls
+from msgxfer.protocol.moves import Move
 from msgxfer.protocol.operation import Operation
 
 
 class Outgoing(Operation):
     """One send, from its start until its last byte has left."""
 
-    def __init__(self, tag: bytes, header: bytes, parts: list[Part], nbytes: int) -> None:
+    def __init__(
+        self, tag: bytes, header: bytes, parts: list[Part], nbytes: int, move: Move | None = None
+    ) -> None:
         Operation.__init__(self)
         self.tag = tag
         self.header = header
-        self.parts = parts
+        self.set_parts(parts)
         self.nbytes = nbytes
-        self.cost = records.cost_of(len(header) + nbytes)
-        self.sources: list[Source] = [part for part in parts if not isinstance(part, memoryview)]
+        self.move = move
+        self.cost = records.cost_of(len(header) + nbytes + (move.surcharge if move else 0))
         self.number = 0
         self.pulled = False
         self.overdue = False
         self.done = False
         self.error: BaseException | None = None
 
+    def set_parts(self, parts: list[Part]) -> None:
+        self.parts = parts
+        self.sources: list[Source] = [part for part in parts if not isinstance(part, memoryview)]
+
     def finish(self, error: BaseException | None) -> None:
         self.done = True
         self.error = error
         self.parts = []
+        self.move = None
         for source in self.sources:
             source.close()
         self.wake()

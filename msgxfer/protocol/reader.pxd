@@ -14,6 +14,9 @@ cdef class Reader:
     cdef readonly bint in_message
     cdef public object lane
     cdef object _wire, _on_control, _retry, _gathered, _header
+    cdef public object courier
+    cdef readonly long long bytes_moved
+    cdef object _moved
     cdef Inbox _inbox
     cdef long long _max_message_size, _count, _chunk_left, _cost, _nbytes, _header_left
     cdef bint _has_prefix
@@ -38,6 +41,7 @@ cdef class Reader:
     @cython.locals(size=cython.longlong)
     cdef _check_message(self)
     cdef bytes _gather(self, long long count)
+    @cython.locals(size=cython.longlong)
     cdef _begin(self, bytes tag)
     cdef _plan(self, bytes header)
     cdef _read_body(self, bytes header_part, long long body_size)

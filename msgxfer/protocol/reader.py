@@ -15,6 +15,7 @@ from msgxfer.protocol import records
 from msgxfer.protocol.inbox import Inbox
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.lane import LaneReceiver
+from msgxfer.protocol.moves import Courier, Moved
 from msgxfer.protocol.wire import READ_LIMIT, Wire
 from msgxfer.tags import MAX_ENCODED_TAG_BYTES, decode_tag
 
@@ -44,6 +45,8 @@ class Reader:
         self.stalled = False
         self.in_message = False
         self.lane: LaneReceiver | None = None
+        self.courier: Courier | None = None
+        self.bytes_moved = 0
         self._wire = wire
         self._inbox = inbox
         self._max_message_size = max_message_size
@@ -63,6 +66,8 @@ class Reader:
         self._header = bytearray()
         self._header_left = 0
         self._message: Incoming | None = None
+        # Set from a MOVED record until its message is over.
+        self._moved: Moved | None = None
 
     def step(self) -> bool:
         """Read up to one record, and return whether anything changed."""
@@ -93,6 +98,8 @@ class Reader:
             self._read_body(lead, body_size)
         elif kind == records.WITHDRAW:
             self.withdraw()
+        elif kind == records.MOVED:
+            self._read_moved(lead)
         elif kind == records.OFFER:
             self._read_offer(tag, self._value, lead[tag_size:])
         elif kind == records.LANE_CHUNK or kind == records.LANE_COMMIT:
@@ -102,7 +109,7 @@ class Reader:
         return True
 
     def between_messages(self) -> bool:
-        return not self.in_message and not self._has_prefix
+        return not self.in_message and not self._has_prefix and self._moved is None
 
     def catch(self, tag: bytes, patience: float, out: Any = None) -> npt.NDArray[Any] | bool:
         """The shortcut for a receive that nothing is ahead of: skip the inbox's queues.
@@ -147,7 +154,7 @@ class Reader:
     def withdraw(self) -> None:
         message = self._message
         self.in_message = self.stalled = False
-        self._message = None
+        self._message = self._moved = None
         self._chunk_left = self._header_left = 0
         self._header.clear()
         if self.lane is not None:
@@ -167,7 +174,7 @@ class Reader:
         else:
             kind, body_size = self._kind, self._body_size
             records.check_prefix(kind, self._tag_size, body_size, self._header_size, self._value)
-            if self.lane is None and kind >= records.LANE_CHUNK:
+            if self.lane is None and records.LANE_CHUNK <= kind <= records.LANE_COMMIT:
                 raise ProtocolError(f"a record has the kind {kind}, which needs a channel")
             if kind == records.CHUNK or kind == records.WITHDRAW:
                 self._check_continuation(body_size)
@@ -216,7 +223,12 @@ class Reader:
         return bytes(gathered)
 
     def _begin(self, tag: bytes) -> None:
-        self._cost = records.cost_of(self._header_size + self._value)
+        size = self._header_size + self._value
+        if self._moved is not None:
+            if self._moved.nbytes > self._max_message_size - size:
+                raise ProtocolError("a moved message is over max_message_size")
+            size += self._moved.nbytes + self._moved.surcharge
+        self._cost = records.cost_of(size)
         self._inbox.admit(tag, self._cost)
         self.in_message = True
         self._tag = tag
@@ -226,9 +238,10 @@ class Reader:
     def _plan(self, header: bytes) -> Plan:
         self._header_left = 0
         plan = read_plan(header)
-        if plan.nbytes != self._nbytes:
+        nbytes = self._nbytes if self._moved is None else self._nbytes + self._moved.nbytes
+        if plan.nbytes != nbytes:
             raise ProtocolError(
-                f"a header describes {plan.nbytes} bytes, but its message has {self._nbytes}"
+                f"a header describes {plan.nbytes} bytes, but its message has {nbytes}"
             )
         return plan
 
@@ -251,6 +264,8 @@ class Reader:
         self._count += 1
         message = self._message = Incoming(self._count, self._tag, plan, self._cost)
         self._chunk_left = chunk_size
+        if self._moved is not None:
+            message.land_moved(self._moved)
         self._inbox.arrive(message)
         if not self._nbytes:
             message.land_anywhere()
@@ -333,8 +348,15 @@ class Reader:
 
     def _complete(self, message: Incoming) -> None:
         self.in_message = False
-        self._message = None
+        if self._moved is not None:
+            self.bytes_moved += self._moved.nbytes
+        self._message = self._moved = None
         self._inbox.complete(message)
+
+    def _read_moved(self, body: bytes) -> None:
+        if self.in_message or self._moved is not None:
+            raise ProtocolError("a MOVED record came inside a message, or twice")
+        self._moved = Moved(body, self.courier)
 
     def _read_offer(self, tag: bytes, nbytes: int, body: bytes) -> None:
         number, header = records.parse_offer_body(body)

@@ -8,6 +8,7 @@ from msgxfer.protocol import records
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.inbox import Inbox, Receive
 from msgxfer.protocol.lane import Channel, LaneReceiver, LaneSender
+from msgxfer.protocol.moves import Courier, Move
 from msgxfer.protocol.outbox import Outbox, Outgoing
 from msgxfer.protocol.reader import Reader
 from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous, Wire
@@ -39,6 +40,7 @@ class Session:
         retry: Callable[[], None],
         chunk_bytes: int = CHUNK_BYTES,
         channel: Channel | None = None,
+        courier: Courier | None = None,
     ) -> None:
         self.peer = peer
         self.controls = Controls()
@@ -46,6 +48,7 @@ class Session:
         self.outbox = Outbox(peer_max_buffered, self.controls, retry)
         self.writer = Writer(wire, self.outbox, self.controls, retry, chunk_bytes)
         self.reader = Reader(wire, self.inbox, max_message_size, self._on_control, retry)
+        self.writer.courier = self.reader.courier = courier
         if channel is not None:
             self.writer.lane = LaneSender(channel, retry)
             self.reader.lane = LaneReceiver(channel, self.controls)
@@ -63,6 +66,11 @@ class Session:
         if len(parts) == 1 and isinstance(parts[0], memoryview):
             return self.send_flat(tag, header, parts[0], nbytes)
         outgoing = Outgoing(tag, header, parts, nbytes)
+        self.outbox.add(outgoing)
+        return outgoing
+
+    def send_moved(self, tag: bytes, header: bytes, move: Move, nbytes: int) -> Outgoing:
+        outgoing = Outgoing(tag, header, [], nbytes, move)
         self.outbox.add(outgoing)
         return outgoing
 

@@ -13,13 +13,14 @@ cdef class Writer:
     cdef public bint stalled
     cdef public object lane
     cdef bint _by_lane
-    cdef readonly long long messages_sent, bytes_sent
+    cdef readonly long long messages_sent, bytes_sent, bytes_moved
     cdef readonly object promised
     cdef object _wire, _retry, _parts
     cdef bytes _last_header, _last_tag, _last_lead
+    cdef public object courier
     cdef Outbox _outbox
     cdef Controls _controls
-    cdef long long _unqueued, _chunk_bytes
+    cdef long long _unqueued, _moved, _chunk_bytes
 
     @cython.locals(size=cython.longlong, count=cython.longlong, remaining=cython.longlong, lead=bytes)
     cpdef long long send_at_once(self, bytes tag, bytes header, payload, long long nbytes)
@@ -28,3 +29,4 @@ cdef class Writer:
     cpdef bint step(self)
     cpdef bint in_last_record(self)
     cdef _count_sent(self, long long nbytes)
+    cdef _count_whole(self, long long nbytes)

@@ -7,6 +7,7 @@ from msgxfer.payload import Part
 from msgxfer.protocol import records
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.lane import LANE_FROM_BYTES, LaneSender
+from msgxfer.protocol.moves import Courier, Move
 from msgxfer.protocol.outbox import Outbox, Outgoing
 from msgxfer.protocol.wire import Contiguous, Wire
 
@@ -32,9 +33,11 @@ class Writer:
         self.stalled = False
         self.messages_sent = 0
         self.bytes_sent = 0
+        self.bytes_moved = 0
         # Where the last whole message ends, in the wire's count.
         self.promised = 0
         self.lane: LaneSender | None = None
+        self.courier: Courier | None = None
         self._wire = wire
         self._outbox = outbox
         self._controls = controls
@@ -42,6 +45,7 @@ class Writer:
         self._chunk_bytes = chunk_bytes
         self._parts: deque[Part] = deque()
         self._unqueued = 0
+        self._moved = 0
         self._last_header = self._last_tag = self._last_lead = b""
         # Whether the current message's payload takes the lane, and is yet to be committed.
         self._by_lane = False
@@ -125,8 +129,7 @@ class Writer:
         if not self.in_last_record():
             self._controls.add(records.WITHDRAW)
         else:
-            self.messages_sent += 1
-            self.bytes_sent += outgoing.nbytes
+            self._count_whole(outgoing.nbytes)
         self._forget(outgoing, error)
 
     def end(self, error: BaseException) -> None:
@@ -138,13 +141,19 @@ class Writer:
     def _forget(self, outgoing: Outgoing, error: BaseException | None) -> None:
         self.current = None
         self.stalled = self._by_lane = False
+        self._moved = 0
         self._parts.clear()
         outgoing.finish(error)
 
     def _count_sent(self, nbytes: int) -> None:
+        self._count_whole(nbytes)
+        self.promised = self._wire.written
+
+    def _count_whole(self, nbytes: int) -> None:
         self.messages_sent += 1
         self.bytes_sent += nbytes
-        self.promised = self._wire.written
+        self.bytes_moved += self._moved
+        self._moved = 0
 
     def _queue_record(self) -> None:
         if self._controls.pending:
@@ -165,14 +174,29 @@ class Writer:
 
     def _queue_first_record(self, outgoing: Outgoing) -> None:
         tag, header = outgoing.tag, outgoing.header
+        lead, nbytes = b"", outgoing.nbytes
+        if outgoing.move is not None:
+            lead, nbytes = self._hand_over(outgoing, outgoing.move)
         self.current = outgoing
         self._parts.append(memoryview(header))
         self._parts.extend(outgoing.parts)
-        self._unqueued = len(header) + outgoing.nbytes
+        self._unqueued = len(header) + nbytes
         self._by_lane = self.lane is not None and outgoing.nbytes >= LANE_FROM_BYTES
-        size = self._queue_body(self._room_on_wire(outgoing))
-        prefix = _pack_prefix(records.MESSAGE, len(tag), size, len(header), outgoing.nbytes)
-        self.backlog.insert(0, prefix + tag)
+        size = self._queue_body(self._room_on_wire(outgoing) - len(lead))
+        prefix = _pack_prefix(records.MESSAGE, len(tag), size, len(header), nbytes)
+        self.backlog.insert(0, lead + prefix + tag)
+
+    def _hand_over(self, outgoing: Outgoing, move: Move) -> tuple[bytes, int]:
+        """Return the record that goes before the message, and how much payload is left."""
+        assert self.courier is not None
+        is_moved = self.courier.give(move.segments)
+        outgoing.set_parts(move.parts(is_moved=is_moved))
+        if is_moved:
+            self._moved = move.nbytes
+            return move.record(), outgoing.nbytes - move.nbytes
+        size = len(outgoing.header) + outgoing.nbytes
+        self._outbox.credit += outgoing.cost - records.cost_of(size)
+        return b"", outgoing.nbytes
 
     def _room_on_wire(self, outgoing: Outgoing) -> int:
         if self._by_lane:

@@ -1,19 +1,17 @@
 """The shared-memory rings as a stream. A Unix socket is the doorbell, and tells of death."""
 
-import fcntl
 import os
 import socket
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
 
-from msgxfer import forks
+from msgxfer import forks, memfd
 from msgxfer.errors import ProtocolError
 from msgxfer.protocol.wire import CHUNK_BYTES
+from msgxfer.transports.doorbell import Doorbell
 
 # Half of each ring is a reserve, which holds one chunk.
 RING_BYTES = 2**21
-
-_DOORBELL_READS = 4
 
 try:
     from msgxfer.transports import _ring
@@ -28,16 +26,7 @@ else:
 
 def create_memory() -> int:
     """Return a descriptor of memory for two rings. Its size is sealed, so it can't fault."""
-    memory = os.memfd_create("msgxfer", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    try:
-        os.fchmod(memory, 0o600)
-        os.ftruncate(memory, _ring.CONTROL_BYTES + 2 * RING_BYTES)
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, seals)
-    except BaseException:
-        os.close(memory)
-        raise
-    return memory
+    return memfd.create("msgxfer", _ring.CONTROL_BYTES + 2 * RING_BYTES)
 
 
 class RingStream:
@@ -47,7 +36,7 @@ class RingStream:
 
     def __init__(self, doorbell: socket.socket, memory: int, is_listener: bool) -> None:
         self.wire = _map_rings(memory, int(is_listener), doorbell)
-        self._doorbell = doorbell
+        self.courier = self._doorbell = Doorbell(doorbell)
         self._descriptor = doorbell.fileno()
         self._loop: AbstractEventLoop | None = None
         forks.in_child(self, RingStream._unmap)
@@ -85,28 +74,14 @@ class RingStream:
         self._loop = None
 
     def _on_doorbell(self, on_ready: Callable[[], None]) -> None:
-        if self._has_hung_up():
+        if self._doorbell.has_hung_up():
             self.wire.peer_gone = True
             self._stop_listening()
         on_ready()
 
-    def _has_hung_up(self) -> bool:
-        # More than one read, because uvloop reports a reset only once.
-        try:
-            return not all(self._doorbell.recv(4096) for _ in range(_DOORBELL_READS))
-        except BlockingIOError:
-            return False
-        except OSError:
-            return True
-
 
 def _map_rings(memory: int, side: int, doorbell: socket.socket) -> "_ring.RingPair":
-    try:
-        is_sealed = fcntl.fcntl(memory, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
-    except OSError:
-        is_sealed = False
-    if not is_sealed:
-        raise ProtocolError("the shared memory isn't sealed against shrinking")
+    memfd.check_safe_to_map(memory)
     status = os.fstat(memory)
     capacity = max(0, status.st_size - _ring.CONTROL_BYTES) // 2
     try:

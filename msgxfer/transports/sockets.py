@@ -41,6 +41,10 @@ class SocketStream:
         self._watched = 0
 
     @property
+    def courier(self) -> None:
+        return None
+
+    @property
     def wire(self) -> "SocketStream":
         return self
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from msgxfer.protocol.lane import Channel
+from msgxfer.protocol.moves import Courier
 from msgxfer.protocol.wire import Wire
 
 
@@ -23,6 +24,10 @@ class Stream(Protocol):
     @property
     def channel(self) -> Channel | None:
         """What carries large payloads, if the wire doesn't."""
+
+    @property
+    def courier(self) -> Courier | None:
+        """What carries shared segments, if the peer can map them."""
 
     def attach(self, loop: AbstractEventLoop, on_ready: Callable[[], None]) -> None:
         """Name what to call when the wire may be able to go on."""
