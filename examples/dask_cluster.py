@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 from distributed import Client, LocalCluster, wait
 
-SIDE = 4096
+SIDE = 2048
 
 
 def main() -> None:

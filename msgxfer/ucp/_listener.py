@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import os
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import TypeAlias
@@ -92,4 +93,5 @@ async def _call(callback: Callback, endpoint: Endpoint, peer: str) -> None:
         if inspect.isawaitable(result):
             await result
     except Exception:
-        logger.exception("the listener's callback for %s failed", peer)
+        # As text: a log record that kept the traceback would keep the endpoint open.
+        logger.error("the listener's callback for %s failed\n%s", peer, traceback.format_exc())

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -12,13 +13,15 @@ import dask
 import pytest
 from distributed import Client
 
-from tests.dask_backend.support import exchange_between_all, local_cluster
+from tests.dask_backend.support import exchange_between_all, local_cluster, open_comms
 from tests.support import commands
+from tests.support.data import MiB, assert_same, pattern
 from tests.support.namespaces import two_hosts
 
 pytestmark = pytest.mark.keeps_descriptors
 
 ROOT = Path(__file__).parents[2]
+HERE = {"PYTHONPATH": str(ROOT)}
 STRICT = ["-W", "error::ResourceWarning", "-W", "error::RuntimeWarning"]
 
 
@@ -136,4 +139,32 @@ def test_exiting_with_a_cluster_open_is_quiet(tmp_path):
         "    client = Client(local_cluster(processes=False))\n"
         "    print(client.submit(abs, -1).result())\n"
     )
-    assert commands.output_of(commands.run(*STRICT, script, PYTHONPATH=str(ROOT))) == "1\n"
+    assert commands.output_of(commands.run(*STRICT, script, **HERE)) == "1\n"
+
+
+def print_ucx_traffic():
+    def bytes_over_ucx():
+        return sum(comm._endpoint.stats.bytes_by_channel.get("ucx", 0) for comm in open_comms())
+
+    with local_cluster("msgxfer-ucx") as cluster, Client(cluster) as client:
+        assert client.scheduler.address.startswith("msgxfer-ucx://127.0.0.1:")
+        assert list(exchange_between_all(client).values()) == [{"ucx"}] * 2
+        array = pattern(8 * MiB)
+        assert_same(client.gather(client.scatter(array)), array)
+        print(min(client.run(bytes_over_ucx).values()))
+
+
+def test_a_cluster_on_ucx():
+    done = commands.run("-c", f"import {__name__} as test; test.print_ucx_traffic()", **HERE)
+    assert int(commands.output_of(done)) > 3_000_000
+
+
+def test_ucx_without_ucxx_says_what_to_install(tmp_path):
+    script = (
+        "import asyncio, sys; from distributed.comm import connect\n"
+        "try: asyncio.run(connect('msgxfer-ucx://' + sys.argv[1]))\n"
+        "except OSError as error: print(repr(error))"
+    )
+    with commands.refusing_address() as address:
+        done = commands.run("-c", script, address, **commands.without_modules(tmp_path, "ucxx"))
+    assert re.match("FatalCommClosedError.*install", commands.output_of(done))
