@@ -134,3 +134,37 @@ def test_device_pieces_are_ordered_and_skip_the_host(gpu, step, out_step, in_pla
     before[::out_step] = host[::step]
     assert_same(gpu.peek(destination), before)
     assert gpu.machine is None or not gpu.machine.host_copies
+
+
+def test_device_windows_mix_with_host_windows(simulated):
+    gpu, host = simulated, pattern(300)
+    landing = frames.read_plan(frames.encode(host, False)[0]).land(frames.make_target(None, "cuda"))
+    pause = gpu.machine.pause_copies()
+    landing.window()[:100] = host[:100].data
+    landing.advance(100)
+    # Otherwise `contents` would take the bytes after the unfinished copy for missing.
+    assert landing.device_window(100) is None
+    pause.release()
+    for start_at, in_place in [(100, True), (200, False)]:
+        window = when_ready(lambda p=in_place: landing.device_window(100, in_place=p), landing)
+        stream = gpu.stream()
+        gpu.fill_later(stream, window, host[start_at : start_at + 100]).release()
+        stream.synchronize()
+        landing.advance_device()
+    pieces = [bytes(when_ready(part.read, part)) for part in landing.contents()]
+    assert b"".join(pieces) == host.tobytes()
+    when_ready(landing.settled, landing)
+    assert_same(gpu.peek(landing.build(False)), host)
+
+
+@on_tcp
+async def test_a_receive_that_waits_for_a_kernel_holds_few_buffers(simulated, pair):
+    gpu, (sender, receiver) = simulated, pair
+    kernel = gpu.hold(gpu.cupy.cuda.Stream.null)
+    receiving = await start(receiver.recv(device="cuda"))
+    sending = await start(sender.send(pattern(20 * MiB)))
+    await until(lambda: len(gpu.machine.pinned) >= pinned.CHUNKS_IN_FLIGHT)
+    assert await until_steady(lambda: len(gpu.machine.pinned)) == pinned.CHUNKS_IN_FLIGHT
+    kernel.release()
+    assert_same(gpu.peek(await receiving), pattern(20 * MiB))
+    await sending

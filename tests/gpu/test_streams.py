@@ -181,3 +181,29 @@ def test_serialize_and_deserialize_are_ordered_too(gpu):
     got = msgxfer.deserialize(header, frames)
     frames[0][:] = bytes(SIZE)
     assert_same(gpu.peek(got), pattern(SIZE))
+
+
+@on_tcp
+async def test_a_stream_ordered_allocator_is_waited_for(simulated, pair):
+    gpu, (sender, receiver) = simulated, pair
+    gpu.machine.is_allocation_deferred = True
+    receiving = await start(receiver.recv())
+    await sender.send(gpu.upload(pattern(100))[::2])
+    assert_same(gpu.peek(await receiving), pattern(100)[::2])
+
+
+def test_managed_memory_that_dlpack_places_on_device_0(simulated):
+    gpu = simulated
+    with gpu.cupy.cuda.Device(1):
+        array, stream = zeros(gpu, 100), gpu.stream()
+        gpu.fill_later(stream, array, pattern(100)).release()
+
+    class Managed(DLPack):
+        def __dlpack_device__(self):
+            return 13, 0
+
+        def __dlpack__(self, **options):
+            with array.device:
+                return super().__dlpack__(**options)
+
+    assert bytes(msgxfer.serialize(Managed(array, stream))[1][0]) == pattern(100).tobytes()

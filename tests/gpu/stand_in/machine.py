@@ -33,6 +33,7 @@ class Allocation:
         self.truth = np.full(size, UNINITIALISED, np.uint8)
         self.address = self.decoy.ctypes.data
         self.is_free = False
+        self.usable_from = Mark(queue, 0)
 
 
 class Queue:
@@ -84,6 +85,10 @@ class Hold:
             self._machine.changed.notify_all()
 
 
+def _allocate_in_stream_order():
+    """The step of cudaMallocAsync. It is over in a moment, so waiting for it blocks nobody."""
+
+
 class HostCopy(NamedTuple):
     direction: str
     nbytes: int
@@ -115,6 +120,7 @@ class Machine:
         self.pinned = []
         # What tests may set.
         self.memory_limit = 0
+        self.is_allocation_deferred = False
         self.copy_hold = None
         self.copies_until_failure = {"to host": math.inf, "to device": math.inf}
         self._allocations = []
@@ -179,7 +185,7 @@ class Machine:
 
     def wait(self, mark):
         with self.changed:
-            if not mark.is_passed():
+            if not mark.is_passed() and set(mark.queue.steps) != {_allocate_in_stream_order}:
                 self.forbid_on_event_loop("waiting for a stream")
             if not self.changed.wait_for(mark.reach, _PATIENCE):
                 self.mistake("a stream was waited for, and never released")
@@ -196,6 +202,8 @@ class Machine:
             if self.memory_limit and size > self.memory_limit:
                 raise MemoryError(f"Out of memory allocating {size:,} bytes")
             block = Allocation(size, queue)
+            if self.is_allocation_deferred:
+                block.usable_from = self.enqueue(queue, _allocate_in_stream_order)
             bisect.insort(self._allocations, block, key=lambda block: block.address)
             return block
 
@@ -214,6 +222,8 @@ class Machine:
         block = self.find(address)
         if block is None:
             self.mistake("a kernel was given a pointer that isn't a device's")
+        if not block.usable_from.is_passed():
+            self.mistake("memory was used before its stream had allocated it")
         if block.is_free and block.queue is not queue:
             self.mistake("a stream used memory that had been freed on another")
         if block.queue.device != queue.device:
