@@ -35,9 +35,9 @@ BREAKS = [
     Break(
         1,
         "Fortran arrays are sent in C order",
-        "codec/encoder.py",
-        "order = order_of(data)",
-        'order = "C"',
+        "codec/strided.py",
+        "if array.flags.fnc else",
+        "if False else",
         ["fortran_order_is_kept"],
     ),
     Break(
