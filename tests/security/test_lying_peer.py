@@ -87,6 +87,7 @@ LIES = {
     "too many dimensions": with_header(1, shape=[1] * 65),
     "a shape of floats": with_header(8, shape=[8.0]),
     "a dtype that isn't a name": with_header(8, dtype=8),
+    "a map in a form": with_header(8, library={}),
     "a wider dtype": with_header(8, dtype="<f8"),
     "an unknown order": with_header(8, order="K"),
     "more frames than sizes": tree([0, 0], [2], [[2]]),
