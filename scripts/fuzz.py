@@ -14,10 +14,12 @@ import datetime
 import importlib.machinery
 import sys
 import tempfile
+import types
 import warnings
 from pathlib import Path
 
 import atheris
+import msgpack
 import numpy as np
 
 ROOT = Path(__file__).parents[1]
@@ -37,6 +39,7 @@ sys.modules.update(torch=None, cupy=None)
 
 with atheris.instrument_imports(include=["msgxfer"]):
     import msgxfer
+    from msgxfer.channels.segments import segment_of
     from msgxfer.frames import encode, make_target, read_plan
     from msgxfer.protocol.session import Ending
     from msgxfer.transfer import Transfer
@@ -44,6 +47,9 @@ with atheris.instrument_imports(include=["msgxfer"]):
     from tests.protocol.wires import MemoryWire, make_session
 
 REFUSALS = (msgxfer.ProtocolError, msgxfer.SerializationError, msgxfer.DeviceError)
+# Stands in for the doorbell, and has two segments for any MOVED record.
+SEGMENTS = [segment_of(msgxfer.shared_empty(size, np.uint8)) for size in (64, 4096)]
+COURIER = types.SimpleNamespace(take=SEGMENTS.copy)
 
 
 @dataclasses.dataclass
@@ -91,6 +97,9 @@ def record_seeds():
     streams = [raw.message(payload, header) for header, payload in samples()]
     streams += [half + raw.record(raw.CHUNK, body=b"5678"), half + raw.record(raw.WITHDRAW)]
     streams += [raw.offer(8, raw.array_header(8), b"\1") + raw.record(raw.RETRACT, b"\1")]
+    for layout in ([1, [8], [1]], [1, [2, 4], [-16, 2]]):
+        moved = raw.record(raw.MOVED, body=msgpack.packb([[0, 0, 32, *layout]]))
+        streams.append(moved + raw.message(b"", raw.array_header(8, layout[1])))
     streams += [raw.record(raw.PULL, value=1), raw.record(raw.CREDIT, value=1)]
     streams += [b"".join(map(raw.record, range(raw.ASK, raw.END + 1)))]
     return [bytes([split, habits]) + s for s in streams for split, habits in [(255, 0), (9, 255)]]
@@ -102,6 +111,7 @@ def fuzz_records(data):
     wire = MemoryWire()
     wire.inward.in_flight += data[2:]
     session = make_session(wire, 3000, 0, max_message_size=LARGEST_PAYLOAD)
+    session.reader.courier = COURIER
     session.send(b"", *encode(np.arange(3), False))
     guarded = np.zeros(24, np.uint8)
     wanted = [(b"\1", guarded[8:16]), (b"", None), (None, None)]
@@ -114,8 +124,8 @@ def fuzz_records(data):
         session.inbox.probe(b"\2")
     with contextlib.suppress(msgxfer.ProtocolError):
         while wire.inward.deliver(split + 1):
-            if session.reader.between_messages() and session.inbox.has_nothing_for(b""):
-                session.reader.catch(b"", 0.0)
+            if session.reader.between_messages() and session.inbox.has_nothing_for(b"\1"):
+                session.reader.catch(b"\1", 0.0, guarded[8:16] if habits & 32 else None)
             while session.write() | session.read() | take_messages(session, receives):
                 pass
             if habits & 16 and receives and len(wire.inward.in_flight) % 3 == 0:

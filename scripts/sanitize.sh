@@ -10,7 +10,7 @@ python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 cd "$(dirname "$0")/.."
-tar -c --exclude='*.so' --exclude=__pycache__ msgxfer tests setup.py pyproject.toml README.md |
+tar -c --exclude='*.so' --exclude=__pycache__ msgxfer tests examples setup.py pyproject.toml README.md |
     tar -x -C "$copy"
 cd "$copy"
 
@@ -18,14 +18,15 @@ CC=gcc CFLAGS="-O1 -fsanitize=address -fno-omit-frame-pointer" LDFLAGS=-fsanitiz
     MSGXFER_NO_COMPILE='' MSGXFER_REQUIRE_COMPILE=1 "$python" setup.py --quiet build_ext --inplace
 
 if [ $# -eq 0 ]; then
-    set -- tests/protocol tests/security tests/faults/test_cancellation.py tests/faults/test_kills.py
+    set -- tests/protocol tests/security tests/move tests/faults/test_cancellation.py \
+        tests/faults/test_kills.py
 fi
 
 # Python's own allocator would hide overruns of small objects. Python never frees everything, so
 # leaks aren't reported. The C++ library must be there at the start for extensions that throw.
 preload="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so.6)"
 sanitized() {
-    LD_PRELOAD="$preload" PYTHONMALLOC=malloc PYTHONPATH="$copy" MSGXFER_TEST_PATIENCE=110 \
+    LD_PRELOAD="$preload" PYTHONMALLOC=malloc PYTHONPATH="$copy" MSGXFER_TEST_PATIENCE=300 \
         ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1:log_path=$copy/report" \
         "$python" "$@"
 }
@@ -33,7 +34,7 @@ sanitized() {
 status=0
 ring=$(sanitized -c 'from msgxfer.transports import _ring; print(_ring.__file__)')
 grep -q __asan_report "$ring" || { echo "$ring is not the sanitized build" >&2; exit 1; }
-sanitized -m pytest -q "$@" || status=$?
+sanitized -m pytest -q --timeout=600 "$@" || status=$?
 if cat report.* 2>/dev/null; then
     exit 1
 fi

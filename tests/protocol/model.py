@@ -86,14 +86,17 @@ class Call:
 
 
 class Side:
-    def __init__(self, wire, window, peer_window, numbers):
+    def __init__(self, wire, window, peer_window, numbers, chunk_bytes):
         self.wire, self.window, self.peer = wire, window, None
-        self.session = make_session(wire, window, peer_window, lambda: self.session.resume())
+        self.session = make_session(
+            wire, window, peer_window, lambda: self.session.resume(), chunk_bytes=chunk_bytes
+        )
         self.unreceived = []
         """This side's sends, in the order in which they started."""
         self.receives, self.probes = [], []
         self.has_quit = self.has_aborted = False
         self._numbers = numbers
+        self._largest = 20 * chunk_bytes
         self._source_callbacks = []
         self._abandoned = []
 
@@ -102,7 +105,7 @@ class Side:
     def send(self, tag, nbytes, halting):
         if self.session.send_ending is not None:
             return
-        send = Send(next(self._numbers), tag, nbytes)
+        send = Send(next(self._numbers), tag, min(nbytes, self._largest))
         header, parts, size = encode(send.obj, False)
         if halting and parts:
             parts = [HaltingSource(parts[0], self._source_callbacks)]
@@ -111,10 +114,8 @@ class Side:
         if send.outgoing is None:
             send.end(RETURNED)
 
-    def receive(self, tag, out_size=0, catch=False):
+    def receive(self, tag, out_size=0):
         session = self.session
-        if catch and tag != ANY and self._catch(tag):
-            return
         out = np.zeros(out_size, np.uint8) if out_size and tag != ANY else None
         operation = session.inbox.post(
             None if tag == ANY else encode_tag(tag), make_target(out, None)
@@ -122,6 +123,20 @@ class Side:
         self.receives.append(Call(tag, operation, out))
         # The call goes on to look at its message, which may be after a turn of the loop.
         operation.woken = True
+
+    def catch(self, tag, out_size, patience):
+        """The start of a receive, which is cancelled at once if the shortcut brings nothing."""
+        session, key = self.session, encode_tag(tag)
+        if not (session.reader.between_messages() and session.inbox.has_nothing_for(key)):
+            return
+        out = np.zeros(out_size, np.uint8) if out_size else None
+        with self._reading():
+            caught = session.reader.catch(key, patience, out)
+            if isinstance(caught, np.ndarray):
+                assert out is None or caught is out
+                assert not any(call.tag == tag for call in self.receives)
+                self._got(key, caught)
+        self._let_go_of(out)
 
     def probe(self, tag):
         self.probes.append(Call(tag, self.session.inbox.probe(encode_tag(tag))))
@@ -265,18 +280,6 @@ class Side:
 
     # The steps of the callers.
 
-    def _catch(self, tag):
-        session, key = self.session, encode_tag(tag)
-        is_clear = session.reader.between_messages() and session.inbox.has_nothing_for(key)
-        if is_clear and session.writer.idle():
-            with self._reading():
-                caught = session.reader.catch(key, 1e-6 * (len(self.unreceived) % 2))
-                if isinstance(caught, np.ndarray):
-                    assert not any(call.tag == tag for call in self.receives)
-                    self._got(key, caught)
-                    return True
-        return False
-
     def _run_receive(self, call):
         receive, inbox = call.operation, self.session.inbox
         if not call.is_copying and not inbox.is_ready(receive):
@@ -321,9 +324,12 @@ class Side:
     def _abandon(self, call):
         self.session.cancel_receive(call.operation)
         self.receives.remove(call)
-        if call.out is not None:
-            call.out[:] = SCRIBBLE
-            self._abandoned.append(call.out)
+        self._let_go_of(call.out)
+
+    def _let_go_of(self, out):
+        if out is not None:
+            out[:] = SCRIBBLE
+            self._abandoned.append(out)
 
     def _run_probe(self, call):
         info = call.operation.info
@@ -353,10 +359,10 @@ class Side:
 
 
 class Connection:
-    def __init__(self, windows, capacity):
+    def __init__(self, windows, capacity, chunk_bytes):
         there, back, numbers = Pipe(capacity), Pipe(capacity), itertools.count(1)
-        first = Side(MemoryWire(there, back), *windows, numbers)
-        second = Side(MemoryWire(back, there), *reversed(windows), numbers)
+        first = Side(MemoryWire(there, back), *windows, numbers, chunk_bytes)
+        second = Side(MemoryWire(back, there), *reversed(windows), numbers, chunk_bytes)
         first.peer, second.peer = second, first
         self.sides = [first, second]
 

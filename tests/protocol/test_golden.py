@@ -272,7 +272,7 @@ async def test_the_rings_layout(stage, role):
     await ep.send(ARRAY, tag="t")
     assert rings.map[data_out : data_out + size] == MESSAGE
     assert (word(words_out), word(words_out + 256)) == (size, 0)
-    assert len(rings.doorbell.recv(10)) == 1
+    assert rings.doorbell.recv(10) == b"\0"
 
     sending = asyncio.create_task(ep.send(pattern(CLOG)))
     await until(lambda: word(words_out + 384) == 1)

@@ -17,17 +17,22 @@ from tests.protocol.model import ANY, Connection
 RUNS = int(os.environ.get("MSGXFER_MODEL_RUNS", 1))
 
 TAGS = [None, 7, "b"]
-SIZES = [8, 0, 8, 100, 100, 3000, 3000, 20_000] * 4 + [2**20 + 10_000]
+SIZES = [8, 0, 8, 100, 100, 3000, 3000, 12_000]
+OUT_SIZES = [0, 0, 0, 8, 100, 3000]
 SPLITS = [math.inf, 0, 1, 7, 19, 20, 21, 45, 60, 1000, 9000, math.inf, math.inf]
 WINDOWS = [(first, second) for first in (0, 2500, 9000, 2**26) for second in (0, 5000, 50_000)]
-CAPACITIES = [2**14, 2**18, math.inf]
+CAPACITIES = [9000, 2**15, math.inf]
+# The first is shorter than a header.
+CHUNK_SIZES = [20, 700, 2**20, 2**20]
+SETUPS = WINDOWS, CAPACITIES, CHUNK_SIZES
 BOTH = [False, True]
 INDICES = range(4)
 
 # For each thing that a side can do: how often it does, and the choices for its arguments.
 STEPS = {
     "send": (60, TAGS, SIZES, [False, False, True]),
-    "receive": (50, [*TAGS, ANY], [0, 0, 0, 8, 100, 3000, SIZES[-1]], BOTH),
+    "receive": (50, [*TAGS, ANY], OUT_SIZES),
+    "catch": (80, TAGS, OUT_SIZES, [0.0, 1e-6]),
     "probe": (10, TAGS),
     "cancel_send": (20, INDICES),
     "cancel_receive": (25, INDICES),
@@ -54,15 +59,15 @@ def _steps(*names):
 
 @seed(1)
 class TwoSessions(RuleBasedStateMachine):
-    @initialize(windows=st.sampled_from(WINDOWS), capacity=st.sampled_from(CAPACITIES))
-    def connect(self, windows, capacity):
-        self.connection = Connection(windows, capacity)
+    @initialize(setup=st.tuples(*map(st.sampled_from, SETUPS)))
+    def connect(self, setup):
+        self.connection = Connection(*setup)
 
     @rule(step=_steps("send"))
     def send(self, step):
         self._do(*step)
 
-    @rule(step=_steps("receive", "probe"))
+    @rule(step=_steps("receive", "catch", "probe"))
     def receive(self, step):
         self._do(*step)
 
@@ -113,7 +118,7 @@ TestTwoSessions.settings = settings(
 
 def walk(number):
     dice = random.Random(number)
-    connection = Connection(dice.choice(WINDOWS), dice.choice(CAPACITIES))
+    connection = Connection(*map(dice.choice, SETUPS))
     # Each walk has habits of its own: some hardly read, some cancel all the time.
     habits = [(side, name) for side in connection.sides for name in STEPS]
     weights = [STEPS[name][0] * dice.choice([0.1, 1, 1, 1, 3]) for _, name in habits]

@@ -71,14 +71,14 @@ class MemoryWire:
         return data
 
 
-def make_session(wire, window, peer_window, retry=lambda: None, max_message_size=2**30):
+def make_session(wire, window, peer_window, retry=lambda: None, **options):
     return Session(
         wire,
         "the peer",
         max_buffered=window,
-        max_message_size=max_message_size,
         peer_max_buffered=peer_window,
         retry=retry,
+        **{"max_message_size": 2**30} | options,
     )
 
 

@@ -37,7 +37,8 @@ def with_header(nbytes, **fields):
 
 LIES = {
     "kind 0": record(0),
-    "kind 16": record(16),
+    "kind 17": record(17),
+    "a move with no segments": record(16, body=msgpack.packb([[0, 0, 0, 1, [1], [1]]])),
     **{f"kind {kind}, which only UCX has": record(kind, value=1) for kind in (13, 14, 15)},
     "kind 65535": record(65535),
     "all bits set": b"\xff" * 20,
