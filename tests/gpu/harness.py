@@ -11,6 +11,7 @@ import pytest
 from msgxfer.gpu import copies, pinned
 from tests.gpu import stand_in
 from tests.gpu.stand_in.machine import Hold
+from tests.support.tasks import start
 
 _SPIN = """
 extern "C" __global__ void spin(volatile int* released) {
@@ -147,6 +148,16 @@ def open_gpu(is_real, devices=2):
         gpu = Gpu(None if is_real else stack.enter_context(stand_in.installed(devices)))
         stack.callback(gpu.release_all)
         yield gpu
+
+
+async def exchange(pair, message, receiving, receive_first=True):
+    if receive_first:
+        receiving = await start(receiving)
+    await pair[0].send(message)
+    if not receive_first:
+        await pair[0].send(None, "behind it")
+        await pair[1].recv("behind it")
+    return await receiving
 
 
 class Interface:

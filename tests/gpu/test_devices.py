@@ -1,15 +1,16 @@
 """Which device a message arrives on, and what happens when that can't be."""
 
 import asyncio
+import os
 import sys
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import msgxfer
-from tests.gpu.harness import Interface, open_gpu
-from tests.gpu.test_round_trips import exchange
+from tests.gpu.harness import Interface, exchange, open_gpu
 from tests.support import commands
 from tests.support.data import MiB, assert_same, pattern
 from tests.support.fixtures import only
@@ -88,8 +89,6 @@ async def test_a_dtype_that_cupy_lacks_leaves_the_message_queued(gpu, pair, dtyp
 
 
 async def receive_without_a_gpu(ep, parent, lacks):
-    import os
-
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if lacks == "cupy":
         sys.modules["cupy"] = None
@@ -134,8 +133,6 @@ def test_deserialize_names_a_missing_device(gpu):
 
 @on_tcp
 async def test_a_gpu_message_that_cannot_be_rebuilt_fails_only_its_receive(gpu, pair, monkeypatch):
-    import ml_dtypes
-
     sender, receiver = pair
     receiving = await start(receiver.recv())
     sending = await start(sender.send(gpu.upload(np.ones(3, ml_dtypes.bfloat16))))
@@ -199,3 +196,17 @@ except RuntimeError:
 def test_host_traffic_with_the_real_cupy_imported(request):
     done = commands.run("-c", HOST_ONLY, PYTHONPATH=str(request.config.rootpath))
     assert commands.output_of(done) == "0\n"
+
+
+@only("shm")
+@either_order
+async def test_moved_arrays_beside_gpu_arrays(gpu, pair, receive_first):
+    for device in [None, "cuda"]:
+        shared = msgxfer.shared_empty(MiB, np.uint8)
+        shared[:] = pattern(MiB)
+        receiving = pair[1].recv(device=device)
+        receiving = await start(receiving) if receive_first else receiving
+        await pair[0].send([shared, gpu.upload(pattern(3 * MiB))], move=True)
+        moved, on_gpu = await receiving
+        assert_same(gpu.peek(moved) if device else moved, pattern(MiB))
+        assert_same(gpu.peek(on_gpu), pattern(3 * MiB))

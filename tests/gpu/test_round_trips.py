@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import msgxfer
-from tests.gpu.harness import DLPack, Interface, open_gpu
+from tests.gpu.harness import DLPack, Interface, exchange, open_gpu
 from tests.support.data import MiB, assert_same, pattern
 from tests.support.fixtures import only
-from tests.support.tasks import start
 
 LAYOUTS = {
     "whole": lambda a: a,
@@ -37,16 +36,6 @@ def grid(dtype, seed=0):
 def assert_same_bits(got, expected):
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
     assert_same(got.tobytes(), expected.tobytes())
-
-
-async def exchange(pair, message, receiving, receive_first=True):
-    if receive_first:
-        receiving = await start(receiving)
-    await pair[0].send(message)
-    if not receive_first:
-        await pair[0].send(None, "behind it")
-        await pair[1].recv("behind it")
-    return await receiving
 
 
 @pytest.mark.parametrize("receive_first", [True, False])

@@ -8,7 +8,7 @@ import pytest
 
 from msgxfer import frames
 from msgxfer.gpu import pinned
-from tests.gpu.test_round_trips import exchange
+from tests.gpu.harness import exchange
 from tests.support.data import CLOG, MiB, assert_same, pattern
 from tests.support.fixtures import only
 from tests.support.tasks import start, until, until_steady

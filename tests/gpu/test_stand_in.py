@@ -130,6 +130,7 @@ def test_it_leaves_no_trace():
     before = sys.modules.get("cupy")
     with stand_in.installed():
         assert importlib.import_module("cupy") is arrays
+        assert not {"cupy.cuda", "cupyx"} & set(sys.modules)
     assert sys.modules.get("cupy") is before
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import msgxfer
-from tests.gpu.test_round_trips import exchange
+from tests.gpu.harness import exchange
 from tests.support.data import MiB, assert_same, pattern
 from tests.support.fixtures import only
 from tests.support.tasks import assert_waiting, start

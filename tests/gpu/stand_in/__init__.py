@@ -21,6 +21,9 @@ def installed(devices=2):
     """Be `cupy` for a while, on a new machine. Fails on leaving if the machine saw a mistake."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "current", machine.Machine(devices))
+        # Some of the real modules load lazily, and would do so against the stand-in.
+        for name in [name for name in sys.modules if name.partition(".")[0] in ("cupy", "cupyx")]:
+            patch.delitem(sys.modules, name)
         patch.setitem(sys.modules, "cupy", arrays)
         patch.setattr(pinned, "pool", pinned.Pool())
         copies.lane.cache_clear()
