@@ -81,6 +81,10 @@ class _PerThread(threading.local):
 _per_thread = _PerThread()
 
 
+def pack_small(value: object) -> bytes:
+    return _per_thread.pack(value)
+
+
 def pack_single(form: FormFields, shape: Shape, nbytes: int) -> bytes:
     """The header of a message that is one frame and nothing else."""
     return _per_thread.pack((VERSION, _SINGLE, form, shape, nbytes))
@@ -178,9 +182,9 @@ def read_single(header: bytes) -> tuple[Form, Shape, int]:
         _, _, fields, shape, nbytes = msgpack.unpackb(
             header, use_list=False, max_array_len=MAX_DIMENSIONS, max_map_len=0, max_ext_len=0
         )
+        form = _forms.get(fields) or _read_form(fields)
     except MSGPACK_ERRORS as error:
         raise unreadable(error) from None
-    form = _forms.get(fields) or _read_form(fields)
     if type(nbytes) is not int or not 0 <= nbytes <= MAX_PAYLOAD_BYTES:
         raise malformed("a frame's size is out of range")
     if form.numeric is None:

@@ -18,7 +18,7 @@ cdef class SpinPolicy:
     cdef Pacer _pacer
     cdef double _limit, _last_wait
     cdef bint _is_paying
-    cdef int _to_skip, _penalty
+    cdef int _to_skip, _penalty, _long_spins
     cpdef double budget(self, double now)
     cpdef double patience(self)
     cpdef learn(self, bint found)

@@ -11,8 +11,10 @@ _SHORTEST_SHARE = 100e-6
 # A loop that takes this long to come back to us has other work.
 _CROWDED_LAG = 100e-6
 
-# A peer that is asleep needs longer than `spin` to answer, so the first spin is longer.
+# A peer that is asleep needs longer than `spin` to answer, so a trial spin is longer.
 _TRIAL_FACTOR = 4
+# After a trial that paid, this many spins are as long, since the peer may just be slower.
+_LONG_SPINS = 64
 # Waits that are this many spins apart are too rare to be worth any CPU.
 _COLD_FACTOR = 40
 _MOST_SKIPPED = 1023
@@ -70,6 +72,7 @@ class SpinPolicy:
         self._is_paying = False
         self._to_skip = 0
         self._penalty = 0
+        self._long_spins = 0
         self._last_wait = 0.0
 
     def budget(self, now: float) -> float:
@@ -82,7 +85,12 @@ class SpinPolicy:
         if self._to_skip:
             self._to_skip -= 1
             return 0.0
-        return self.patience() or _TRIAL_FACTOR * self._limit
+        if not self._is_paying:
+            self._long_spins = _LONG_SPINS
+        if not self._long_spins:
+            return self._limit
+        self._long_spins -= 1
+        return _TRIAL_FACTOR * self._limit
 
     def patience(self) -> float:
         """How long to spin for the rest of something that has begun to arrive."""

@@ -16,7 +16,7 @@ class Source(Protocol):
     """Payload bytes that aren't one flat host buffer, such as a strided or a GPU array."""
 
     def ready(self) -> bool:
-        """Whether `read` would return a piece now."""
+        """Whether the data exists yet. Even then, `read` may have to wait briefly for a copy."""
 
     def read(self) -> memoryview | None:
         """Return the next flat piece, which is valid until the next `read` or `close`.

@@ -112,9 +112,12 @@ def keep_mapped(segments: list[Segment], connection: object) -> None:
     if not _recent_lock.acquire(blocking=False):
         return
     try:
+        count = len(_recent)
         for segment in segments:
             _recent.pop(segment, None)
             _recent[segment] = connection
+        if len(_recent) == count:
+            return
         most = min(_RECENT_SEGMENTS, _budget() // 2)
         total = 0
         for rank, segment in enumerate(reversed(list(_recent))):

@@ -190,7 +190,8 @@ class Inbox:
 
     def withdraw(self, message: Incoming | None, cost: int) -> None:
         """Forget the message under way. It is None while its header is incomplete."""
-        if message is None:
+        # An interrupt can come between reading a header and queueing its message.
+        if message is None or message not in self._messages.get(message.tag, ()):
             self.release(cost)
         else:
             message.discard()

@@ -13,5 +13,6 @@ cdef class Incoming:
     cpdef bint is_for(self, target)
     cpdef land_for(self, target)
     cpdef land_anywhere(self)
-    cpdef advance(self, long long count)
+    cpdef window(self, retry)
+    cpdef advance(self, long long count, bint on_device)
     cdef _replace(self, landing, bint borrowed)

@@ -1,16 +1,19 @@
 """One received message, and the memory that it is landing in."""
 
 import threading
+from collections.abc import Callable
 
 from msgxfer.codec.landings import HostLanding
 from msgxfer.codec.moved import MovedLanding
 from msgxfer.errors import BufferMismatch, DeviceError
+from msgxfer.gpu.landing import DeviceLanding
 from msgxfer.payload import Landing, Plan, Target
 from msgxfer.protocol.moves import Moved
 from msgxfer.transfer import Transfer
 
 # Up to this much is moved at once when a receive comes for a message that is half there.
 _REDIRECT_BYTES = 4 * 2**20
+_DISCARD_BYTES = 65536
 
 
 class Incoming:
@@ -68,11 +71,28 @@ class Incoming:
         except MemoryError as error:
             self.fail(error)
 
-    def advance(self, count: int) -> None:
+    def window(self, retry: Callable[[], None]) -> memoryview | None:
+        """The place for the next bytes. None means that `retry` must be awaited."""
+        self.land_anywhere()
+        landing = self.landing
+        if landing is not None:
+            try:
+                window = landing.window()
+                if window is None:
+                    landing.notify(retry)
+                return window
+            except Exception as error:
+                self.fail(error)
+        return memoryview(bytearray(_DISCARD_BYTES))
+
+    def advance(self, count: int, on_device: bool) -> None:
         """Note that `count` more bytes have come, into the landing's last window."""
         if self.landing is not None:
             try:
-                self.landing.advance(count)
+                if on_device and isinstance(self.landing, DeviceLanding):
+                    self.landing.advance_device()
+                else:
+                    self.landing.advance(count)
             except Exception as error:
                 self.fail(error)
         self.filled += count

@@ -5,7 +5,7 @@ comes just before the message, and names the frames that are left out of its pay
 """
 
 import math
-from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Protocol
 
 import msgpack
@@ -17,7 +17,7 @@ from msgxfer.codec.strided import BYTE, Array, overlaps_itself
 from msgxfer.errors import ProtocolError
 from msgxfer.frames import encode_frames, parts_of
 from msgxfer.gpu.layout import DeviceArray
-from msgxfer.header import MAX_DIMENSIONS, MSGPACK_ERRORS
+from msgxfer.header import MAX_DIMENSIONS, MSGPACK_ERRORS, pack_small
 from msgxfer.payload import Part
 from msgxfer.protocol import records
 
@@ -25,6 +25,8 @@ MAX_SEGMENTS = 64
 MAX_REFERENCES = 256
 # What each reference adds to the size that its message is charged for.
 REFERENCE_OVERHEAD = 1024
+
+_CACHED_BYTES = 128
 
 
 class Courier(Protocol):
@@ -53,7 +55,7 @@ class Move:
         return REFERENCE_OVERHEAD * len(self._references)
 
     def record(self) -> bytes:
-        return records.control(records.MOVED, b"", 0, msgpack.packb(self._references))
+        return records.control(records.MOVED, b"", 0, pack_small(self._references))
 
     def parts(self, *, is_moved: bool) -> list[Part]:
         return parts_of(self._others if is_moved else self._contents)
@@ -71,7 +73,7 @@ class Move:
             return False
         if is_new:
             self.segments.append(segment)
-        offset = array.__array_interface__["data"][0] - segment.address
+        offset = segment.offset_of(array)
         if array.flags.c_contiguous:
             layout: tuple[Any, ...] = 1, (array.nbytes,), (1,)
         else:
@@ -97,8 +99,8 @@ class Moved:
     def __init__(self, body: bytes, courier: Courier | None) -> None:
         if courier is None:
             raise ProtocolError("a MOVED record came on a connection without shared memory")
-        references = _parse(body)
-        self.nbytes = sum(itemsize * math.prod(shape) for *_, itemsize, shape, _ in references)
+        references = _parse_short(body) if len(body) <= _CACHED_BYTES else _parse(body)
+        self.nbytes = sum([reference.nbytes for reference in references])
         self.surcharge = REFERENCE_OVERHEAD * len(references)
         self.frames: dict[int, SharedFrame] = {}
         self.failure: OSError | None = None
@@ -107,42 +109,46 @@ class Moved:
         except OSError as error:
             self.failure = error
             return
-        for index, number, *layout in references:
-            if number >= len(segments) or index in self.frames:
+        for reference in references:
+            if reference.segment >= len(segments) or reference.frame in self.frames:
                 raise ProtocolError("a reference repeats a frame, or names no segment")
-            self.frames[index] = SharedFrame(_view(segments[number], *layout))
+            self.frames[reference.frame] = SharedFrame(reference.view(segments[reference.segment]))
 
 
-def _parse(body: bytes) -> Sequence[tuple[Any, ...]]:
+class _Reference:
+    def __init__(self, fields: Any) -> None:
+        self.frame, self.segment, offset, itemsize, shape, strides = fields
+        numbers = (self.frame, self.segment, offset, itemsize, *shape, *strides)
+        if set(map(type, numbers)) != {int} or len(shape) > MAX_DIMENSIONS:
+            raise ValueError
+        if min(self.frame, self.segment) < 0 or min((itemsize, *shape)) < 1:
+            raise ValueError
+        # In Python's integers, since NumPy's own check of the bounds can overflow.
+        reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+        if offset + sum(min(reach, 0) for reach in reaches) < 0:
+            raise ValueError
+        self.nbytes: int = itemsize * math.prod(shape)
+        self._end = offset + itemsize + sum(max(reach, 0) for reach in reaches)
+        self._dtype = np.dtype((np.void, itemsize))
+        self._offset, self._shape, self._strides = offset, shape, strides
+
+    def view(self, segment: Segment) -> Array:
+        if max(self._end, self.nbytes) > segment.size:
+            raise ProtocolError("a reference reaches outside its segment")
+        try:
+            return np.ndarray(self._shape, self._dtype, segment, self._offset, self._strides)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise ProtocolError(f"a reference describes no array: {error}") from None
+
+
+def _parse(body: bytes) -> list[_Reference]:
     try:
-        references: Sequence[tuple[Any, ...]] = msgpack.unpackb(
-            body, use_list=False, max_array_len=MAX_REFERENCES, max_map_len=0
-        )
-        for index, number, offset, itemsize, shape, strides in references:
-            counts = (index, number, offset, itemsize - 1, *(length - 1 for length in shape))
-            if not (
-                all(type(value) is int for value in (itemsize, *counts, *shape, *strides))
-                and min(counts) >= 0
-                and len(shape) == len(strides) <= MAX_DIMENSIONS
-            ):
-                raise ValueError
-        if references:
+        rows = msgpack.unpackb(body, use_list=False, max_array_len=MAX_REFERENCES, max_map_len=0)
+        if references := list(map(_Reference, rows)):
             return references
-    except MSGPACK_ERRORS:
+    except (*MSGPACK_ERRORS, OverflowError):
         pass
     raise ProtocolError("a MOVED record is malformed")
 
 
-def _view(
-    segment: Segment, offset: int, itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> Array:
-    # In Python's integers, since NumPy's own check can overflow.
-    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-    first = offset + sum(reach for reach in reaches if reach < 0)
-    end = offset + itemsize + sum(reach for reach in reaches if reach > 0)
-    if first < 0 or end > segment.size or itemsize * math.prod(shape) > segment.size:
-        raise ProtocolError("a reference reaches outside its segment")
-    try:
-        return np.ndarray(shape, np.dtype((np.void, itemsize)), segment, offset, strides)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise ProtocolError(f"a reference describes no array: {error}") from None
+_parse_short = lru_cache(maxsize=256)(_parse)

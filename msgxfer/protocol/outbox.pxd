@@ -9,7 +9,7 @@ cdef class Outgoing(Operation):
     cdef readonly list parts, sources
     cdef readonly long long nbytes, cost
     cdef public long long number
-    cdef public bint pulled, overdue
+    cdef public bint pulled, may_overdraw
     cdef readonly bint done
     cdef readonly object error, move
 

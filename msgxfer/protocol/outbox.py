@@ -28,7 +28,7 @@ class Outgoing(Operation):
         self.cost = records.cost_of(len(header) + nbytes + (move.surcharge if move else 0))
         self.number = 0
         self.pulled = False
-        self.overdue = False
+        self.may_overdraw = False
         self.done = False
         self.error: BaseException | None = None
 
@@ -75,7 +75,7 @@ class Outbox:
             outgoing = heapq.heappop(self.candidates)[1]
             if outgoing.done or not self._has_data(outgoing):
                 continue
-            needed = 0 if outgoing.overdue else outgoing.cost
+            needed = 0 if outgoing.may_overdraw else outgoing.cost
             if outgoing.pulled or self.credit >= needed:
                 self.credit -= outgoing.cost
                 self._leave_queue(outgoing)
@@ -108,7 +108,7 @@ class Outbox:
         return next(iter(self._blocked.values()))
 
     def overdraw(self, outgoing: Outgoing) -> None:
-        outgoing.overdue = True
+        outgoing.may_overdraw = True
         self._unblock(outgoing.tag)
 
     def resume(self) -> None:

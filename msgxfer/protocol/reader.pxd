@@ -51,5 +51,4 @@ cdef class Reader:
     cdef long long _fill(self, array, long long nbytes, double patience)
     @cython.locals(count=cython.longlong)
     cdef bint _read_payload(self)
-    cdef _window(self, Incoming message)
     cdef _complete(self, Incoming message)

@@ -14,14 +14,13 @@ from msgxfer.payload import Plan
 from msgxfer.protocol import records
 from msgxfer.protocol.inbox import Inbox
 from msgxfer.protocol.incoming import Incoming
-from msgxfer.protocol.lane import LaneReceiver
+from msgxfer.protocol.lane_receiver import LaneReceiver
 from msgxfer.protocol.moves import Courier, Moved
 from msgxfer.protocol.wire import READ_LIMIT, Wire
 from msgxfer.tags import MAX_ENCODED_TAG_BYTES, decode_tag
 
 # Bounds how long a peer that trickles bytes can hold a caught array's reader.
 _CATCH_ROUNDS = 64
-_DISCARD_BYTES = 65536
 
 # Local copies, which the compiled module keeps as C integers.
 _MESSAGE = records.MESSAGE
@@ -262,10 +261,11 @@ class Reader:
 
     def _arrive(self, plan: Plan, chunk_size: int) -> None:
         self._count += 1
-        message = self._message = Incoming(self._count, self._tag, plan, self._cost)
-        self._chunk_left = chunk_size
+        message = Incoming(self._count, self._tag, plan, self._cost)
         if self._moved is not None:
             message.land_moved(self._moved)
+        self._message = message
+        self._chunk_left = chunk_size
         self._inbox.arrive(message)
         if not self._nbytes:
             message.land_anywhere()
@@ -294,14 +294,14 @@ class Reader:
     def _read_payload(self) -> bool:
         message = self._message
         assert message is not None
-        window = self._window(message)
+        window = message.window(self._retry)
         if window is None:
             self.stalled = True
             return False
         count = self._wire.read_into(window, 0, min(len(window), self._chunk_left))
         if not count:
             return False
-        message.advance(count)
+        message.advance(count, False)
         self._chunk_left -= count
         if message.filled == self._nbytes:
             self._complete(message)
@@ -324,27 +324,9 @@ class Reader:
         if lane.unwanted:
             return lane.drop()
         assert message is not None
-        window = None if self.stalled else self._window(message)
-        if window is None:
-            self.stalled = True
-            return False
-        count = lane.read_into(window, message.lasting_landing())
-        if count:
-            message.advance(count)
-        return count > 0
-
-    def _window(self, message: Incoming) -> memoryview | None:
-        message.land_anywhere()
-        landing = message.landing
-        if landing is not None:
-            try:
-                window = landing.window()
-                if window is None:
-                    landing.notify(self._retry)
-                return window
-            except Exception as error:
-                message.fail(error)
-        return memoryview(bytearray(_DISCARD_BYTES))
+        has_moved = None if self.stalled else lane.fill(message)
+        self.stalled = has_moved is None
+        return bool(has_moved)
 
     def _complete(self, message: Incoming) -> None:
         self.in_message = False

@@ -7,7 +7,8 @@ from msgxfer.payload import Part
 from msgxfer.protocol import records
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.inbox import Inbox, Receive
-from msgxfer.protocol.lane import Channel, LaneReceiver, LaneSender
+from msgxfer.protocol.lane import Channel, LaneSender
+from msgxfer.protocol.lane_receiver import LaneReceiver
 from msgxfer.protocol.moves import Courier, Move
 from msgxfer.protocol.outbox import Outbox, Outgoing
 from msgxfer.protocol.reader import Reader
@@ -51,7 +52,7 @@ class Session:
         self.writer.courier = self.reader.courier = courier
         if channel is not None:
             self.writer.lane = LaneSender(channel, retry)
-            self.reader.lane = LaneReceiver(channel, self.controls)
+            self.reader.lane = LaneReceiver(channel, self.controls, retry)
         self.send_ending: Ending | None = None
         self.receive_ending: Ending | None = None
         self.closing = False
@@ -71,6 +72,8 @@ class Session:
 
     def send_moved(self, tag: bytes, header: bytes, move: Move, nbytes: int) -> Outgoing:
         outgoing = Outgoing(tag, header, [], nbytes, move)
+        # Waiting for a receive saves a copy, and here there is none to save.
+        outgoing.may_overdraw = nbytes - move.nbytes <= CHUNK_BYTES
         self.outbox.add(outgoing)
         return outgoing
 

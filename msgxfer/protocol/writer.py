@@ -207,14 +207,33 @@ class Writer:
         lane = self.lane
         assert lane is not None
         if self._unqueued and lane.has_room():
-            size = self._queue_body(self._chunk_bytes)
+            size = self._send_by_lane(lane)
             if size:
-                self.backlog = [lane.send(self.backlog, size)]
+                self.backlog = [records.control(records.LANE_CHUNK, b"", size)]
         elif not self._unqueued and lane.is_drained():
-            self.backlog = [lane.commit(outgoing.nbytes)]
+            self.backlog = [records.control(records.LANE_COMMIT)]
             self._by_lane = False
+            lane.nbytes += outgoing.nbytes
         else:
             self.stalled = True
+
+    def _send_by_lane(self, lane: LaneSender) -> int:
+        """Return the size of the chunk that went, or 0 if a source had to be seen to first."""
+        part = self._parts[0]
+        size = 0
+        if isinstance(part, memoryview):
+            size = self._queue_body(self._chunk_bytes)
+            lane.send(self.backlog, size)
+        elif lane.takes_from_device(part):
+            try:
+                size = lane.send_from_device(part)
+                self._unqueued -= size
+                self.stalled = not size
+            except Exception as error:
+                self.give_up(error)
+        else:
+            self._read_source()
+        return size
 
     def _queue_body(self, limit: int) -> int:
         parts = self._parts

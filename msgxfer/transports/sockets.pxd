@@ -1,11 +1,14 @@
 cimport cython
 
+from msgxfer.transports.bursts cimport Bursts
+
 cdef class SocketStream:
     cdef readonly bint is_tcp
     cdef public object name, chunk_bytes
     cdef readonly long long written
     cdef public bint _starved
     cdef object _socket, _descriptor, _break, _poller, _loop, _on_ready, _watchdog
+    cdef Bursts _bursts
     cdef bytes _ahead
     cdef Py_ssize_t _ahead_start
     cdef long long _watched

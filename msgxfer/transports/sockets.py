@@ -10,6 +10,7 @@ from time import monotonic
 
 from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous, StreamEnded
 from msgxfer.transports import tcp
+from msgxfer.transports.bursts import Bursts
 
 # One system call fetches many small records, and leaves most of a large one for its array.
 _READ_AHEAD = 16384
@@ -39,6 +40,7 @@ class SocketStream:
         self._reading = self._writing = False
         self._watchdog = tcp.Watchdog(sock, peer_timeout, self.break_off) if self.is_tcp else None
         self._watched = 0
+        self._bursts = Bursts(sock) if self.is_tcp else None
 
     @property
     def courier(self) -> None:
@@ -69,10 +71,14 @@ class SocketStream:
             data = self._receive(_READ_AHEAD)
             self._starved = data is None
             if data is None:
+                if self._bursts is not None:
+                    self._bursts.starved()
                 return None
             self._ahead = self._ahead[start:] + data
             start = self._ahead_start = 0
         self._ahead_start = start + count
+        if self._bursts is not None:
+            self._bursts.read()
         return self._ahead[start : start + count]
 
     def read_into(self, buffer: Contiguous, start: int, stop: int) -> int:
@@ -85,6 +91,8 @@ class SocketStream:
         else:
             count = self._receive_into(view[start:stop])
         self._starved = not count
+        if not count and self._bursts is not None:
+            self._bursts.starved()
         return count
 
     def spin(self, reading: bool, writing: bool, seconds: float) -> bool:
@@ -103,6 +111,8 @@ class SocketStream:
         self._on_ready = on_ready
 
     def arm(self, reading: bool, writing: bool) -> bool:
+        if self._bursts is not None:
+            self._bursts.end()
         self._watch(reading, writing and self._break is None)
         if self._watchdog is not None and self._watched != self.written:
             assert self._loop is not None
@@ -128,6 +138,8 @@ class SocketStream:
         return self.written - (tcp.unacknowledged(self._socket) if self.is_tcp else 0)
 
     def close(self) -> None:
+        if self._bursts is not None:
+            self._bursts.end()
         if self._watchdog is not None:
             self._watchdog.stop()
         if self._loop is not None and not self._loop.is_closed():
@@ -144,6 +156,8 @@ class SocketStream:
             self.break_off(_describe(error))
             return 0
         self.written += count
+        if self._bursts is not None:
+            self._bursts.wrote(count)
         return count
 
     def _receive(self, limit: int) -> bytes | None:

@@ -91,3 +91,15 @@ async def test_a_send_that_has_ended_holds_its_array_no_longer(pair, ending):
     await turns(2)
     gc.collect()
     assert reference() is None
+
+
+async def _send_a_burst_and_compute(ep, parent, count):
+    for number in range(count):
+        await ep.send(np.array([number]))
+    parent.block()
+
+
+async def test_the_end_of_a_burst_arrives_while_its_sender_computes(link):
+    ep, child = await link.peer(_send_a_burst_and_compute, 40)
+    assert [int((await ep.recv())[0]) for _ in range(40)] == list(range(40))
+    child.tell()

@@ -1,0 +1,57 @@
+"""Lets the kernel pack a burst of small messages into few TCP segments.
+
+A segment costs several times what the rest of a send does. Bytes can't wait in this process, since
+a send that returns has left it. So Nagle's algorithm is switched on for the length of a burst.
+"""
+
+import contextlib
+import socket
+
+_BURST_WRITES = 16
+_SMALL_BYTES = 8192
+# About three messages.
+_BURST_READS = 6
+
+_QUICKACK = getattr(socket, "TCP_QUICKACK", None)
+
+
+class Bursts:
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._writes = 0
+        self._reads = 0
+        self._owes_ack = False
+
+    def wrote(self, count: int) -> None:
+        self._reads = 0
+        self._owes_ack = False
+        if count > _SMALL_BYTES:
+            self.end()
+            return
+        self._writes += 1
+        if self._writes == _BURST_WRITES:
+            self._set(socket.TCP_NODELAY, 0)
+
+    def read(self) -> None:
+        # An exchange is no burst, even if each reply is there before it is looked for.
+        self.end()
+        self._reads += 1
+        self._owes_ack = self._reads >= _BURST_READS
+
+    def starved(self) -> None:
+        """There is nothing to read, so this side is about to wait for the other."""
+        self.end()
+        if self._owes_ack and _QUICKACK is not None:
+            # A peer that has gone on to compute holds the end of its burst until this arrives.
+            self._owes_ack = False
+            self._set(_QUICKACK, 1)
+
+    def end(self) -> None:
+        """Send what the kernel is holding back."""
+        if self._writes >= _BURST_WRITES:
+            self._set(socket.TCP_NODELAY, 1)
+        self._writes = 0
+
+    def _set(self, option: int, value: int) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.setsockopt(socket.IPPROTO_TCP, option, value)
