@@ -11,11 +11,11 @@ import collections
 import contextlib
 import dataclasses
 import datetime
-import importlib.machinery
 import sys
 import tempfile
 import types
 import warnings
+from importlib import machinery
 from pathlib import Path
 
 import atheris
@@ -27,10 +27,12 @@ LARGEST_PAYLOAD = 2**16
 
 
 def prefer_sources(folder):
-    """Coverage can't see into compiled modules, so the package's are passed over."""
+    """Coverage can't see into compiled modules, so their sources are used where they exist."""
     if not Path(folder).is_relative_to(ROOT / "msgxfer"):
         raise ImportError
-    return importlib.machinery.FileFinder(folder, (importlib.machinery.SourceFileLoader, [".py"]))
+    sources = machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES
+    extensions = machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES
+    return machinery.FileFinder(folder, sources, extensions)
 
 
 sys.path.insert(0, str(ROOT))

@@ -12,7 +12,7 @@ from tests.support.data import assert_same, pattern
 from tests.support.tasks import until
 
 COUNT = 1000
-DESCRIPTORS = 4 * COUNT  # A client of shared memory needs three during its handshake.
+DESCRIPTORS = 4 * COUNT
 PATIENT = {"connect_timeout": 60}
 
 

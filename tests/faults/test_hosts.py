@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 import time
 
 import numpy as np
@@ -119,6 +120,13 @@ async def never_read(parent, *arguments):
     parent.block()
 
 
+def can_cap_window_probes():
+    with socket.socket() as sock, contextlib.suppress(OSError):
+        sock.setsockopt(socket.IPPROTO_TCP, 44, 1000)  # TCP_RTO_MAX_MS
+        return True
+    return False
+
+
 async def test_a_vanished_host_is_noticed_within_peer_timeout(start_on, transport):
     """Idle, mid-send, closing and with a full window; by a listener and by a client."""
 
@@ -135,7 +143,10 @@ async def test_a_vanished_host_is_noticed_within_peer_timeout(start_on, transpor
             survivor.tell()
             delays = {case: at - cut_at for case, at in (await survivor.hear()).items()}
         assert len(delays) == 2 * COUNT
-        assert max(delays.values()) < PEER_TIMEOUT + LEEWAY, delays
+        for (_, case), delay in delays.items():
+            # A documented limit of older kernels, which leave ever longer between probes.
+            is_slow = case == "full window" and not can_cap_window_probes()
+            assert delay < (4 if is_slow else 1) * PEER_TIMEOUT + LEEWAY, delays
 
     await asyncio.gather(lose("vanish", True), lose("vanish", False), lose("unplug", False))
 

@@ -91,6 +91,7 @@ LIES = {
     "a map in a form": with_header(8, library={}),
     "a wider dtype": with_header(8, dtype="<f8"),
     "an unknown order": with_header(8, order="K"),
+    "a map as a form": message(b"", msgpack.packb([1, 1, [{}], bytes(4), bytes(8), [[0]], 0])),
     "more frames than sizes": tree([0, 0], [2], [[2]]),
     "more shapes than frames": tree([0], [2], [[2], [2]]),
     "a form that isn't there": tree([1], [2], [[2]]),
