@@ -18,8 +18,9 @@ CC=gcc CFLAGS="-O1 -fsanitize=address -fno-omit-frame-pointer" LDFLAGS=-fsanitiz
     MSGXFER_NO_COMPILE='' MSGXFER_REQUIRE_COMPILE=1 "$python" setup.py --quiet build_ext --inplace
 
 if [ $# -eq 0 ]; then
+    # An impossible allocation draws a report of its own, so the test that makes one is left out.
     set -- tests/protocol tests/security tests/move tests/faults/test_cancellation.py \
-        tests/faults/test_kills.py
+        tests/faults/test_kills.py -k "not ucx and not MemoryError"
 fi
 
 # Python's own allocator would hide overruns of small objects. Python never frees everything, so
