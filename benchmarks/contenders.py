@@ -23,7 +23,7 @@ Link = Any  # A msgxfer endpoint, or a peer's stand-in with `send` and `recv`.
 Work = Callable[[Link], Awaitable[Any]]
 
 PATHS = ("host", "tcp")
-ADDRESSES = {"host": "127.0.0.1:0", "tcp": "tcp://127.0.0.1:0"}
+ADDRESSES = {"host": "127.0.0.1:0", "tcp": "tcp://127.0.0.1:0", "ucx": "ucx://127.0.0.1:0"}
 
 
 @dataclass(frozen=True)

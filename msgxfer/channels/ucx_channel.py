@@ -11,7 +11,7 @@ import numpy as np
 
 from msgxfer.channels.ucx_worker import Transfer, Worker
 from msgxfer.errors import ProtocolError
-from msgxfer.protocol.lane import MAX_UNACKNOWLEDGED
+from msgxfer.protocol.lane import MAX_UNACKNOWLEDGED, Flat
 from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous
 
 # UCX can hear that a chunk was taken later than the socket does.
@@ -20,8 +20,11 @@ _MAX_SENDING = 2 * MAX_UNACKNOWLEDGED
 
 class UcxChannel:
     def __init__(self, worker: Worker) -> None:
+        assert worker.context is not None
+        self.takes_device_memory = worker.context.has_cuda
+        self._spare_blocks = worker.context.spare_blocks
         self._worker = worker
-        self._sending: deque[tuple[Transfer, memoryview]] = deque()
+        self._sending: deque[tuple[Transfer, memoryview | None]] = deque()
         self._on_room: Callable[[], None] | None = None
         self._expected = 0
         self._fetch: Transfer | None = None
@@ -53,7 +56,7 @@ class UcxChannel:
         self._on_room = retry
         return False
 
-    def send(self, buffers: Sequence[Contiguous], size: int) -> None:
+    def send_copy(self, buffers: Sequence[Contiguous], size: int) -> None:
         block = self._block(size)
         filled = 0
         for buffer in buffers:
@@ -61,30 +64,32 @@ class UcxChannel:
             filled += len(buffer)
         self._sending.append((self._worker.send(block[:size]), block))
 
+    def send_own(self, chunk: Flat) -> None:
+        self._sending.append((self._worker.send(chunk), None))
+
     def expect(self) -> None:
         self._expected += 1
 
-    def begin(self, size: int, place: memoryview | None) -> bool:
+    def has_come(self, size: int) -> bool:
         self._worker.progress()
         found = self._worker.next_size()
-        if found is None:
-            return False
-        if found != size:
+        if found is not None and found != size:
             raise ProtocolError(f"it announced a chunk of {size} bytes, and sent {found} by UCX")
+        return found is not None
+
+    def begin(self, size: int, place: Flat | None) -> None:
         if place is None:
             self._fetch_block = self._block(size)
             place = self._fetch_block[:size]
         self._fetch = self._worker.receive(place)
-        return True
 
-    def fetched(self) -> memoryview | None:
+    def fetched(self) -> Flat | None:
         assert self._fetch is not None
         self._worker.progress()
         return self._fetch.memory if self._worker.has_ended(self._fetch) else None
 
     def release(self) -> None:
-        if self._fetch_block is not None:
-            self._recycle(self._fetch_block)
+        self._recycle(self._fetch_block)
         self._fetch = self._fetch_block = None
         self._expected -= 1
 
@@ -93,14 +98,13 @@ class UcxChannel:
         self._sending.clear()
         self._fetch = self._fetch_block = self._on_room = None
         self._expected = 0
+        self._spare_blocks = deque()
 
     def _block(self, size: int) -> memoryview:
-        assert self._worker.context is not None
-        spare = self._worker.context.spare_blocks
-        if spare and size <= CHUNK_BYTES:
-            return spare.pop()
+        if self._spare_blocks and size <= CHUNK_BYTES:
+            return self._spare_blocks.pop()
         return np.empty(max(size, CHUNK_BYTES), np.uint8).data
 
-    def _recycle(self, block: memoryview) -> None:
-        assert self._worker.context is not None
-        self._worker.context.spare_blocks.append(block)
+    def _recycle(self, block: memoryview | None) -> None:
+        if block is not None and len(block) == CHUNK_BYTES:
+            self._spare_blocks.append(block)

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from msgxfer import forks
-from msgxfer.errors import unavailable
+from msgxfer.errors import ConnectError, describe_os_error, unavailable
 
 INSTALL = "pip install 'msgxfer[ucx]'"
 
@@ -20,14 +20,15 @@ _WHILE_LOADING = {"UCX_DEBUG_SIGNO": "0", "UCX_HANDLE_ERRORS": "none"}
 
 # Each holds unless the user has set it, or one of the more specific variables beside it.
 _DEFAULTS = {
-    # A chunk moves only when the receiver has a place for it.
-    "RNDV_THRESH": ("8192",),
     # Surviving a peer's death rules out shared memory unless these two are set. They are safe
     # here: a dead peer can wedge only its own connection's worker, and nothing that was read
     # from a sender counts until it commits the message.
     "MM_ERROR_HANDLING": ("y", "POSIX_ERROR_HANDLING", "SYSV_ERROR_HANDLING"),
     "CMA_MEMORY_INVALIDATE": ("y",),
 }
+
+# UCX can't end a half-arrived eager message whose sender is gone, and ucxx then hangs in close.
+_ALWAYS_RENDEZVOUS = {"RNDV_THRESH": "0"}
 
 # More than a context, a worker and an endpoint take on a host with a few devices.
 _DESCRIPTORS = 32
@@ -54,19 +55,44 @@ def load() -> SimpleNamespace:
 
 
 def check_descriptors() -> None:
-    """Raise the usual OSError now. UCX would hide the cause, or abort the process."""
+    """Fail now if there are too few. UCX would hide the cause, or abort the process."""
     taken: list[int] = []
     try:
         while len(taken) < _DESCRIPTORS:
             taken.append(os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        shortage = ConnectError(f"UCX can't start: {describe_os_error(error)}")
+        shortage.errno = error.errno
+        raise shortage from error
     finally:
         for descriptor in taken:
             os.close(descriptor)
 
 
+def release_cancelled(endpoint: Any) -> None:
+    """Make a closed endpoint let go of the requests that it cancelled.
+
+    They refer to each other, which would keep the worker for good. The method that parts them,
+    ucxx::Endpoint::getCancelingSize, is in ucxx's C++ API alone.
+    """
+    method = getattr(_native_library(), "_ZNK4ucxx8Endpoint16getCancelingSizeEv", None)
+    if method is not None:
+        method(ctypes.c_void_p(endpoint.ucxx_ptr))
+
+
+@functools.cache
+def _native_library() -> ctypes.CDLL:
+    return ctypes.CDLL(load().__file__)
+
+
 def abandon(*objects: object) -> None:
     """Keep these from ever being freed, even at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
+
+
+def has_cuda(context: Any) -> bool:
+    # `cuda_support` reflects the settings, and is true on a machine with no GPU as well.
+    return bool(context.cuda_support) and "cuda_copy/" in context.info
 
 
 class Context:
@@ -78,8 +104,9 @@ class Context:
     def __init__(self, is_loopback: bool) -> None:
         api = load()
         self.handle: Any = api.UCXContext(
-            _settings(is_loopback), (api.Feature.TAG, api.Feature.WAKEUP)
+            settings_for(is_loopback), (api.Feature.TAG, api.Feature.WAKEUP)
         )
+        self.has_cuda = has_cuda(self.handle)
         # Chunk buffers are used again, since fresh memory is slow to touch and to register.
         self.spare_blocks: deque[memoryview] = deque(maxlen=_SPARE_BLOCKS)
         forks.in_child(self, Context._disown)
@@ -110,10 +137,10 @@ def shared_context(is_loopback: bool) -> Context:
     return context
 
 
-def _settings(is_loopback: bool) -> dict[str, str]:
+def settings_for(is_loopback: bool) -> dict[str, str]:
     # UCX listens on every device that it may use, which a loopback connection mustn't cause.
     defaults = _DEFAULTS | ({"NET_DEVICES": ("lo",)} if is_loopback else {})
-    return {
+    return _ALWAYS_RENDEZVOUS | {
         name: value
         for name, (value, *specific) in defaults.items()
         if not any(f"UCX_{each}" in os.environ for each in (name, *specific))

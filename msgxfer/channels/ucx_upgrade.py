@@ -20,7 +20,8 @@ from msgxfer.protocol.wire import READ_LIMIT, StreamEnded
 GREETING_BYTES = 16384
 
 _ADVICE = "check UCX_TLS and UCX_NET_DEVICES on both sides"
-# UCX parses an address with no regard to its length. Zeros after it end the parse harmlessly.
+# UCX aborts the process on an address of any other version, and reads a short one past its end.
+_ADDRESS_VERSIONS = (0, 1)
 _ADDRESS_PADDING = bytes(4096)
 
 
@@ -35,7 +36,10 @@ async def upgrade(talk: Conversation, is_loopback: bool) -> UcxStream:
         except api.UCXError as error:
             # Its frames would keep the context, and so a thread and descriptors, alive.
             traceback.clear_frames(error.__traceback__)
-            raise unavailable(f"UCX can't be had ({error}): {_ADVICE}") from None
+            reason = f"UCX can't be had ({error}): {_ADVICE}"
+            # Other errors can pass: a peer that has just gone causes some.
+            is_lasting = isinstance(error, (api.UCXUnreachableError, api.UCXNoDeviceError))
+            raise unavailable(reason) if is_lasting else ConnectError(reason) from None
         await _exchange_greetings(talk, worker)
         undo.pop_all()
     return UcxStream(talk.stream, worker)
@@ -45,7 +49,7 @@ async def _connect(talk: Conversation, worker: Worker) -> None:
     await talk.say({"worker": worker.address, "tag": worker.tag})
     note = await talk.hear()
     address, tag = field(note, "worker", bytes), field(note, "tag", int)
-    if not address or tag < 0:
+    if not address or address[0] & 0xF not in _ADDRESS_VERSIONS or tag < 0:
         raise ProtocolError("its UCX address is malformed")
     worker.connect(address + _ADDRESS_PADDING, tag)
     # Nothing is sent to a worker before it has its own endpoint to answer with.

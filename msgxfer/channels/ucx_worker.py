@@ -70,13 +70,16 @@ class Worker:
         return probe.length if self.failure is None and probe.matched else None
 
     def has_ended(self, transfer: Transfer) -> bool:
-        if self.failure is not None or not transfer.request.completed:
-            return False
-        self._transfers.discard(transfer)
-        try:
-            transfer.request.check_error()
-        except self._api.UCXError as error:
-            self._fail(error)
+        if self.failure is None and transfer in self._transfers:
+            if not transfer.request.completed:
+                return False
+            try:
+                transfer.request.check_error()
+            except self._api.UCXError as error:
+                self._fail(error)
+            # A request keeps the worker alive, so none outlives its use.
+            transfer.request = None
+            self._transfers.remove(transfer)
         return self.failure is None
 
     def progress(self) -> bool:
@@ -117,9 +120,10 @@ class Worker:
             self._poll.cancel()
         if self._endpoint is not None:
             self._endpoint.close_blocking()
-        self._handle.progress()
+            self._handle.progress()
+            ucx_library.release_cancelled(self._endpoint)
         for transfer in self._transfers:
-            if transfer.request is None or transfer.request.completed:
+            if transfer.request.completed:
                 transfer.request = transfer.memory = None
             else:
                 # A device could still be reading or writing that memory.

@@ -22,12 +22,16 @@ def pytest_asyncio_loop_factories():
 
 
 def pytest_collection_modifyitems(items):
-    """Unix sockets and TLS meet the loop through the same code as TCP, so uvloop skips them."""
+    """Unix sockets and TLS meet the loop through the same code as TCP, so uvloop skips them.
+
+    It skips UCX too, whose connections are slow to make. tests/ucx runs its transfers on uvloop.
+    """
+    skipped = {"unix", "tls", "ucx"}
 
     def is_redundant(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         is_ours = item.path.is_relative_to(Path(__file__).parent)
-        return is_ours and "[uvloop" in item.name and params.get("transport") in {"unix", "tls"}
+        return is_ours and "[uvloop" in item.name and params.get("transport") in skipped
 
     if not os.environ.get("MSGXFER_TEST_EVERYTHING"):
         items[:] = [item for item in items if not is_redundant(item)]

@@ -116,7 +116,7 @@ async def send_huge(ep, parent):
     await ep.send("next")
 
 
-@only("shm", "tcp", "tls")
+@only("shm", "tcp", "tls", "ucx")
 @pytest.mark.timeout(300)
 @one_loop
 async def test_a_payload_beyond_32_bits(link):

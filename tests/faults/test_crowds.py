@@ -13,6 +13,7 @@ from tests.support.tasks import until
 
 COUNT = 1000
 DESCRIPTORS = 4 * COUNT
+UCX_COUNT = 40  # Each has a worker at both ends, with a dozen descriptors and 4 MiB.
 PATIENT = {"connect_timeout": 60}
 
 
@@ -32,15 +33,15 @@ async def serve(parent, transport):
         return "nothing left"
 
 
-async def crowd(parent, transport, address):
+async def crowd(parent, transport, address, count):
     async def talk(number, ep):
         await ep.send(pattern(5000, number))
         assert_same(await ep.recv(), pattern(5000, number))
 
     allow_many_descriptors()
     options = PATIENT | transport.connect_options
-    endpoints = await asyncio.gather(*[msgxfer.connect(address, **options) for _ in range(COUNT)])
-    await asyncio.gather(*map(talk, range(COUNT), endpoints))
+    endpoints = await asyncio.gather(*[msgxfer.connect(address, **options) for _ in range(count)])
+    await asyncio.gather(*map(talk, range(count), endpoints))
     await asyncio.gather(*[ep.close() for ep in endpoints])
     return [ep.transport for ep in endpoints]
 
@@ -51,7 +52,8 @@ async def test_all_are_served_and_then_let_go(link, transport):
     if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < DESCRIPTORS:
         pytest.skip(f"the hard limit on file descriptors is below {DESCRIPTORS}")
     server = link.child(serve, transport)
-    clients = link.child(crowd, transport, await server.hear())
-    assert await clients.hear() == [transport.name] * COUNT
+    count = UCX_COUNT if transport.name == "ucx" else COUNT
+    clients = link.child(crowd, transport, await server.hear(), count)
+    assert await clients.hear() == [transport.name] * count
     server.tell()
     assert await server.hear() == "nothing left"

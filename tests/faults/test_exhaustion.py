@@ -23,7 +23,7 @@ def assert_names_the_limit(text):
 
 async def connect_with_ever_more_descriptors(parent, transport, address):
     options, before = transport.connect_options, held()
-    for count in range(10):
+    for count in range(50):
         try:
             with descriptors_left(count):
                 ep = await msgxfer.connect(address, **options)

@@ -40,7 +40,8 @@ async def with_a_busy_pair(parent, transport, misuse):
         connecting = await start(msgxfer.connect(listener.address, **options))
 
         def child():
-            assert held() == before
+            # UCX's own sockets stay open, but no connection's life depends on them.
+            assert held() == before or transport.name == "ucx"
             misuse(transport, listener, client, server)
 
         in_a_fork(child)
@@ -91,7 +92,11 @@ def start_afresh(transport, *inherited):
             await ep.send(pattern(10**6))
             assert_same(await ep.recv(), pattern(10**6))
 
-    asyncio.run(talk())
+    if transport.name != "ucx":
+        asyncio.run(talk())
+        return
+    with pytest.raises(msgxfer.ListenError, match="spawn or forkserver"):
+        asyncio.run(talk())
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,13 @@ import socket
 import pytest
 
 from tests.protocol.raw import RawPeer, hello, make_memory, when_ready
+from tests.ucx.raw import join_by_ucx
 
 
 class Stage:
     def __init__(self, link, cleanup):
         self.link, self.transport = link, link.transport
-        self.wire_name = "shm" if link.transport.name == "shm" else "socket"
+        self.wire_name = link.transport.name if link.transport.name in ("shm", "ucx") else "socket"
         self._cleanup = cleanup
 
     def dial(self, listener):
@@ -56,6 +57,8 @@ class Stage:
             await self.greet(raw, **claims or {})
             if self.wire_name == "shm":
                 await raw.take_rings()
+            if self.wire_name == "ucx":
+                raw.lane = await join_by_ucx(raw, self._cleanup)
             return await self.link.accept(listener), raw
         connecting, raw = await self.answer(**options)
         await self.greet(raw, **claims or {})
@@ -64,13 +67,13 @@ class Stage:
             doorbell = await raw.give_rings(await raw.hear(), memory)
             assert await raw.hear() == {"ok": True}
             raw.use_rings(memory, 1, doorbell)
+        if self.wire_name == "ucx":
+            raw.lane = await join_by_ucx(raw, self._cleanup)
         return await connecting, raw
 
 
 @pytest.fixture
 def stage(link):
-    if link.transport.name not in ("shm", "tcp", "unix", "tls"):
-        pytest.skip("the raw peer doesn't speak this transport")
     with contextlib.ExitStack() as cleanup:
         yield Stage(link, cleanup)
 

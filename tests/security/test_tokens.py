@@ -18,9 +18,9 @@ async def relay_handshake(stage, listener):
     """Pass notes between a real client and a real listener. Return the hellos and proofs."""
     connecting, to_client = await stage.answer(token=TOKEN)
     to_listener = await stage.dial_securely(listener)
-    turns = [(to_client, to_listener), (to_listener, to_client)] * 4
+    turns = [(to_client, to_listener), (to_listener, to_client)] * 5
     notes = []
-    for source, sink in turns[: 7 if stage.wire_name == "shm" else 4]:
+    for source, sink in turns[: {"shm": 7, "ucx": 10}.get(stage.wire_name, 4)]:
         notes.append(await source.read_note())
         await sink.write(wire.framed(notes[-1]))
     await connecting

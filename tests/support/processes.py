@@ -18,7 +18,8 @@ _PATIENCE = 60
 
 def start_fork_server():
     """Call before any test counts descriptors: the server's own stay open."""
-    _CONTEXT.set_forkserver_preload(["numpy.testing", "pytest", "tests.support.link"])
+    slow = ["numpy.testing", "pytest", "tests.support.link", "tests.support.load_ucx"]
+    _CONTEXT.set_forkserver_preload(slow)
     first = _CONTEXT.Process(target=int)
     first.start()
     first.join()

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 import ssl
 import uuid
 from dataclasses import dataclass
@@ -10,11 +11,14 @@ from pathlib import Path
 import trustme
 import uvloop
 
+os.environ["UCX_NET_DEVICES"] = "lo"
+
 ADDRESSES = {
     "shm": "shm://127.0.0.1:0",
     "tcp": "tcp://127.0.0.1:0",
     "unix": "unix://{directory}/{unique}.sock",
     "tls": "tcp://127.0.0.1:0",
+    "ucx": "ucx://127.0.0.1:0",
 }
 """What to listen on, by the value of `ep.transport`. A new row runs every test on it."""
 
