@@ -28,25 +28,27 @@ else:
         Mapping = object
         IS_AVAILABLE = False
 
+NO_DESCRIPTOR = -1
+
 _MOST_DESCRIPTORS = 1024
 _RECENT_SEGMENTS = 32
 _RECENT_BYTES = 2**30
 
 
 class Segment(Mapping):
-    descriptor: int | None = None
+    descriptor = NO_DESCRIPTOR
 
     def keep(self, descriptor: int) -> None:
         """Take over the descriptor, and close it if it isn't needed or can't be afforded."""
-        if self.descriptor is None and len(_held) < _budget():
+        if self.descriptor == NO_DESCRIPTOR and len(_held) < _budget():
             self.descriptor = descriptor
             _held.add(descriptor)
         else:
             os.close(descriptor)
 
     def __del__(self) -> None:
-        descriptor, self.descriptor = self.descriptor, None
-        if descriptor is not None:
+        descriptor, self.descriptor = self.descriptor, NO_DESCRIPTOR
+        if descriptor != NO_DESCRIPTOR:
             _held.discard(descriptor)
             os.close(descriptor)
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # Smaller frames land together, so that a queued message keeps no object for each.
 _OWN_MEMORY_FROM = 64 * 2**10
+_HOST = make_target(None, "cpu")
 
 
 class SharedFrame:
@@ -38,7 +39,7 @@ class SharedFrame:
     def rebuild(self, form: Form, shape: Shape) -> object:
         items = self.items
         if items.flags.c_contiguous:
-            return arrays.rebuild(form, shape, items.reshape(-1).view(BYTE))
+            return arrays.rebuild(form, shape, np.frombuffer(items, BYTE))
         library = arrays.library_of(form)
         dtype = library.storage_dtype(form.dtype)
         if (shape, form.order, dtype.itemsize) != (items.shape, "C", items.itemsize):
@@ -55,8 +56,9 @@ class MovedLanding(HostLanding):
 
     def __init__(self, plan: Any, shared: dict[int, SharedFrame]) -> None:
         sizes = plan.frame_sizes()
-        if any(index >= len(sizes) or sizes[index] != len(shared[index]) for index in shared):
-            raise ProtocolError("a reference doesn't fit its frame")
+        for index, frame in shared.items():
+            if index >= len(sizes) or sizes[index] != len(frame):
+                raise ProtocolError("a reference doesn't fit its frame")
         self._plan = plan
         self._out = None
         self._index = self._filled = 0
@@ -100,7 +102,7 @@ class MovedLanding(HostLanding):
             # A read-only frame is copied, so that a small array doesn't keep its run alive.
             frames.append(rest[:size] if size >= _OWN_MEMORY_FROM else rest[:size].toreadonly())
             rest = rest[size:]
-        return self._plan.from_frames(frames, make_target(None, "cpu"), allow_pickle)
+        return self._plan.from_frames(frames, _HOST, allow_pickle)
 
     def _add_run(self, nbytes: int) -> None:
         if nbytes:

@@ -11,7 +11,8 @@ from typing import Any, Protocol
 import msgpack
 import numpy as np
 
-from msgxfer.channels.segments import Segment, segment_of
+from msgxfer import plain
+from msgxfer.channels.segments import NO_DESCRIPTOR, Segment, segment_of
 from msgxfer.codec.moved import SharedFrame
 from msgxfer.codec.strided import BYTE, Array, overlaps_itself
 from msgxfer.errors import ProtocolError
@@ -58,11 +59,12 @@ class Move:
         return records.control(records.MOVED, b"", 0, pack_small(self._references))
 
     def parts(self, *, is_moved: bool) -> list[Part]:
-        return parts_of(self._others if is_moved else self._contents)
+        contents = self._others if is_moved else self._contents
+        return parts_of(contents) if contents else []
 
     def _refer_to(self, index: int, content: Any) -> bool:
         segment = segment_of(content)
-        if segment is None or segment.descriptor is None or not content.nbytes:
+        if segment is None or segment.descriptor == NO_DESCRIPTOR or not content.nbytes:
             return False
         is_new = segment not in self.segments
         if len(self._references) == MAX_REFERENCES or len(self.segments) + is_new > MAX_SEGMENTS:
@@ -83,12 +85,16 @@ class Move:
         return True
 
 
-def encode_move(obj: object, allow_pickle: bool) -> tuple[bytes, list[Part], int, Move | None]:
+def encode_move(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Part], int, Move | None]:
     """Like `frames.encode`. If there is a Move, it has the parts."""
-    header, contents, nbytes = encode_frames(obj, allow_pickle)
+    contents: list[Any]
+    if (header := plain.header_of(obj)) is not None:
+        contents, nbytes = [obj], obj.nbytes
+    else:
+        header, contents, nbytes = encode_frames(obj, allow_pickle)
     move = Move(contents)
     # GPU arrays are ordered after their streams now, which a Move would put off.
-    if move.segments and not any(isinstance(content, DeviceArray) for content in contents):
+    if move.segments and DeviceArray not in map(type, contents):
         return header, [], nbytes, move
     return header, move.parts(is_moved=False), nbytes, None
 

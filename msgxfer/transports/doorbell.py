@@ -16,6 +16,9 @@ from msgxfer.errors import ProtocolError
 from msgxfer.protocol.moves import MAX_SEGMENTS
 
 _READS = 4
+# Plain integers, since arithmetic on flags costs as much as the system call.
+_PEEK = int(socket.MSG_PEEK | getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_TRUNCATED = int(socket.MSG_CTRUNC)
 _RIGHTS_SPACE = socket.CMSG_SPACE(MAX_SEGMENTS * array.array("i").itemsize)
 
 
@@ -47,9 +50,10 @@ class Doorbell:
 
     def give(self, moved: list[Segment]) -> bool:
         """Pass segments to the peer, and return whether the kernel took them."""
-        descriptors = [segment.descriptor for segment in moved if segment.descriptor is not None]
+        descriptors = array.array("i", [segment.descriptor for segment in moved])
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)
         try:
-            socket.send_fds(self._socket, [b"\1"], descriptors, socket.MSG_NOSIGNAL)
+            self._socket.sendmsg([b"\1"], [rights], socket.MSG_NOSIGNAL)
         except OSError:
             return False
         segments.keep_mapped(moved, self)
@@ -116,15 +120,12 @@ class Doorbell:
 
     def _peek_descriptors(self) -> list[int] | None:
         """Peeking leaves them in the socket, should this process have no room for them."""
-        flags = socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC
-        _, controls, returned, _ = self._socket.recvmsg(1, _RIGHTS_SPACE, flags)
-        descriptors = [
-            descriptor
-            for _, kind, data in controls
-            if kind == socket.SCM_RIGHTS
-            for descriptor in array.array("i", data)
-        ]
-        if returned & socket.MSG_CTRUNC:
+        _, controls, returned, _ = self._socket.recvmsg(1, _RIGHTS_SPACE, _PEEK)
+        descriptors: list[int] = []
+        for _, kind, data in controls:
+            if kind == socket.SCM_RIGHTS:
+                descriptors += array.array("i", data)
+        if returned & _TRUNCATED:
             _close_all(descriptors)
             return None
         return descriptors
