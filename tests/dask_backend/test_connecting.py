@@ -5,6 +5,7 @@ import contextlib
 import errno
 
 import dask
+import psutil
 import pytest
 from distributed import Security
 from distributed.comm import CommClosedError, connect, listen
@@ -19,6 +20,7 @@ from distributed.comm.core import FatalCommClosedError
 import msgxfer
 from tests.dask_backend.support import carry, connected, open_comms
 from tests.support import commands
+from tests.support.namespaces import two_hosts
 from tests.support.processes import Child
 from tests.support.tasks import assert_waiting, cancel, start, turns, until
 
@@ -244,3 +246,22 @@ async def test_security_on_one_side_only_is_fatal(security, mismatch):
         with pytest.raises(FatalCommClosedError):
             await connect(listener.listen_address, **connect_args)
     assert not served
+
+
+async def _listen_without_a_host(parent, ip):
+    async with listen("msgxfer://:0", hang_up, default_host=ip) as listener:
+        port = listener.get_host_port()[1]
+        has_ipv6 = "::1" in [each.address for each in psutil.net_if_addrs()["lo"]]
+        for host in [ip, "127.0.0.1", *["[::1]"] * has_ipv6]:
+            await (await connect(f"msgxfer://{host}:{port}", timeout=5)).close()
+        return port, listener.listen_address, listener.contact_address
+
+
+async def test_no_host_means_every_interface(fork_server):
+    with two_hosts() as (host, _):
+        child = host.child(_listen_without_a_host, host.ip)
+        try:
+            port, *addresses = await child.hear()
+        finally:
+            child.dispose()
+    assert addresses == [f"msgxfer://0.0.0.0:{port}", f"msgxfer://{host.ip}:{port}"]
