@@ -71,7 +71,7 @@ def shared_empty(
     dtype = np.dtype(dtype)
     if dtype.hasobject:
         raise TypeError(f"an array of dtype {dtype} holds references, so it can't be shared")
-    lengths = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))  # type: ignore[arg-type]
+    lengths = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
     # NumPy checks the arguments, and its allocation fails where the memory couldn't be had.
     ordinary = np.empty(lengths, dtype)
     if not (IS_AVAILABLE and ordinary.nbytes and len(_held) < _budget()):
@@ -80,7 +80,7 @@ def shared_empty(
         segment = open_segment(memfd.create("msgxfer-array", ordinary.nbytes))
     except OSError:
         return ordinary
-    return np.ndarray(ordinary.shape, ordinary.dtype, segment)
+    return np.ndarray(ordinary.shape, ordinary.dtype, segment)  # type: ignore[arg-type]
 
 
 def open_segment(descriptor: int) -> Segment:

@@ -28,6 +28,7 @@ MAX_REFERENCES = 256
 REFERENCE_OVERHEAD = 1024
 
 _CACHED_BYTES = 128
+_MALFORMED = (*MSGPACK_ERRORS, OverflowError)
 
 
 class Courier(Protocol):
@@ -127,7 +128,7 @@ class _Reference:
         numbers = (self.frame, self.segment, offset, itemsize, *shape, *strides)
         if set(map(type, numbers)) != {int} or len(shape) > MAX_DIMENSIONS:
             raise ValueError
-        if min(self.frame, self.segment) < 0 or min((itemsize, *shape)) < 1:
+        if min(self.frame, self.segment) < 0 or itemsize < 1 or min(shape, default=1) < 1:
             raise ValueError
         # In Python's integers, since NumPy's own check of the bounds can overflow.
         reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
@@ -142,7 +143,7 @@ class _Reference:
         if max(self._end, self.nbytes) > segment.size:
             raise ProtocolError("a reference reaches outside its segment")
         try:
-            return np.ndarray(self._shape, self._dtype, segment, self._offset, self._strides)
+            return np.ndarray(self._shape, self._dtype, segment, self._offset, self._strides)  # type: ignore[arg-type]
         except (ValueError, TypeError, OverflowError) as error:
             raise ProtocolError(f"a reference describes no array: {error}") from None
 
@@ -152,7 +153,7 @@ def _parse(body: bytes) -> list[_Reference]:
         rows = msgpack.unpackb(body, use_list=False, max_array_len=MAX_REFERENCES, max_map_len=0)
         if references := list(map(_Reference, rows)):
             return references
-    except (*MSGPACK_ERRORS, OverflowError):
+    except _MALFORMED:
         pass
     raise ProtocolError("a MOVED record is malformed")
 
