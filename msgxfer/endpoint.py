@@ -202,7 +202,11 @@ class Endpoint:
         return f"<Endpoint {self.local_address} to {self.peer_address}, {self.transport}, {state}>"
 
     def __del__(self) -> None:
-        if not hasattr(self, "_session") or self._session.over or self._driver.is_inherited:
+        if not hasattr(self, "_session") or self._driver.is_inherited:
+            return
+        if self._session.over:
+            # The session is in a reference cycle, and these can be large.
+            self._session.inbox.drop_unread()
             return
         # A collection can happen in any thread, and in the middle of the loop's own work.
         self._abort_soon()

@@ -229,6 +229,11 @@ class Inbox:
             for probe in probes:
                 probe.wake()
 
+    def drop_unread(self) -> None:
+        self._messages.clear()
+        self._unclaimed.clear()
+        self._unclaimed_by_tag.clear()
+
     # Pairing.
 
     def _claim(self, tag: bytes | None) -> Incoming | None:

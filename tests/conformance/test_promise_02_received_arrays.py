@@ -1,7 +1,9 @@
 """Received arrays are writable and aligned, and keep no other message alive."""
 
 import asyncio
+import gc
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -97,3 +99,21 @@ async def test_a_large_array_is_received_without_a_second_copy(link):
     ep, child = await link.peer(measure_one_receive)
     await ep.send(np.zeros(80 * MiB, np.uint8))
     assert 0.9 < await child.hear() < 1.4
+
+
+async def test_a_dropped_endpoint_frees_its_unread_messages_without_a_collection(link):
+    listener = await link.listen()
+    sender = await link.connect(listener.address)
+    receiver = await listener.accept()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        await sender.send(np.zeros(2**23, np.uint8))
+        await sender.close()
+        await receiver.wait_closed()
+        held = tracemalloc.get_traced_memory()[0]
+        del receiver
+        assert held - tracemalloc.get_traced_memory()[0] >= 2**23
+    finally:
+        tracemalloc.stop()
+        gc.enable()
