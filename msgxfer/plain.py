@@ -31,6 +31,9 @@ class Layout:
     def fits(self, out: Any) -> bool:
         return out is None or bool(out.dtype is self._dtype and out.shape == self._shape)
 
+    def view(self, memory: npt.NDArray[Any]) -> npt.NDArray[Any]:
+        return _ndarray(self._shape, self._dtype, memory)
+
     def allocate(self) -> npt.NDArray[Any]:
         if self._is_small:
             return _empty(self._shape, self._dtype)

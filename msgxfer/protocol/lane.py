@@ -13,11 +13,12 @@ from msgxfer.errors import ProtocolError
 from msgxfer.gpu.source import DeviceSource
 from msgxfer.payload import Part
 from msgxfer.protocol import records
-from msgxfer.protocol.wire import Contiguous
+from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous
 
 # A smaller payload stays on the wire, where it can leave even while the peer is busy.
 LANE_FROM_BYTES = 256 * 1024
 MAX_UNACKNOWLEDGED = 4
+_FEWEST_LARGE_CHUNKS = 16
 
 Flat: TypeAlias = Any
 """A memoryview of bytes, or a flat uint8 CuPy array."""
@@ -52,6 +53,11 @@ class Channel(Protocol):
 
     def release(self) -> None:
         """Be done with the fetched chunk."""
+
+
+def chunk_limit(nbytes: int) -> int:
+    """Large chunks cost less each, but the peer is idle while the first one is copied."""
+    return min(max(nbytes // _FEWEST_LARGE_CHUNKS, CHUNK_BYTES), records.MAX_BODY_BYTES)
 
 
 class LaneSender:

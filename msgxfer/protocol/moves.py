@@ -71,13 +71,14 @@ class Move:
         if len(self._references) == MAX_REFERENCES or len(self.segments) + is_new > MAX_SEGMENTS:
             return False
         array = np.frombuffer(content, BYTE) if isinstance(content, memoryview) else content
+        flags = array.flags
         # The receiver gets a writable array whose items are all its own.
-        if not array.flags.writeable or overlaps_itself(array):
+        if not flags.writeable or (not flags.c_contiguous and overlaps_itself(array)):
             return False
         if is_new:
             self.segments.append(segment)
         offset = segment.offset_of(array)
-        if array.flags.c_contiguous:
+        if flags.c_contiguous:
             layout: tuple[Any, ...] = 1, (array.nbytes,), (1,)
         else:
             layout = array.itemsize, array.shape, array.strides
@@ -120,6 +121,11 @@ class Moved:
             if reference.segment >= len(segments) or reference.frame in self.frames:
                 raise ProtocolError("a reference repeats a frame, or names no segment")
             self.frames[reference.frame] = SharedFrame(reference.view(segments[reference.segment]))
+
+    def only_flat_frame(self) -> Array | None:
+        """The memory of the first frame, if that is all that was moved and it is contiguous."""
+        frame = self.frames.get(0) if len(self.frames) == 1 else None
+        return frame.items if frame is not None and frame.items.flags.c_contiguous else None
 
 
 class _Reference:

@@ -5,7 +5,7 @@ from msgxfer.protocol cimport records
 from msgxfer.protocol.inbox cimport Inbox
 from msgxfer.protocol.incoming cimport Incoming
 
-cdef long long _CATCH_ROUNDS, _MESSAGE, _READ_LIMIT, _MAX_TAG_BYTES, _MAX_HEADER_BYTES, _MAX_BODY_BYTES
+cdef long long _CATCH_ROUNDS, _MESSAGE, _MOVED, _READ_LIMIT, _MAX_TAG_BYTES, _MAX_HEADER_BYTES, _MAX_BODY_BYTES
 cdef object _unpack_prefix
 
 @cython.final
@@ -43,6 +43,7 @@ cdef class Reader:
     cdef bytes _gather(self, long long count)
     @cython.locals(size=cython.longlong)
     cdef _begin(self, bytes tag)
+    cdef _count_caught(self, long long nbytes)
     cdef _plan(self, bytes header)
     cdef _read_body(self, bytes header_part, long long body_size)
     @cython.locals(message=Incoming)

@@ -24,6 +24,7 @@ _CATCH_ROUNDS = 64
 
 # Local copies, which the compiled module keeps as C integers.
 _MESSAGE = records.MESSAGE
+_MOVED = records.MOVED
 _READ_LIMIT = READ_LIMIT
 _MAX_TAG_BYTES = MAX_ENCODED_TAG_BYTES
 _MAX_HEADER_BYTES = MAX_HEADER_BYTES
@@ -119,6 +120,8 @@ class Reader:
         """
         if not self._read_prefix():
             return False
+        if self._kind == _MOVED and not (self.step() and self._read_prefix()):
+            return True
         tag_size, header_size = self._tag_size, self._header_size
         if self._kind != _MESSAGE or self._body_size != header_size + self._value:
             return True
@@ -132,6 +135,8 @@ class Reader:
         self._begin(found)
         nbytes = self._nbytes
         layout = plain.layout_of(header) if found == tag else None
+        if self._moved is not None:
+            return self._catch_moved(header, layout if out is None else None)
         if layout is None or layout.nbytes != nbytes or not layout.fits(out):
             self._arrive(self._plan(header), nbytes)
             return True
@@ -145,9 +150,7 @@ class Reader:
                 array.data.cast("B")[:filled] = out.data.cast("B")[:filled]
             self._arrive_in(array, filled, layout.plan)
             return True
-        self.in_message = False
-        self._inbox.count_received(nbytes)
-        self._inbox.release(self._cost)
+        self._count_caught(nbytes)
         return array
 
     def withdraw(self) -> None:
@@ -159,6 +162,24 @@ class Reader:
         if self.lane is not None:
             self.lane.on_withdrawal()
         self._inbox.withdraw(message, self._cost)
+
+    def _catch_moved(self, header: bytes, layout: Any) -> npt.NDArray[Any] | bool:
+        plan = self._plan(header)
+        assert self._moved is not None
+        memory = None if layout is None or self._nbytes else self._moved.only_flat_frame()
+        if memory is None:
+            self._arrive(plan, self._nbytes)
+            return True
+        self._moved = None
+        self.bytes_moved += plan.nbytes
+        self._count_caught(plan.nbytes)
+        array: npt.NDArray[Any] = layout.view(memory)
+        return array
+
+    def _count_caught(self, nbytes: int) -> None:
+        self.in_message = False
+        self._inbox.count_received(nbytes)
+        self._inbox.release(self._cost)
 
     def _read_prefix(self) -> bool:
         if self._has_prefix:

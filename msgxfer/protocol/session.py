@@ -70,12 +70,13 @@ class Session:
         self.outbox.add(outgoing)
         return outgoing
 
-    def send_moved(self, tag: bytes, header: bytes, move: Move, nbytes: int) -> Outgoing:
+    def send_moved(self, tag: bytes, header: bytes, move: Move, nbytes: int) -> Outgoing | None:
         outgoing = Outgoing(tag, header, [], nbytes, move)
         # Waiting for a receive saves a copy, and here there is none to save.
         outgoing.may_overdraw = nbytes - move.nbytes <= CHUNK_BYTES
         self.outbox.add(outgoing)
-        return outgoing
+        self.writer.step()
+        return None if outgoing.done and outgoing.error is None else outgoing
 
     def send_flat(
         self, tag: bytes, header: bytes, payload: Contiguous, nbytes: int

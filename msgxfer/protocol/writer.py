@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgxfer.payload import Part
 from msgxfer.protocol import records
 from msgxfer.protocol.controls import Controls
-from msgxfer.protocol.lane import LANE_FROM_BYTES, LaneSender
+from msgxfer.protocol.lane import LANE_FROM_BYTES, LaneSender, chunk_limit
 from msgxfer.protocol.moves import Courier, Move
 from msgxfer.protocol.outbox import Outbox, Outgoing
 from msgxfer.protocol.wire import Contiguous, Wire
@@ -207,7 +207,7 @@ class Writer:
         lane = self.lane
         assert lane is not None
         if self._unqueued and lane.has_room():
-            size = self._send_by_lane(lane)
+            size = self._send_by_lane(lane, chunk_limit(outgoing.nbytes))
             if size:
                 self.backlog = [records.control(records.LANE_CHUNK, b"", size)]
         elif not self._unqueued and lane.is_drained():
@@ -217,12 +217,12 @@ class Writer:
         else:
             self.stalled = True
 
-    def _send_by_lane(self, lane: LaneSender) -> int:
+    def _send_by_lane(self, lane: LaneSender, limit: int) -> int:
         """Return the size of the chunk that went, or 0 if a source had to be seen to first."""
         part = self._parts[0]
         size = 0
         if isinstance(part, memoryview):
-            size = self._queue_body(self._chunk_bytes)
+            size = self._queue_body(limit)
             lane.send(self.backlog, size)
         elif lane.takes_from_device(part):
             try:
