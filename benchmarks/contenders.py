@@ -150,6 +150,7 @@ def ucxx_peers(path: str) -> list[Contender]:
         "UCX_NET_DEVICES": "lo",
         "UCX_MM_ERROR_HANDLING": "y",
         "UCX_RNDV_FRAG_MEM_TYPE": "host",
+        "UCX_TCP_TX_SEG_SIZE": "64K",  # Several times faster than the default on large arrays.
         "UCX_TLS": "tcp" if path == "tcp" else "all",
         "UCX_WARN_UNUSED_ENV_VARS": "n",
     }

@@ -12,10 +12,12 @@ import numpy as np
 from msgxfer.channels.ucx_worker import Transfer, Worker
 from msgxfer.errors import ProtocolError
 from msgxfer.protocol.lane import MAX_UNACKNOWLEDGED, Flat
-from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous
+from msgxfer.protocol.records import MAX_BODY_BYTES
+from msgxfer.protocol.wire import Contiguous
 
 # UCX can hear that a chunk was taken later than the socket does.
 _MAX_SENDING = 2 * MAX_UNACKNOWLEDGED
+_HUGE_PAGE_BYTES = 2**21
 
 
 class UcxChannel:
@@ -57,7 +59,7 @@ class UcxChannel:
         return False
 
     def send_copy(self, buffers: Sequence[Contiguous], size: int) -> None:
-        block = self._block(size)
+        block = self._block()
         filled = 0
         for buffer in buffers:
             block[filled : filled + len(buffer)] = buffer  # type: ignore[assignment]
@@ -79,7 +81,7 @@ class UcxChannel:
 
     def begin(self, size: int, place: Flat | None) -> None:
         if place is None:
-            self._fetch_block = self._block(size)
+            self._fetch_block = self._block()
             place = self._fetch_block[:size]
         self._fetch = self._worker.receive(place)
 
@@ -100,11 +102,13 @@ class UcxChannel:
         self._expected = 0
         self._spare_blocks = deque()
 
-    def _block(self, size: int) -> memoryview:
-        if self._spare_blocks and size <= CHUNK_BYTES:
+    def _block(self) -> memoryview:
+        if self._spare_blocks:
             return self._spare_blocks.pop()
-        return np.empty(max(size, CHUNK_BYTES), np.uint8).data
+        # NumPy asks for huge pages at this size, which UCX is much quicker to pin.
+        memory = np.empty(MAX_BODY_BYTES + _HUGE_PAGE_BYTES, np.uint8)
+        return memory.data[-memory.ctypes.data % _HUGE_PAGE_BYTES :][:MAX_BODY_BYTES]
 
     def _recycle(self, block: memoryview | None) -> None:
-        if block is not None and len(block) == CHUNK_BYTES:
+        if block is not None:
             self._spare_blocks.append(block)

@@ -25,6 +25,8 @@ _DEFAULTS = {
     # from a sender counts until it commits the message.
     "MM_ERROR_HANDLING": ("y", "POSIX_ERROR_HANDLING", "SYSV_ERROR_HANDLING"),
     "CMA_MEMORY_INVALIDATE": ("y",),
+    # It also makes the TCP lane send a segment at a time. This is as much as a receiver takes.
+    "TCP_TX_SEG_SIZE": ("64K", "TCP_RX_SEG_SIZE"),
 }
 
 # UCX can't end a half-arrived eager message whose sender is gone, and ucxx then hangs in close.
@@ -32,7 +34,7 @@ _ALWAYS_RENDEZVOUS = {"RNDV_THRESH": "0"}
 
 # More than a context, a worker and an endpoint take on a host with a few devices.
 _DESCRIPTORS = 32
-_SPARE_BLOCKS = 8
+_SPARE_BLOCKS = 6
 
 
 @functools.cache

@@ -25,10 +25,13 @@ LANES = {
 
 async def _run_with(parent, settings, address, program, args):
     os.environ.update(settings)
-    async with msgxfer.connect(address) as ep:
+    ep = await msgxfer.connect(address)
+    try:
         parent.tell()
         await parent.hear()
         return await program(ep, parent, *args)
+    finally:
+        ep.abort()
 
 
 @pytest.fixture(params=LANES)
