@@ -22,6 +22,7 @@ class Closer:
         self._interval = _FIRST_POLL_SECONDS
         self._progress = (0, 0)
         self._progress_at = monotonic()
+        self._has_polled = False
         self._has_used_reserve = False
         driver.session.close()
         driver.on_change = self._check
@@ -36,6 +37,11 @@ class Closer:
     def _check(self) -> None:
         driver = self._driver
         session = driver.session
+        if not self._has_polled:
+            # The loop must look at the socket once, or a peer that is already dead goes unseen.
+            self._has_polled = True
+            driver.nudge()
+            return
         if not self._has_used_reserve and not session.is_sending():
             self._has_used_reserve = True
             driver.stream.use_reserve()

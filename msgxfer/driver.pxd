@@ -23,7 +23,7 @@ cdef class Driver:
 
     cpdef check_caller(self)
     cpdef bint activate(self)
-    @cython.locals(key=bytes, header=bytes, nbytes=cython.longlong)
+    @cython.locals(key=bytes, header=bytes)
     cpdef start_send(self, obj, tag, bint may_move)
     @cython.locals(key=bytes, now=double)
     cpdef catch(self, tag, out)

@@ -114,10 +114,11 @@ class Driver:
             self._look_for_close()
         if session.send_ending is not None:
             raise session.send_ending.error()
-        if len(header) + nbytes > self._peer_max_message_size:
+        if nbytes > self._peer_max_message_size - len(header):
             raise MessageTooLarge(
-                f"the message takes {len(header) + nbytes} bytes, but the max_message_size of "
-                f"{session.peer} is {self._peer_max_message_size}: split it, or raise that limit"
+                f"the message takes {nbytes} bytes and a header of {len(header)}, but the "
+                f"max_message_size of {session.peer} is {self._peer_max_message_size}: "
+                "split it, or raise that limit"
             )
         try:
             if parts is None:
@@ -240,6 +241,10 @@ class Driver:
             self.loss = Ending(ConnectionLost, f"{reason}; the last messages may not have arrived")
         self.end(Ending(ConnectionLost, reason))
 
+    def abort_and_forget(self) -> None:
+        self.abort()
+        self.session.inbox.drop_unread()
+
     def end(self, ending: Ending) -> None:
         if self.session.over or self.is_inherited:
             return
@@ -328,10 +333,14 @@ class Driver:
     def _serve(self) -> None:
         if self.session.over:
             return
-        self.stream.disarm()
-        self._work(None, monotonic() + self._pacer.share)
-        if not self._rest():
-            self.nudge()
+        is_resting = False
+        try:
+            self.stream.disarm()
+            self._work(None, monotonic() + self._pacer.share)
+            is_resting = self._rest()
+        finally:
+            if not is_resting:
+                self.nudge()
 
     def _rest(self) -> bool:
         """Arm the stream and the timers. False means that there is more to do first."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -156,7 +156,7 @@ class Endpoint:
         """End the connection at once. Both ends get ConnectionLost."""
         driver = self._driver
         if driver.loop.is_running() and asyncio._get_running_loop() is not driver.loop:
-            self._abort_soon()
+            self._soon(driver.abort)
         else:
             driver.abort()
         self._has_closed = True
@@ -209,18 +209,18 @@ class Endpoint:
             self._session.inbox.drop_unread()
             return
         # A collection can happen in any thread, and in the middle of the loop's own work.
-        self._abort_soon()
+        self._soon(self._driver.abort_and_forget)
         if not self._session.peer_closing:
             warnings.warn(f"unclosed {self!r}", ResourceWarning, stacklevel=1, source=self)
 
-    def _abort_soon(self) -> None:
+    def _soon(self, ending: Callable[[], None]) -> None:
         driver = self._driver
         if driver.is_inherited:
             return
         try:
-            driver.loop.call_soon_threadsafe(driver.abort)
+            driver.loop.call_soon_threadsafe(ending)
         except RuntimeError:  # The loop has closed.
-            driver.abort()
+            ending()
 
     async def _finish_closing(self) -> None:
         if self._closer is None:
@@ -244,4 +244,5 @@ class Endpoint:
             driver.nudge()
             raise
         if outgoing.error is not None:
-            raise outgoing.error
+            # Left there, it would form a cycle with this frame and keep the array alive.
+            raise outgoing.take_error()

@@ -45,12 +45,18 @@ class Pacer:
         return self._was_slow or len(self._ready) > (1 if self._callbacks else 0)
 
     def _turn(self) -> None:
-        self._was_slow = self._left_at > 0 and monotonic() - self._left_at > _CROWDED_LAG
-        self._left_at = 0.0
         callbacks, self._callbacks = self._callbacks, {}
-        self.share = max(_SLICE / len(callbacks), _SHORTEST_SHARE)
-        for callback in callbacks:
-            callback()
+        try:
+            self._was_slow = self._left_at > 0 and monotonic() - self._left_at > _CROWDED_LAG
+            self._left_at = 0.0
+            self.share = max(_SLICE / max(len(callbacks), 1), _SHORTEST_SHARE)
+            for callback in callbacks:
+                callback()
+        except (KeyboardInterrupt, SystemExit):
+            # The loop may be run again, and an endpoint that missed its turn would never wake.
+            for callback in callbacks:
+                self.at_next_turn(callback)
+            raise
 
 
 _pacers: weakref.WeakValueDictionary[int, Pacer] = weakref.WeakValueDictionary()

@@ -45,6 +45,7 @@ class Receiver:
                 landing = await self._deliver(receive, message, landing)
         except BaseException:
             session.cancel_receive(receive)
+            receive.refusal = None
             driver.nudge()
             raise
         inbox.take(receive)

@@ -12,6 +12,7 @@ logger = logging.getLogger("msgxfer")
 # How long a message beyond the credit waits for a receive, before it goes unasked.
 _GRACE_SECONDS = 0.02
 _STALL_WARNING_SECONDS = 10.0
+_STALL_CHECKS = 10
 
 
 class SendTimers:
@@ -39,8 +40,7 @@ class SendTimers:
             elif self._grace_timer is None:
                 self._grace_timer = self._loop.call_later(_GRACE_SECONDS, self._end_grace, blocked)
         if self._stall_timer is None:
-            sent = self._session.writer.progress()
-            self._stall_timer = self._loop.call_later(_STALL_WARNING_SECONDS, self._warn, sent)
+            self._check_later(self._state(), 0)
 
     def _end_grace(self, blocked: Outgoing) -> None:
         self._grace_timer = None
@@ -48,11 +48,26 @@ class SendTimers:
             self._session.outbox.overdraw(blocked)
         self._nudge()
 
-    def _warn(self, progress: int) -> None:
+    def _state(self) -> tuple[int, int]:
+        """The oldest send that waits, and how far it has come. Other tags may well be moving."""
+        writer = self._session.writer
+        waiting = [queue[0].number for queue in self._session.outbox.queues.values()]
+        if writer.current is not None and all(writer.current.number < n for n in waiting):
+            return writer.current.number, writer.progress()
+        return min(waiting), -1
+
+    def _check_later(self, state: tuple[int, int], checks: int) -> None:
+        delay = _STALL_WARNING_SECONDS / _STALL_CHECKS
+        self._stall_timer = self._loop.call_later(delay, self._check_stall, state, checks + 1)
+
+    def _check_stall(self, before: tuple[int, int], checks: int) -> None:
         session = self._session
-        if not session.is_sending() or session.writer.progress() != progress:
+        if not session.is_sending():
             self._stall_timer = None
-            self._nudge()
+            return
+        state = self._state()
+        if state != before or checks < _STALL_CHECKS:
+            self._check_later(state, checks if state == before else 0)
             return
         # The timer stays set, so this is said once.
         logger.warning(

@@ -22,6 +22,7 @@ cdef class Inbox:
     cdef long long _credit, _owed, _grant_from, _count
     cdef dict _messages, _unclaimed_by_tag, _unpaired, _pairs, _probes
     cdef object _unclaimed
+    cdef bint _is_in_order, _is_stale
     cdef set _roused, _pulled
     cdef bytes _pulled_for_any
 
@@ -41,6 +42,7 @@ cdef class Inbox:
     @cython.locals(receive=Receive)
     cdef _wake_if_ready(self, Incoming message)
     cdef _remove(self, Incoming message)
+    cdef _repair(self)
     cdef _ask(self, bytes tag)
 
 cdef _enqueue(dict queues, bytes tag, entry)

@@ -63,6 +63,9 @@ class Inbox:
         self._count = 0
         self._messages: dict[bytes, deque[Incoming]] = {}
         self._unclaimed: OrderedDict[Incoming, None] = OrderedDict()
+        self._is_in_order = True
+        # Whether a cancellation has freed a message that isn't yet paired or listed again.
+        self._is_stale = False
         self._unclaimed_by_tag: dict[bytes, deque[Incoming]] = {}
         self._unpaired: dict[bytes | None, deque[Receive]] = {}
         self._pairs: dict[Incoming, Receive] = {}
@@ -75,6 +78,7 @@ class Inbox:
     # What the callers do.
 
     def post(self, tag: bytes | None, target: Target) -> Receive:
+        self._repair()
         self._count += 1
         receive = Receive(self._count, tag, target)
         message = self._claim(tag)
@@ -87,6 +91,7 @@ class Inbox:
 
     def is_ready(self, receive: Receive) -> bool:
         """Whether the receive can go on: to its message, to its refusal, or to the end."""
+        self._repair()
         self._roused.discard(receive)
         message = receive.message
         if message is None:
@@ -95,6 +100,7 @@ class Inbox:
         return is_first and (message.complete or receive.refusal is not None)
 
     def take(self, receive: Receive) -> None:
+        self._repair()
         message = receive.message
         assert message is not None
         del self._pairs[message]
@@ -108,12 +114,23 @@ class Inbox:
         message = receive.message
         if message is None:
             _dequeue(self._unpaired, receive.tag, receive)
-            return
-        del self._pairs[message]
-        message.leave_out()
-        self._pair_again()
+            if not self._is_stale:
+                return
+        else:
+            del self._pairs[message]
+            message.leave_out()
+        survivor = self._any_open_receive()
+        if survivor is not None:
+            # Cancellations come in crowds, so the first receive that runs repairs for all.
+            self._is_stale = True
+            survivor.wake()
+        elif message is None or self._is_stale:
+            self._pair_again()
+        else:
+            self._put_back(message)
 
     def probe(self, tag: bytes) -> Probe:
+        self._repair()
         probe = Probe(tag)
         queue = self._unclaimed_by_tag.get(tag)
         if queue is not None:
@@ -158,16 +175,16 @@ class Inbox:
     def release(self, cost: int) -> None:
         self.buffered -= cost
         self._owed += cost
-        if self._owed >= self._grant_from and not self.ended:
-            self._controls.grant(self._owed)
-            self._credit += self._owed
-            self._owed = 0
+        unblocks = self.peer_blocked and self._credit < 0 <= self._credit + self._owed
+        if self._owed >= self._grant_from or unblocks:
+            self._grant()
 
     def count_received(self, nbytes: int) -> None:
         self.messages_received += 1
         self.bytes_received += nbytes
 
     def arrive(self, message: Incoming) -> None:
+        self._repair()
         tag = message.tag
         _enqueue(self._messages, tag, message)
         receive = self._earliest_unpaired(tag)
@@ -184,6 +201,7 @@ class Inbox:
             self._ask(None)
 
     def complete(self, message: Incoming) -> None:
+        self._repair()
         message.complete = True
         self.count_received(message.plan.nbytes)
         self._wake_if_ready(message)
@@ -203,6 +221,8 @@ class Inbox:
 
     def on_offer(self, tag: bytes, number: int, nbytes: int, plan: Plan | None) -> None:
         self.peer_blocked = True
+        self._grant()
+        self._repair()
         self._answer_probes(tag, nbytes, plan)
         if tag in self._pulled:
             return
@@ -238,6 +258,8 @@ class Inbox:
 
     def _claim(self, tag: bytes | None) -> Incoming | None:
         if tag is None and self._unclaimed:
+            if not self._is_in_order:
+                self._list_unclaimed()
             tag = next(iter(self._unclaimed)).tag
         if tag is None or tag not in self._unclaimed_by_tag:
             return None
@@ -258,8 +280,30 @@ class Inbox:
         self._pairs[message] = receive
         receive.refusal = message.land_for(receive.target)
 
+    def _any_open_receive(self) -> Receive | None:
+        for queue in self._unpaired.values():
+            return queue[0]
+        for receive in self._pairs.values():
+            if not receive.committed:
+                return receive
+        return None
+
+    def _put_back(self, message: Incoming) -> None:
+        """Return a message that no other receive can want, which is the first of its tag's."""
+        if self._unclaimed and next(iter(self._unclaimed)).number < message.number:
+            self._is_in_order = False
+        self._unclaimed[message] = None
+        self._unclaimed.move_to_end(message, last=False)
+        self._unclaimed_by_tag.setdefault(message.tag, deque()).appendleft(message)
+        self._answer_probes(message.tag, message.plan.nbytes, message.plan)
+
+    def _repair(self) -> None:
+        if self._is_stale:
+            self._pair_again()
+
     def _pair_again(self) -> None:
         """Redo the pairings from scratch. Only cancellations and withdrawals need this."""
+        self._is_stale = False
         before = self._pairs
         self._pairs = {message: owner for message, owner in before.items() if owner.committed}
         receives = [receive for receive in before.values() if not receive.committed]
@@ -290,6 +334,7 @@ class Inbox:
         free = [m for queue in self._messages.values() for m in queue if m not in self._pairs]
         free.sort(key=_age)
         self._unclaimed = OrderedDict.fromkeys(free)
+        self._is_in_order = True
         self._unclaimed_by_tag = {}
         for message in free:
             _enqueue(self._unclaimed_by_tag, message.tag, message)
@@ -310,7 +355,13 @@ class Inbox:
             self._roused.add(probe)
             probe.wake()
 
-    # Rendezvous.
+    # Credit and rendezvous.
+
+    def _grant(self) -> None:
+        if self._owed and not self.ended:
+            self._controls.grant(self._owed)
+            self._credit += self._owed
+            self._owed = 0
 
     def _ask(self, tag: bytes | None) -> None:
         """Offers aren't remembered, since they have no bound. Have the peer repeat one."""

@@ -26,3 +26,5 @@ cdef class Outbox:
 
     @cython.locals(outgoing=Outgoing)
     cpdef Outgoing begin_next(self)
+    @cython.locals(outgoing=Outgoing, left=cython.longlong)
+    cpdef on_credit(self, long long credit)

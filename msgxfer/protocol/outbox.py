@@ -36,6 +36,11 @@ class Outgoing(Operation):
         self.parts = parts
         self.sources: list[Source] = [part for part in parts if not isinstance(part, memoryview)]
 
+    def take_error(self) -> BaseException:
+        error, self.error = self.error, None
+        assert error is not None
+        return error
+
     def finish(self, error: BaseException | None) -> None:
         self.done = True
         self.error = error
@@ -120,9 +125,13 @@ class Outbox:
         self.credit += credit
         if self.credit > self._window:
             raise ProtocolError("a CREDIT record returns more than was spent")
-        if self.credit >= 0:
-            for tag in list(self._blocked):
-                self._unblock(tag)
+        left = self.credit
+        for outgoing in list(self._blocked.values()):
+            if left < 0:
+                break
+            if outgoing.cost <= left or outgoing.may_overdraw:
+                left -= outgoing.cost
+                self._unblock(outgoing.tag)
 
     def on_pull(self, tag: bytes, number: int) -> None:
         outgoing = self._offered.get(tag)

@@ -43,6 +43,7 @@ cdef extern from "_ring_copy.h":
     ctypedef struct CopyTuner:
         pass
     void tuned_copy(CopyTuner *, char *, const char *, size_t) nogil
+    void copy_to(char *, const char *, size_t, size_t) nogil
 
 cdef enum:
     # Publishing this often lets the two sides copy at the same time.
@@ -159,7 +160,7 @@ cdef class RingPair:
             self.starve(count)
             return None
         data = PyBytes_FromStringAndSize(NULL, count)
-        self.copy_out(PyBytes_AS_STRING(data), count)
+        self.copy_out(PyBytes_AS_STRING(data), count, count)
         return data
 
     def read_into(self, buffer, uint64_t start, uint64_t stop):
@@ -175,7 +176,7 @@ cdef class RingPair:
                 count = min(self.available(1), stop - position, <uint64_t>STEP)
                 if count == 0:
                     break
-                self.copy_out(<char *>view.buf + position, count)
+                self.copy_out(<char *>view.buf + position, count, view.len - position)
                 position += count
         finally:
             PyBuffer_Release(&view)
@@ -276,10 +277,10 @@ cdef class RingPair:
             self.known_head = head
         return self.known_head - self.consumed
 
-    cdef inline void copy_out(self, char *destination, uint64_t count) noexcept:
+    cdef inline void copy_out(self, char *destination, uint64_t count, uint64_t room) noexcept:
         cdef uint64_t offset = self.consumed & (self.capacity - 1)
         cdef uint64_t first = min(count, self.capacity - offset)
-        memcpy(destination, self.into.data + offset, first)
+        copy_to(destination, self.into.data + offset, first, room)
         if first < count:
             memcpy(destination + first, self.into.data, count - first)
         self.consumed += count

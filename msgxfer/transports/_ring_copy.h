@@ -17,7 +17,7 @@ typedef struct {
 #if defined(__x86_64__)
 #include <x86intrin.h>
 
-enum { TIMED_FROM = 8192, TRIAL_EVERY = 64, LINE = 64 };
+enum { TIMED_FROM = 8192, TRIAL_EVERY = 64, LINE = 64, UNCACHEABLE = 8 << 20 };
 
 static void stream_copy(char *to, const char *from, size_t count)
 {
@@ -55,6 +55,16 @@ static inline void tuned_copy(CopyTuner *tuner, char *to, const char *from, size
         cost = (cost + known) / 2;
     tuner->cost[streams] = cost;
 }
+
+/* A destination that no cache can hold isn't worth reading in just to overwrite it. */
+static inline void copy_to(char *to, const char *from, size_t count, size_t room)
+{
+    if (room >= UNCACHEABLE && count >= TIMED_FROM)
+        stream_copy(to, from, count);
+    else
+        memcpy(to, from, count);
+}
 #else
+#define copy_to(to, from, count, room) ((void)(room), (void)memcpy(to, from, count))
 #define tuned_copy(tuner, to, from, count) ((void)(tuner), (void)memcpy(to, from, count))
 #endif

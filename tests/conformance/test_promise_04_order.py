@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 
+import msgxfer
 from tests.support.data import CLOG, KiB, MiB, assert_same, pattern
 from tests.support.tasks import assert_waiting, start, turns
 
@@ -107,3 +108,13 @@ async def test_many_tasks_send_and_receive_both_ways_between_processes(link, max
     ep, child = await link.peer(exchange_on_many_tags, max_buffered=max_buffered)
     await exchange_on_many_tags(ep)
     await child.hear()
+
+
+async def test_a_message_that_is_put_back_keeps_its_place_among_all_tags(pair):
+    a, b = pair
+    for tag in "xyz":
+        await a.send(np.ones(2), tag)
+    await b.probe("z")
+    with pytest.raises(msgxfer.BufferMismatch):
+        await b.recv_into(np.empty(3), "y")
+    assert [(await b.recv_any())[0] for _ in range(3)] == ["x", "y", "z"]

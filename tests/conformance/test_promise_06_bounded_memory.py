@@ -206,3 +206,14 @@ async def test_a_backlog_one_way_leaves_the_other_way_free(link):
     _, got = await asyncio.gather(server.send(pattern(3 * MiB)), client.recv())
     assert_same(got, pattern(3 * MiB))
     await cancel(flood.task)
+
+
+async def test_messages_that_were_read_leave_the_whole_limit_free(link):
+    a, b = await link.pair(max_buffered=4 * MiB)
+    for _ in range(14):
+        await a.send(pattern(64 * KiB))
+        await b.recv()
+    for seed in range(60):
+        await a.send(pattern(64 * KiB, seed))
+    for seed in range(60):
+        assert_same(await b.recv(), pattern(64 * KiB, seed))

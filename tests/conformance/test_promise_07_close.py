@@ -353,3 +353,11 @@ async def test_close_can_be_repeated_and_run_from_several_tasks(pair):
     sender.abort()  # too late to matter
     await receiver.close()
     assert_same([message async for message in receiver], [pattern(9 * MiB)])
+
+
+async def test_a_result_sent_to_a_peer_that_died_meanwhile_is_reported(link):
+    ep, child = await link.peer(stay_busy)
+    child.kill()
+    with pytest.raises(msgxfer.ConnectionLost):
+        await ep.send("the result")
+        await ep.close()

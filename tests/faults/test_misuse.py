@@ -157,3 +157,26 @@ async def test_a_sender_that_is_slow_but_moving_says_nothing(link, caplog, monke
     await until(lambda: all(send.done() for send in sends))
     await wait_in_fast_forward(30, monkeypatch)
     assert not caplog.records
+
+
+@ASYNCIO_ONLY
+@pytest.mark.timeout(60)
+async def test_traffic_on_another_tag_does_not_hide_a_stuck_send(link, caplog, monkeypatch):
+    client, server = await link.pair(max_buffered=0)
+    await client.send("the one message beyond the limit", "unread")
+    stuck = await start(client.send("stuck", "unread"))
+    for _ in range(15):
+        await asyncio.gather(client.send("beat"), server.recv())
+        await wait_in_fast_forward(1, monkeypatch)
+    [entry] = caplog.records
+    assert "isn't receiving" in entry.getMessage()
+    client.abort()
+    await assert_all_raise(msgxfer.ConnectionLost, stuck)
+
+
+async def test_a_message_of_nearly_2_to_the_63_bytes_is_too_large(pair):
+    a, b = pair
+    with pytest.raises(msgxfer.MessageTooLarge):
+        await a.send(np.broadcast_to(np.uint8(0), (2**63 - 1,)))
+    await a.send("next")
+    assert await b.recv() == "next"
