@@ -136,6 +136,8 @@ class Acceptor:
             level = logging.INFO if isinstance(error, NothingSaid) else logging.WARNING
             self._log_drop(level, peer, cause)
         else:
+            # An eager handler runs in this call, and may stop the listener.
+            self._pending.pop(asyncio.current_task(), None)  # type: ignore[arg-type]
             self._on_endpoint(endpoint)
 
     def _log_drop(self, level: int, peer: str, cause: str) -> None:

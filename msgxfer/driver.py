@@ -87,9 +87,9 @@ class Driver:
         """Begin working without the loop. Returns whether this is the first time in this turn."""
         if self._is_active:
             return False
-        self._is_active = True
-        self._deadline = monotonic() + self._pacer.share
         self._pacer.at_next_turn(self._on_turn)
+        self._deadline = monotonic() + self._pacer.share
+        self._is_active = True
         if not self.session.over:
             self.stream.disarm()
         return True

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from msgxfer.driver import Driver
@@ -14,6 +15,9 @@ from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.operation import Operation
 from msgxfer.tags import decode_tag
 from msgxfer.transfer import Transfer
+
+# How long to copy a message to its target between two turns of the loop.
+_FIRST_RUN_SECONDS = 500e-6
 
 
 class Receiver:
@@ -80,16 +84,20 @@ class Receiver:
             await self._settle(landed)
             return landed
         landing = message.plan.land(receive.target)
+        # Each try starts over, so without longer runs a short timeout would cancel them all.
+        run_seconds = _FIRST_RUN_SECONDS * 4 ** min(message.cancelled_copies, 10)
         try:
             with Transfer(landed.contents(), landing) as transfer:
+                run_end = monotonic() + run_seconds
                 while not transfer.done:
                     if not transfer.step():
                         await self._notified(transfer.notify)
-                    elif self._driver.is_overdue() and not transfer.done:
+                    elif monotonic() > run_end and not transfer.done:
                         await asyncio.sleep(0)
-                        self._driver.activate()
+                        run_end = monotonic() + run_seconds
             await self._settle(landing)
         except BaseException:
+            message.cancelled_copies += 1
             landing.close()
             raise
         message.discard()

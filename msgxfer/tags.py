@@ -69,8 +69,10 @@ def _canonical(tag: object, depth: int) -> object:
         if max(depth, len(tag)) > MAX_TAG_BYTES:
             raise _too_long()
         return tuple(_canonical(item, depth + 1) for item in tag)
+    is_buffer = isinstance(tag, (np.ndarray, bytearray, memoryview))
     raise SerializationError(
         f"a tag must be None, an int, a str or a tuple of them, not {type(tag).__name__}"
+        + ("; to fill a buffer, use recv_into" if is_buffer else "")
     )
 
 

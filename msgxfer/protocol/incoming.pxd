@@ -7,6 +7,7 @@ cdef class Incoming:
     cdef readonly object plan, failure
     cdef public object landing
     cdef public long long filled
+    cdef public object cancelled_copies
     cdef public bint complete
     cdef bint _borrowed
 

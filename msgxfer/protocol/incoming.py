@@ -25,6 +25,7 @@ class Incoming:
         self.landing: Landing | None = None
         self.filled = 0
         self.complete = False
+        self.cancelled_copies = 0
         # Why the payload couldn't be kept. The rest of it is read and dropped.
         self.failure: Exception | None = None
         self._borrowed = False

@@ -14,4 +14,9 @@ class Operation:
         self.woken = True
         sleeper = self.sleeper
         if sleeper is not None and not sleeper.done():
-            sleeper.set_result(None)
+            try:
+                sleeper.set_result(None)
+            except RuntimeError:
+                # An endpoint can be ended after its loop, with a task that will never run again.
+                if not sleeper.get_loop().is_closed():
+                    raise

@@ -13,6 +13,7 @@ from msgxfer.protocol.wire import Contiguous, Wire
 
 # Well under the kernel's limit on the buffers of one sendmsg.
 _CHUNK_BUFFERS = 256
+_REMEMBERED_LEAD_BYTES = 512
 
 _pack_prefix = records.PREFIX.pack
 
@@ -65,11 +66,11 @@ class Writer:
             return -1
         outbox.credit -= cost
         # The caches of headers and tags hand out the same objects each time.
-        if header is not self._last_header or tag is not self._last_tag:
-            prefix = _pack_prefix(records.MESSAGE, len(tag), size, len(header), nbytes)
-            self._last_lead = prefix + tag + header
-            self._last_header, self._last_tag = header, tag
         lead = self._last_lead
+        if header is not self._last_header or tag is not self._last_tag:
+            lead = _pack_prefix(records.MESSAGE, len(tag), size, len(header), nbytes) + tag + header
+            if len(lead) <= _REMEMBERED_LEAD_BYTES:
+                self._last_header, self._last_tag, self._last_lead = header, tag, lead
         buffers: list[Contiguous] = [lead, payload]
         count = self._wire.write(buffers)
         remaining = len(lead) + nbytes - count

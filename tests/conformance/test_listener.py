@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import sys
 
 import pytest
 
 import msgxfer
 from tests.conformance.programs import echo
 from tests.support.data import MiB, assert_same, pattern
+from tests.support.fixtures import one_loop
 from tests.support.tasks import assert_all_raise, assert_waiting, cancel, start, turns, until
 
 
@@ -212,3 +214,17 @@ async def test_the_address_is_free_again_after_close(link, transport):
         ep = await link.connect(listener.address)
         await ep.send("again")
         assert await ep.recv() == "again"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came in Python 3.12")
+@one_loop
+async def test_an_eager_handler_may_stop_its_listener(link):
+    async def serve_only_this_one(ep):
+        listener.stop()
+        await ep.send(await ep.recv())
+
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    listener = await link.listen(serve_only_this_one)
+    ep = await link.connect(listener.address)
+    await ep.send("hello")
+    assert await ep.recv() == "hello"

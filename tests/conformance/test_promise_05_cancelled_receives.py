@@ -8,7 +8,7 @@ import pytest
 
 from tests.conformance.programs import stall_mid_message, stalled
 from tests.support.data import CLOG, KiB, MiB, assert_same, pattern
-from tests.support.tasks import assert_waiting, cancel, stages, start, turns
+from tests.support.tasks import assert_waiting, cancel, stages, start, turns, until
 
 
 async def receive(ep, kind, nbytes):
@@ -172,3 +172,19 @@ async def test_many_receivers_cancelled_at_random_get_each_message_once_in_order
         await cancel(task)
     assert [int(array[0]) for array in results()] == list(range(count))
     assert_same(results(), [numbered(index) for index in range(count)])
+
+
+async def test_a_copy_that_is_cancelled_at_every_try_gets_through_in_the_end(pair):
+    a, b = pair
+    sent = pattern(48 * MiB)
+    await a.send(sent)
+    await until(lambda: b.stats.messages_received == 1)
+    out = np.empty_like(sent)
+    for _ in range(20):
+        receiving = asyncio.create_task(b.recv_into(out))
+        await turns(3)
+        receiving.cancel()
+        await asyncio.wait([receiving])
+        if not receiving.cancelled():
+            break
+    assert_same(receiving.result(), sent)
