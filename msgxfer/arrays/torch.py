@@ -1,5 +1,7 @@
 """PyTorch tensors. torch is imported only to rebuild one."""
 
+import ctypes
+import functools
 import sys
 from typing import Any
 
@@ -20,6 +22,7 @@ _SHARED_WITH_NUMPY = {
     dtype.name: dtypes.describe(dtype) for dtype in map(np.dtype, "?bBhHiIlLefdFD")
 }
 _TORCH_NAMES = {spec: name for name, spec in _SHARED_WITH_NUMPY.items()}
+_COPIED_BELOW = 4096
 
 
 def is_tensor(obj: object) -> bool:
@@ -37,26 +40,53 @@ def export(tensor: Any, *, writable: bool = False) -> Exported:
         raise Unsupported(f"it is a tensor on the device {tensor.device}, not on the CPU or CUDA")
     if any(getattr(tensor, "names", ())):
         raise Unsupported("it is a tensor with named dimensions")
-    tensor = tensor.detach()
     if tensor.is_conj() or tensor.is_neg():
         if writable:
             raise Unsupported("it is a lazily conjugated or negated view")
-        tensor = tensor.resolve_conj().resolve_neg()
-    name = str(tensor.dtype).removeprefix("torch.")
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    spec = _spec_of(tensor.dtype)
+    try:
+        # Sharded training frees a tensor's storage and keeps its shape.
+        if tensor.numel() and not (tensor.data_ptr() and tensor.untyped_storage().nbytes()):
+            raise RuntimeError("it has none, or it has been freed")
+        if tensor.is_cuda:
+            require_cupy()
+            array = _on_gpu(tensor.detach(), torch.cuda.current_stream(tensor.device))
+            return Exported("torch", spec, f"cuda:{array.device}", array)
+        return Exported("torch", spec, "cpu", _on_host(tensor, spec, writable))
+    except (RuntimeError, TypeError) as error:
+        raise Unsupported(f"the tensor's memory can't be reached ({error})") from error
+
+
+@functools.cache
+def _spec_of(dtype: Any) -> DtypeSpec:
+    name = str(dtype).removeprefix("torch.")
     spec = _SHARED_WITH_NUMPY.get(name)
     if spec is None:
         spec = dtypes.NATIVE + name
         if dtypes.extension_name(spec) is None:
             raise Unsupported(f"the dtype torch.{name} has no portable description")
-        tensor = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
-    try:
-        if tensor.is_cuda:
-            require_cupy()
-            array = _on_gpu(tensor, torch.cuda.current_stream(tensor.device))
-            return Exported("torch", spec, f"cuda:{array.device}", array)
-        return Exported("torch", spec, "cpu", tensor.numpy())
-    except (RuntimeError, TypeError) as error:
-        raise Unsupported(f"the tensor's memory can't be reached ({error})") from error
+    return spec
+
+
+def _storage_dtype(spec: DtypeSpec, itemsize: int) -> Dtype:
+    return dtypes.NUMERIC[spec] if spec in _TORCH_NAMES else np.dtype(f"i{itemsize}")
+
+
+def _on_host(tensor: Any, spec: DtypeSpec, writable: bool) -> Array:
+    array: Array
+    nbytes = tensor.nbytes
+    if nbytes < _COPIED_BELOW and not writable and tensor.is_contiguous():
+        # `numpy()` stops the storage from ever growing, and small buffers, such as those of
+        # quantization's observers, are resized on first use.
+        data = ctypes.string_at(tensor.data_ptr(), nbytes)
+        array = np.ndarray(tensor.shape, _storage_dtype(spec, tensor.itemsize), data)
+    elif spec in _TORCH_NAMES:
+        array = tensor.detach().numpy()
+    else:
+        integer = getattr(sys.modules["torch"], f"int{8 * tensor.itemsize}")
+        array = tensor.detach().view(integer).numpy()
+    return array
 
 
 def empty_on_gpu(form: Form, shape: Shape, place: Place) -> tuple[object, DeviceArray]:
@@ -89,8 +119,7 @@ def _on_gpu(tensor: Any, stream: Any) -> DeviceArray:
 
 class TorchLibrary:
     def storage_dtype(self, spec: DtypeSpec) -> Dtype:
-        itemsize = self.public_dtype(spec).itemsize
-        return dtypes.NUMERIC[spec] if spec in _TORCH_NAMES else np.dtype(f"i{itemsize}")
+        return _storage_dtype(spec, self.public_dtype(spec).itemsize)
 
     def public_dtype(self, spec: DtypeSpec) -> Any:
         torch = import_for_message("torch", "a PyTorch tensor")

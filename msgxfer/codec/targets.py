@@ -97,7 +97,7 @@ def _export(out: object) -> Exported:
             return numpy_arrays.export(np.frombuffer(out, BYTE))
         memory = arrays.export(out, writable=True)
     except Unsupported as reason:
-        raise _unusable(str(reason)) from None
+        raise _unusable(f"{reason}. Pass a plain, writable array, or use recv") from None
     if memory is None:
         raise _unusable(
             f"a {type_name(type(out))} is not a buffer. Pass an array, a tensor or a bytearray"

@@ -88,7 +88,7 @@ def test_receiving_into_a_tensor():
         transfer(torch.ones(4, dtype=torch.int16), out=column)
     with pytest.raises(BufferMismatch, match="overlap"):
         frames.make_target(torch.zeros(1).expand(3), None)
-    with pytest.raises(BufferMismatch, match="conjugated"):
+    with pytest.raises(BufferMismatch, match=r"conjugated.*Pass a"):
         frames.make_target(torch.tensor([1j]).conj(), None)
 
 
@@ -102,3 +102,20 @@ def test_the_plan_describes_a_tensor():
     plan = frames.read_plan(frames.serialize(torch.ones(2, 3).bfloat16())[0])
     assert (plan.shape, plan.dtype, plan.device) == ((2, 3), torch.bfloat16, "cpu")
     assert not plan.plain
+
+
+@pytest.mark.parametrize("length", [0, 1])
+def test_a_small_tensor_can_still_grow_after_it_is_sent(length):
+    sent = torch.ones(length)
+    assert_same_tensor(transfer({"scale": sent})["scale"], sent)
+    assert sent.resize_(64).shape == (64,)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_tensor_whose_storage_was_freed_is_neither_read_nor_written(offset):
+    freed = torch.ones(3)[offset:]
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(SerializationError, match=r"message\[0\].*freed"):
+        frames.encode([freed], False)
+    with pytest.raises(BufferMismatch, match="freed"):
+        frames.make_target(freed, None)
