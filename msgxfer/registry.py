@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import threading
 import types
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -17,7 +18,7 @@ _Join: TypeAlias = Callable[[Any, Attributes], object]
 
 _FIXED_TYPES = (
     *(type(None), bool, int, float, complex, str, bytes, bytearray),
-    *(list, tuple, dict, set, frozenset, np.ndarray),
+    *(list, tuple, dict, OrderedDict, set, frozenset, np.ndarray),
 )
 
 
@@ -62,7 +63,7 @@ def register(
     if encode is None and decode is None:
         split, join = _default_codec(cls)
     elif callable(encode) and callable(decode):
-        split, join = (lambda obj: (encode(obj), {})), (lambda state, _: decode(state))
+        split, join = _custom_codec(encode, decode)
     else:
         raise TypeError("encode and decode must both be functions, or both be left out")
     with _lock:
@@ -76,11 +77,22 @@ def register(
     return cls
 
 
+def _custom_codec(
+    encode: Callable[[Any], Any], decode: Callable[[Any], object]
+) -> tuple[_Split, _Join]:
+    def join(state: Any, attributes: Attributes) -> object:
+        if attributes:
+            raise ValueError("the sender has no encode for it. Register it alike on both ends")
+        return decode(state)
+
+    return (lambda obj: (encode(obj), {})), join
+
+
 def _default_codec(cls: type) -> tuple[_Split, _Join]:
     if issubclass(cls, enum.Flag):
-        return (lambda flags: (flags.value, {})), (lambda value, _: cls(value))
+        return (lambda flags: (flags._value_, {})), (lambda value, _: cls(value))
     if issubclass(cls, enum.Enum):
-        return (lambda member: (member.name, {})), (lambda name, _: cls[name])
+        return _split_member, (lambda name, _: cls[name])
     if issubclass(cls, np.ndarray):
         return _array_codec(cls)
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
@@ -91,6 +103,13 @@ def _default_codec(cls: type) -> tuple[_Split, _Join]:
         f"{cls.__qualname__} is not a plain dataclass, a named tuple, an enum or an ndarray "
         "subclass. Pass encode= and decode= functions"
     )
+
+
+def _split_member(member: enum.Enum) -> tuple[object, Attributes]:
+    # Not `name`, which a class may override. `_missing_` can make values that no name finds.
+    if type(member).__members__.get(member._name_) is not member:
+        raise ValueError("it is not a declared member. Register the enum with encode and decode")
+    return member._name_, {}
 
 
 def _holds_only_attributes(cls: type) -> bool:

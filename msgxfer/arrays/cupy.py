@@ -81,8 +81,16 @@ def _describe(obj: Any, writable: bool) -> DeviceArray | None:
     if hasattr(type(obj), "__dlpack__") and hasattr(type(obj), "__dlpack_device__"):
         kind, device = obj.__dlpack_device__()
         return _from_dlpack(obj, device, writable) if kind in _DLPACK_CUDA_DEVICES else None
-    interface = getattr(obj, "__cuda_array_interface__", None)
+    interface = _interface_of(obj)
     return _from_interface(obj, interface, writable) if isinstance(interface, Mapping) else None
+
+
+def _interface_of(obj: object) -> Any:
+    """Skips `__getattr__`, with which a dict of settings may raise anything, or add a key."""
+    try:
+        return type(obj).__getattribute__(obj, "__cuda_array_interface__")
+    except AttributeError:
+        return None
 
 
 def _from_cupy(array: Any, stream: int) -> DeviceArray:
@@ -93,7 +101,7 @@ def _from_cupy(array: Any, stream: int) -> DeviceArray:
 
 
 def _read_only() -> Unsupported:
-    return Unsupported("it is read-only. Pass a writable array, such as a copy")
+    return Unsupported("it is read-only")
 
 
 def _from_dlpack(obj: Any, device: int, writable: bool) -> DeviceArray:
@@ -121,7 +129,7 @@ def _from_dlpack(obj: Any, device: int, writable: bool) -> DeviceArray:
 def _may_be_written(obj: Any, capsule: object) -> bool:
     """CuPy itself ignores DLPack's flags, and the first version of DLPack has none."""
     if not _capsule_is(capsule, _DLPACK_VERSIONED):
-        interface = getattr(obj, "__cuda_array_interface__", None)
+        interface = _interface_of(obj)
         return interface is None or not interface["data"][1]
     tensor = _capsule_pointer(capsule, _DLPACK_VERSIONED)
     flags = ctypes.c_uint64.from_address(tensor + _DLPACK_FLAGS_OFFSET).value

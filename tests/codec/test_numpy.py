@@ -172,7 +172,7 @@ def test_ml_dtypes(name):
 
 SCALARS = [
     *(np.dtype(code).type(1) for code in "?bBhHiIlLqQefdgFDG"),
-    *(np.float32("nan"), np.datetime64("2024-02-29T01", "h"), np.datetime64("NaT")),
+    *(np.float32("nan"), np.datetime64("2024-02-29T01", "h"), np.datetime64("NaT", "s")),
     *(np.timedelta64(5, "ms"), np.str_(""), np.str_("é\ud800"), np.bytes_(b""), np.void(b"ab")),
     np.ones(1, [("a", "i2"), ("b", "f4", 2)])[0],
     np.array([(1, "x")], [("a", "i2"), ("b", "O")])[0],

@@ -1,5 +1,6 @@
 """Users' own types, and the pickle fallback."""
 
+import collections
 import dataclasses
 import enum
 import fractions
@@ -166,7 +167,7 @@ def test_bad_registrations(cls, options, error):
     [
         (Key, {}, "no type is registered as 'Sample'"),
         (Key, {"name": "Sample"}, "has the fields"),
-        (Key, {"name": "Sample", "encode": str, "decode": lambda _: 1 / 0}, "ZeroDivisionError"),
+        (Key, {"name": "Sample", "encode": str, "decode": str}, "alike on both ends"),
     ],
 )
 def test_what_the_receiver_cannot_rebuild_fails_only_in_build(cls, options, problem):
@@ -235,3 +236,54 @@ def test_a_scipy_sparse_matrix():
     assert len(frames.serialize(sent, allow_pickle=True)[1]) == 3
     got = transfer(sent, allow_pickle=True)
     assert type(got) is type(sent) and (got != sent).nnz == 0
+
+
+def test_an_enum_that_overrides_name_arrives_as_the_same_member():
+    @register
+    class Side(enum.Enum):
+        LEFT = 1
+        RIGHT = 2
+
+        @property
+        def name(self):
+            return "RIGHT"
+
+    assert transfer(Side.LEFT) is Side.LEFT
+
+
+def test_a_member_that_an_enum_made_up_is_refused():
+    @register
+    class Code(enum.IntEnum):
+        UNKNOWN = 0
+
+        @classmethod
+        def _missing_(cls, value):
+            member = int.__new__(cls, value)
+            member._name_, member._value_ = "UNKNOWN", value
+            return member
+
+    with pytest.raises(SerializationError, match=r"message\[1\].*encode and decode"):
+        frames.encode([Code(0), Code(7)], False)
+
+
+def test_a_decoder_that_raises_fails_only_in_build():
+    register(Key, encode=str, decode=lambda _: 1 / 0)
+    landing = sent_and_queued(Key(parts=()))
+    with pytest.raises(SerializationError, match="ZeroDivisionError"):
+        landing.build(False)
+
+
+def test_functions_that_would_never_run_are_refused():
+    with pytest.raises(ValueError, match="already travels"):
+        register(collections.OrderedDict, encode=dict, decode=dict)
+
+
+def test_a_dict_that_makes_up_attributes_is_not_taken_for_an_array():
+    class Config(dict):
+        def __getattr__(self, name):
+            return self.setdefault(name, Config())
+
+    config = Config(rate=1)
+    with pytest.raises(SerializationError, match="Config, is not registered"):
+        frames.encode(config, False)
+    assert config == {"rate": 1}
