@@ -13,7 +13,7 @@ import numpy as np
 from . import arrays, registry
 from .codec import blobs, plans
 from .codec.encoder import NUMERIC_FORMS, Content, Encoder, frame_of
-from .codec.plans import LARGE_FRAME, read_plan
+from .codec.plans import COPY_BUDGET, LARGE_FRAME, MEDIUM_FRAME, read_plan
 from .codec.refusal import Unsupported
 from .codec.strided import Array, StridedSource, flat_copy, flat_view, is_flat
 from .codec.targets import make_target
@@ -65,6 +65,7 @@ def encode_frames(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Content], i
 def parts_of(contents: list[Content]) -> list[Part]:
     parts: list[Part] = []
     gate = None
+    copied = 0
     runs: Iterable[tuple[type, Iterable[Any]]] = itertools.groupby(contents, type)
     for kind, run in runs:
         if kind is memoryview:
@@ -73,7 +74,16 @@ def parts_of(contents: list[Content]) -> list[Part]:
             gate = gate or Gate(_on_gpu(contents))
             parts += sources_for(list(run), gate)
         elif kind is not bytes:
-            parts += [_part(array) for array in run if array.nbytes]
+            for array in run:
+                if not array.nbytes:
+                    continue
+                if is_flat(array):
+                    parts.append(flat_view(array))
+                elif array.nbytes < (LARGE_FRAME if copied < COPY_BUDGET else MEDIUM_FRAME):
+                    parts.append(flat_copy(array))
+                    copied += array.nbytes
+                else:
+                    parts.append(StridedSource(array))
         elif joined := b"".join(run):
             parts.append(memoryview(joined))
     if gate is not None:
@@ -137,10 +147,6 @@ def _encode_single(obj: Any) -> tuple[bytes, list[Content], int] | None:
 
 def _on_gpu(contents: list[Content]) -> list[DeviceArray]:
     return [content for content in contents if type(content) is DeviceArray]
-
-
-def _part(array: Array) -> Part:
-    return _flat(array) if array.nbytes < LARGE_FRAME or is_flat(array) else StridedSource(array)
 
 
 def _flat(content: bytes | memoryview | Array) -> memoryview:

@@ -27,10 +27,14 @@ from . import blobs, decoder, dtypes
 from .landings import FlatLanding, Memory, StridedLanding, TreeLanding, view_of
 from .moved import SharedFrame
 from .refusal import cannot_rebuild
-from .strided import BYTE, Array, address_of, aligned_copy, is_flat
+from .strided import BYTE, Array, address_of, aligned_copy, aligned_empty, is_flat
 
 LARGE_FRAME = 64 * 2**10
 """From this size up, a frame lands in its final memory. Smaller ones are copied out of a run."""
+
+MEDIUM_FRAME = 16 * 2**10
+COPY_BUDGET = 8 * 2**20
+"""Small frames are all copied in one step. Past this many bytes, medium ones count as large."""
 
 _RUN_BYTES = 2**20
 _CACHED_PLANS = 512
@@ -60,8 +64,10 @@ def _with_named_errors(make: Callable[_Arguments, object]) -> Callable[_Argument
 def _allocate_frame(library: str | None, nbytes: int) -> Memory:
     if library is None and nbytes < LARGE_FRAME:
         return np.empty(nbytes, BYTE)
-    if nbytes >= LARGE_FRAME and library in blobs.BINARY:
+    if nbytes >= MEDIUM_FRAME and library in blobs.BINARY:
         return blobs.allocate(library, nbytes)
+    if ALIGNED_FROM <= nbytes < LARGE_FRAME:
+        return aligned_empty(nbytes)
     return allocate((nbytes,), BYTE)
 
 
@@ -285,14 +291,17 @@ def _segments(table: Table) -> list[_Segment]:
     forms, sizes, nbytes = table.forms, table.sizes, table.nbytes
     if nbytes < LARGE_FRAME or (nbytes <= _RUN_BYTES and max(sizes) < LARGE_FRAME):
         return [_Segment(nbytes, len(sizes), None)] if sizes else []
+    large = LARGE_FRAME
+    if nbytes > COPY_BUDGET and sum(size for size in sizes if size < large) > COPY_BUDGET:
+        large = MEDIUM_FRAME
     segments = []
     run_bytes = run_count = 0
     for form, size in zip(forms, sizes, strict=True):
         # Runs are kept short so that each can be freed as soon as its frames are copied out.
-        if run_count and (size >= LARGE_FRAME or run_bytes >= _RUN_BYTES):
+        if run_count and (size >= large or run_bytes >= _RUN_BYTES):
             segments.append(_Segment(run_bytes, run_count, None))
             run_bytes = run_count = 0
-        if size >= LARGE_FRAME:
+        if size >= large:
             segments.append(_Segment(size, 1, form.library))
         else:
             run_bytes += size

@@ -69,14 +69,16 @@ def address_of(memory: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
+def aligned_empty(nbytes: int) -> Array:
+    """Quicker than the pool for many short frames."""
+    block = np.empty(nbytes + ALIGNMENT - 1, BYTE)
+    start = -address_of(block) % ALIGNMENT
+    return block[start : start + nbytes]
+
+
 def aligned_copy(data: memoryview) -> Array:
-    """Writable, aligned memory with the same bytes. Quicker than the pool for many short runs."""
-    if len(data) < ALIGNED_FROM:
-        memory = np.empty(len(data), BYTE)
-    else:
-        block = np.empty(len(data) + ALIGNMENT - 1, BYTE)
-        start = -address_of(block) % ALIGNMENT
-        memory = block[start : start + len(data)]
+    """Writable, aligned memory with the same bytes."""
+    memory = np.empty(len(data), BYTE) if len(data) < ALIGNED_FROM else aligned_empty(len(data))
     memory.data[:] = data
     return memory
 

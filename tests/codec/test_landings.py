@@ -272,3 +272,15 @@ def test_deserialize_checks_its_frames(given):
     for message in (np.ones(2), [np.ones(2)]):
         with pytest.raises(ProtocolError, match="frame"):
             frames.deserialize(frames.serialize(message)[0], given)
+
+
+def test_many_medium_arrays_are_not_copied_in_one_step():
+    rows = np.arange(1000 * 10_000).reshape(1000, -1)
+    message = [*rows[:, ::2], b"b" * 20_000, bytearray(20_000), "s" * 20_000]
+    assert peak_bytes(lambda: frames.encode(message, False)) < rows.nbytes / 8
+    header, parts, _ = frames.encode(message, False)
+    landing = frames.read_plan(header).land(None)
+    fill(landing, parts)
+    built = []
+    assert peak_bytes(lambda: built.append(landing.build(False))) < rows.nbytes / 50
+    assert_same(built[0], message)
