@@ -37,8 +37,8 @@ REMOVALS = [
     Removal(
         "the wait for a message's other streams",
         "gpu/gate.py",
-        "self._awaited.discard(place)",
-        "self._awaited.clear()",
+        "event.synchronize()",
+        "event.synchronize(); break",
         "test_one_message_waits_for_each",
     ),
     Removal(

@@ -21,26 +21,26 @@ class Gate(workers.Outcome):
         streams = {(a.device, a.stream) for a in arrays if a.stream is not None and a.nbytes}
         try:
             events = {(device, stream): _mark(device, stream) for device, stream in streams}
-            self._awaited = {place for place, event in events.items() if not event.done}
-            if not self._awaited:
+            awaited = {place: event for place, event in events.items() if not event.done}
+            if not awaited:
                 self.finish()
-            for place in list(self._awaited):
-                # A stream's events come in order, so one thread can wait for them all.
-                thread = threading.get_ident() if place[1] == _PER_THREAD_STREAM else None
-                workers.submit((place, thread), partial(self._await, place, events[place]))
+                return
+            # Events on the same streams come in order, so one thread can wait for them all.
+            is_per_thread = any(stream == _PER_THREAD_STREAM for _, stream in awaited)
+            key = frozenset(awaited), threading.get_ident() if is_per_thread else None
+            workers.submit(key, partial(self._await, awaited))
         except Exception as error:
             raise DeviceError(f"can't follow the array's CUDA stream: {error}") from error
 
-    def _await(self, place: tuple[int, int], event: Any) -> None:
+    def _await(self, events: dict[tuple[int, int], Any]) -> None:
         try:
-            # A thread's first CUDA call would otherwise make a context on device 0.
-            cuda.cupy().cuda.Device(place[0]).use()
-            event.synchronize()
+            for (device, _), event in events.items():
+                # A thread's first CUDA call would otherwise make a context on device 0.
+                cuda.cupy().cuda.Device(device).use()
+                event.synchronize()
         except Exception as error:
             self.finish(error)
-        self._awaited.discard(place)
-        if not self._awaited:
-            self.finish()
+        self.finish()
 
 
 def _mark(device: int, stream: int) -> Any:

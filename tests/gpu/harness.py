@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import os
 import sys
 
 import numpy as np
@@ -23,6 +24,8 @@ extern "C" __global__ void spin(volatile int* released) {
 
 @functools.cache
 def why_no_real_gpu():
+    # Streams share 8 hardware queues by default, so a held stream could hold up unrelated ones.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     try:
         if not importlib.import_module("cupy").cuda.runtime.getDeviceCount():
             return "CUDA finds no device"

@@ -1,6 +1,7 @@
 """Transfers are ordered after the caller's stream, and after nothing else."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
@@ -136,16 +137,30 @@ async def test_many_sends_whose_kernels_end_one_by_one(gpu, pair):
 
 
 @on_tcp
-async def test_one_message_waits_for_each_of_its_streams(gpu, pair):
+@pytest.mark.parametrize("order", [1, -1])
+async def test_one_message_waits_for_each_of_its_streams(gpu, pair, order):
     sender, receiver = pair
     arrays, streams = [zeros(gpu, 100), zeros(gpu, 100)], [gpu.stream(), gpu.stream()]
     kernels = [gpu.fill_later(streams[i], arrays[i], pattern(100, i)) for i in range(2)]
     message = [Interface(arrays[i], stream=streams[i].ptr) for i in range(2)]
     sending = await start(sender.send(message))
-    for kernel in kernels:
+    for kernel in kernels[::order]:
         await assert_waiting(sending)
         kernel.release()
     assert_same(await receiver.recv(device="cpu"), [pattern(100, 0), pattern(100, 1)])
+    await sending
+
+
+@on_tcp
+async def test_many_dlpack_arrays_do_not_take_a_thread_each(simulated, pair):
+    gpu, (sender, receiver) = simulated, pair
+    array, stream = zeros(gpu, 100), gpu.stream()
+    kernel = gpu.fill_later(stream, array, pattern(100))
+    before = set(threading.enumerate())
+    sending = await start(sender.send([DLPack(array, stream) for _ in range(50)]))
+    assert len(set(threading.enumerate()) - before) == 1
+    kernel.release()
+    assert_same(await receiver.recv(device="cpu"), [pattern(100)] * 50)
     await sending
 
 
