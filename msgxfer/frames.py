@@ -12,7 +12,7 @@ import numpy as np
 
 from . import arrays, registry
 from .codec import blobs, plans
-from .codec.encoder import NUMERIC_FORMS, Content, Encoder, frame_of
+from .codec.encoder import NUMERIC_FORMS, Content, Encoder, content_of, frame_of
 from .codec.plans import COPY_BUDGET, LARGE_FRAME, MEDIUM_FRAME, read_plan
 from .codec.refusal import Unsupported
 from .codec.strided import Array, StridedSource, flat_copy, flat_view, is_flat
@@ -124,13 +124,13 @@ def deserialize(
 
 
 def _encode(obj: Any, allow_pickle: bool, copy_below: int) -> tuple[bytes, list[Content], int]:
-    if type(obj) not in _NEVER_ARRAYS and (single := _encode_single(obj)) is not None:
+    if type(obj) not in _NEVER_ARRAYS and (single := _encode_single(obj, copy_below)) is not None:
         return single
     encoder = Encoder(allow_pickle, copy_below)
     return encoder.encode(obj), encoder.contents, sum(encoder.sizes)
 
 
-def _encode_single(obj: Any) -> tuple[bytes, list[Content], int] | None:
+def _encode_single(obj: Any, copy_below: int) -> tuple[bytes, list[Content], int] | None:
     kind = type(obj)
     if kind is bytes or kind is bytearray:
         return pack_single(blobs.FORM_OF[kind], (len(obj),), len(obj)), [memoryview(obj)], len(obj)
@@ -142,7 +142,9 @@ def _encode_single(obj: Any) -> tuple[bytes, list[Content], int] | None:
         return None
     form, data = frame_of(exported)
     header = pack_single(form, exported.data.shape, data.nbytes)
-    return (header, [data], data.nbytes) if len(header) <= MAX_SINGLE_BYTES else None
+    if len(header) > MAX_SINGLE_BYTES:
+        return None
+    return header, [content_of(data, copy_below)], data.nbytes
 
 
 def _on_gpu(contents: list[Content]) -> list[DeviceArray]:

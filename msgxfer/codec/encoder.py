@@ -44,6 +44,13 @@ def frame_of(exported: Exported) -> tuple[FormFields, Array | DeviceArray]:
     return (library, dtype, order, device), data.T if order == "F" else data
 
 
+def content_of(data: Array | DeviceArray, copy_below: int) -> Content:
+    """Copying a tiny array is quicker than viewing it. A record's padding needs more care."""
+    if isinstance(data, np.ndarray) and data.nbytes < copy_below and data.dtype.names is None:
+        return data.tobytes()
+    return data
+
+
 def _big_integer(value: int) -> object:
     return [MARK[Tag.INTEGER], value.to_bytes(value.bit_length() // 8 + 1, signed=True)]
 
@@ -264,7 +271,8 @@ class Encoder:
 
     def _exported(self, value: object, exported: Exported) -> object:
         form, data = frame_of(exported)
-        return self._frame(value, form, exported.data.shape, data.nbytes, data)
+        content = content_of(data, self._copy_below)
+        return self._frame(value, form, exported.data.shape, data.nbytes, content)
 
     def _frame(
         self, value: object, form: FormFields, shape: Shape, nbytes: int, content: Content
