@@ -20,6 +20,8 @@ from msgxfer.transports import tcp
 logger = logging.getLogger("msgxfer")
 
 _MAX_PENDING = 1024
+# How long a handshake may keep its place from a newcomer, even with no connect_timeout.
+_LONGEST_PLACE_SECONDS = 5.0
 _PAUSE_SECONDS = 0.05
 _ACCEPTS_PER_TURN = 32
 
@@ -98,7 +100,7 @@ class Acceptor:
     def _has_straggler(self) -> bool:
         """Whether the oldest should make room. In a burst, even honest clients take seconds."""
         began, _ = next(iter(self._pending.values()))
-        return monotonic() - began > self._options.connect_timeout / 2
+        return monotonic() - began > min(self._options.connect_timeout / 2, _LONGEST_PLACE_SECONDS)
 
     def _evict_oldest(self) -> None:
         task = next(iter(self._pending))

@@ -168,6 +168,15 @@ async def test_pending_handshakes_are_bounded_and_the_oldest_makes_room(stage, l
     assert await until_steady(lambda: len(open_descriptors())) - before <= 400 // 4
 
 
+@only("tcp")
+async def test_silent_strangers_make_room_even_with_no_timeout(stage, link):
+    with limited(resource.RLIMIT_NOFILE, 400):
+        listener = await link.listen(echo, connect_timeout=float("inf"))
+    for _ in range(100):
+        stage.dial(listener)
+    await assert_serves(link, listener)
+
+
 @only("shm")
 @pytest.mark.parametrize(
     "request_",
