@@ -9,6 +9,9 @@ EXTRAS_test := [test,lint]
 EXTRAS_bench := [bench]
 EXTRAS_gpu := [test,cuda]
 
+# CuPy compiles its kernels at run time, and a machine may have only NVIDIA's driver.
+PACKAGES_gpu := "cupy-cuda12x[ctk]"
+
 # Runs before every use, so that a module compiled earlier never hides an edit to its source.
 compile = .venv-$(1)/bin/python setup.py --quiet build_ext --inplace
 
@@ -43,5 +46,5 @@ clean:
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
 	MSGXFER_NO_COMPILE=1 .venv-$*/bin/python -m pip install --quiet \
-		"setuptools>=77" "Cython>=3.1" --editable ".$(EXTRAS_$*)"
+		"setuptools>=77" "Cython>=3.1" --editable ".$(EXTRAS_$*)" $(PACKAGES_$*)
 	touch $@
