@@ -79,7 +79,6 @@ class MsgxferComm(Comm):
             except msgxfer.DeviceError:
                 # A scheduler without a GPU can still pass the frames on.
                 message = await endpoint.recv(device="cpu")
-            received = frames.unpack(message)
         except _ENDED as error:
             self.abort()
             raise CommClosedError(f"in {self}: {error}") from error
@@ -89,7 +88,7 @@ class MsgxferComm(Comm):
             raise
         try:
             return await from_frames(  # type: ignore[no-untyped-call]
-                received,
+                frames.unpack(message, self.deserialize),
                 deserialize=self.deserialize,
                 deserializers=deserializers,
                 allow_offload=self.allow_offload,

@@ -5,9 +5,10 @@ small frame and for each array, in the frames' order:
 
 - `bytes`: a small frame itself, which is quicker to copy than to describe;
 - a list of sizes: the next array, which is one host frame or all the shards of one;
-- a string: the next array, which is a device frame.
+- a string: the next array, which is a device frame, even if a relay had to hold it on the host.
 """
 
+import importlib
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,6 +25,12 @@ _DEVICE_ARRAY = "device"
 _RMM_BUFFER = "rmm"
 
 
+class _HeldOnHost(np.ndarray):
+    """The memory of a device frame, in a process that only passes it on and has no GPU for it."""
+
+    kind: str
+
+
 def pack(frames: Sequence[Any], shard_size: int) -> tuple[object, int]:
     """Return the message, which refers to the large frames' memory, and its size in bytes."""
     table: list[object] = []
@@ -34,6 +41,9 @@ def pack(frames: Sequence[Any], shard_size: int) -> tuple[object, int]:
         elif hasattr(frame, "__cuda_array_interface__"):
             table.append(_RMM_BUFFER if _is_rmm_buffer(frame) else _DEVICE_ARRAY)
             arrays.append(frame)
+        elif type(frame) is memoryview and isinstance(held := frame.obj, _HeldOnHost):
+            table.append(held.kind)
+            arrays.append(np.frombuffer(frame, _BYTE))
         else:
             view = ensure_memoryview(frame)
             if len(view) < _LARGE and shard_sizes is None:
@@ -48,7 +58,7 @@ def pack(frames: Sequence[Any], shard_size: int) -> tuple[object, int]:
     return [packed, *arrays], len(packed) + sum(array.nbytes for array in arrays)
 
 
-def unpack(message: Any) -> list[Any]:
+def unpack(message: Any, will_deserialize: bool) -> list[Any]:
     """Return the frames. Each is writable, and shares memory only with its fellow shards."""
     if type(message) is np.ndarray:
         return [memoryview(bytearray(frame)) for frame in msgpack.unpackb(message.data)]
@@ -59,7 +69,7 @@ def unpack(message: Any) -> list[Any]:
         if type(entry) is bytes:
             frames.append(memoryview(bytearray(entry)))
         elif type(entry) is str:
-            frames.append(_device_frame(next(arrays), entry))
+            frames.append(_device_frame(next(arrays), entry, will_deserialize))
         else:
             view, start = next(arrays).data, 0
             for size in entry:
@@ -108,9 +118,13 @@ def _is_rmm_buffer(frame: object) -> bool:
     return type(frame) is getattr(sys.modules.get("rmm"), "DeviceBuffer", None)
 
 
-def _device_frame(array: Any, kind: str) -> object:
-    if isinstance(array, np.ndarray):  # This process has no room on a GPU.
-        return ensure_memoryview(array.data)
+def _device_frame(array: Any, kind: str, will_deserialize: bool) -> object:
+    if isinstance(array, np.ndarray):  # This process, or one before it, had no room on a GPU.
+        if not will_deserialize:
+            held = array.view(_HeldOnHost)
+            held.kind = kind
+            return held.data
+        array = importlib.import_module("cupy").asarray(array)
     if kind == _RMM_BUFFER:
         # Dask's deserializer for these takes nothing else.
         import rmm

@@ -47,6 +47,8 @@ def gpu(monkeypatch):
             monkeypatch.setattr(cupy, name, value, raising=False)
         monkeypatch.setitem(sys.modules, "rmm", SimpleNamespace(DeviceBuffer=DeviceBuffer))
         monkeypatch.setitem(sys.modules, "cupyx", None)
+        # NumPy's serializers register once, which must not be in the copies below.
+        importlib.import_module("distributed.protocol.numpy")
         for dispatch in (cuda_serialize, cuda_deserialize, dask_serialize, dask_deserialize):
             monkeypatch.setattr(dispatch, "_lookup", dict(dispatch._lookup))
             monkeypatch.setattr(dispatch, "_lazy", dict(dispatch._lazy))
@@ -89,3 +91,24 @@ async def test_an_rmm_buffer_arrives_as_one(gpu):
         got = await carry(*comms, to_serialize(DeviceBuffer(ptr=source.data.ptr, size=100)))
     assert type(got) is DeviceBuffer
     assert_same(gpu.peek(got.array), pattern(100))
+
+
+async def test_frames_that_a_scheduler_held_on_the_host_return_to_the_gpu(gpu):
+    source = gpu.upload(VALUES)
+    message = [DeviceBuffer(ptr=source.data.ptr, size=MiB), source]
+    async with connected(listen_args={"deserialize": False}) as (client, scheduler):
+        with gpu.memory_limit(KiB):
+            held = await carry(client, scheduler, list(map(to_serialize, message)))
+        assert [type(each.frames[0]) for each in held] == [memoryview] * 2
+        buffer, array = await carry(scheduler, client, held)
+    assert type(buffer) is DeviceBuffer
+    assert_same(gpu.peek(buffer.array), pattern(MiB))
+    assert_same(array.get(), VALUES)
+
+
+async def test_a_full_gpu_costs_a_worker_one_message(gpu):
+    array = gpu.upload(VALUES)
+    async with connected() as comms:
+        with gpu.memory_limit(KiB), pytest.raises(MemoryError):
+            await carry(*comms, to_serialize(array))
+        assert await carry(*comms, "next") == "next"
