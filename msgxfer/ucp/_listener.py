@@ -32,8 +32,10 @@ class Listener:
         self._port = listener.port
         self._listener = listener
         self._loop = loop
-        accepting = spawn(loop, _accept(listener, callback, context), f"accepting on {self._port}")
-        accepting.add_done_callback(lambda _: listener.stop())
+        self._accepting = spawn(
+            loop, _accept(listener, callback, context), f"accepting on {self._port}"
+        )
+        self._accepting.add_done_callback(lambda _: listener.stop())
         self._stop_soon = weakref.finalize(self, _stop_soon, loop, listener)
         self._stop_soon.atexit = False
         context.users.add(self)
@@ -47,7 +49,7 @@ class Listener:
         return self._port
 
     def closed(self) -> bool:
-        return not self._stop_soon.alive
+        return self._accepting.done() or not self._stop_soon.alive
 
     def close(self) -> None:
         """Stop accepting. Endpoints and running callbacks are left alone."""

@@ -35,9 +35,11 @@ async def _connect_and_run(parent, port, transport, program, args):
         return await program(await ucp.create_endpoint("127.0.0.1", port), parent, *args)
 
 
-@pytest_asyncio.fixture(params=["shm", "tcp"])
-async def peer(request, fork_server):
+@pytest_asyncio.fixture(params=["shm", "tcp", "ucx"])
+async def peer(request, fork_server, monkeypatch):
     """Returns an endpoint, and the `Child` that runs `program(ep, parent, *args)` as its peer."""
+    if request.param == "ucx":
+        monkeypatch.setenv("MSGXFER_TRANSPORT", "ucx")
     accepted, started = asyncio.Queue(), []
     listener = ucp.create_listener(accepted.put)
 

@@ -184,3 +184,12 @@ async def test_a_chosen_port_and_a_taken_one():
     first.close()
     with contextlib.closing(ucp.create_listener(print, port=first.port)) as second:
         assert second.port == first.port
+
+
+def test_a_listener_ends_with_its_loop():
+    async def listen():
+        return ucp.create_listener(print)
+
+    listener = asyncio.run(listen())
+    assert listener.closed()
+    ucp.reset()
