@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .dask_comm import SCHEMES
-from .echo import random_bytes
+from .echo import random_bytes, touch_free_memory
 from .report import Row
 from .settings import Settings
 
@@ -55,16 +55,11 @@ def _sample(array: Any) -> bytes:
     return array[:: len(array) // 1009].tobytes()
 
 
-def _touch_free_memory() -> None:
-    """A virtual machine may hand idle memory to its host, and then take a second to get it back."""
-    np.empty(MOVED_BYTES * 5 // 4, np.uint8)[::4096] = 1
-
-
 def _move(client: Any) -> list[float]:
     source, destination = client.nthreads()
     array = client.submit(random_bytes, MOVED_BYTES, workers=[source], pure=False)
     expected = client.submit(_sample, array, workers=[source], pure=False).result()
-    client.run(_touch_free_memory, workers=[destination])
+    client.run(touch_free_memory, MOVED_BYTES, workers=[destination])
     start = time.perf_counter()
     got = client.submit(_sample, array, workers=[destination], pure=False).result()
     elapsed = time.perf_counter() - start

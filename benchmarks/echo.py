@@ -21,6 +21,11 @@ def random_bytes(nbytes: int) -> Any:
     return np.resize(period, nbytes)
 
 
+def touch_free_memory(nbytes: int) -> None:
+    """A virtual machine may hand idle memory to its host, and be slow to get each page back."""
+    np.empty(nbytes * 5 // 4, np.uint8)[::4096] = 1
+
+
 def check_equal(received: Any, sent: Any) -> None:
     if isinstance(sent, dict):
         for key, value in sent.items():

@@ -15,6 +15,11 @@ import numpy.typing as npt
 ALIGNMENT = 64
 ALIGNED_FROM = 4096
 
+# AMD's copy instruction runs at half speed when its destination is just past its source, counted
+# within a page. A socket's payload often starts early in a page, and so does a large allocation.
+_PAGE_MARGIN = 512
+_MARGIN_FROM = 2**16
+
 _POOL_BYTES = 200 * 2**20
 _POOL_SIZES = 32
 _BLOCKS_PER_SIZE = 3
@@ -69,8 +74,12 @@ def _take_block(nbytes: int) -> _Block:
         claim = (block[0], block[1])
         if _references(block) == _UNUSED + 1:
             return claim
-    memory = np.empty(nbytes + ALIGNMENT - 1, np.uint8)
-    offset = -memory.__array_interface__["data"][0] % ALIGNMENT
+    spare = _PAGE_MARGIN if nbytes >= _MARGIN_FROM else 0
+    memory = np.empty(nbytes + spare + ALIGNMENT - 1, np.uint8)
+    address = memory.__array_interface__["data"][0]
+    offset = -address % ALIGNMENT
+    if (address + offset) % 4096 < _PAGE_MARGIN:
+        offset += spare
     if _users and nbytes <= _POOL_BYTES // 2:
         _remember(nbytes, (memory, offset))
     return memory, offset

@@ -62,12 +62,13 @@ class Driver:
         self._pacer = pacer_of(self.loop)
         self._spin = SpinPolicy(options.spin, self._pacer)
         self._is_active = False
+        self._is_due = False
         self._thread = _get_ident()
         self._deadline = 0.0
         self._send_timers = SendTimers(self.loop, self.session, self.nudge)
         forks.in_child(self, _disown)
         buffers.add_user()
-        stream.attach(self.loop, self._serve)
+        stream.attach(self.loop, self._on_ready)
         self.nudge()
 
     # For the calls of the endpoint.
@@ -120,6 +121,7 @@ class Driver:
                 f"max_message_size of {session.peer} is {self._peer_max_message_size}: "
                 "split it, or raise that limit"
             )
+        self._spin.sent(nbytes)
         try:
             if parts is None:
                 outgoing = session.send_flat(key, header, obj, nbytes)
@@ -318,7 +320,7 @@ class Driver:
         return self._spin_until(True, writing, now)
 
     def _spin_until(self, reading: bool, writing: bool, now: float) -> bool:
-        budget = self._spin.budget(now)
+        budget = self._spin.budget(now, writing)
         if not budget:
             return False
         found = self._wire.spin(reading, writing, budget)
@@ -326,8 +328,13 @@ class Driver:
         return found
 
     def _on_turn(self) -> None:
-        self._is_active = False
+        self._is_active = self._is_due = False
         if not self._rest():
+            self._serve()
+
+    def _on_ready(self) -> None:
+        # One share a turn is enough, however many events there are.
+        if not self._is_due:
             self._serve()
 
     def _serve(self) -> None:
@@ -341,6 +348,7 @@ class Driver:
         finally:
             if not is_resting:
                 self.nudge()
+                self._is_due = True
 
     def _rest(self) -> bool:
         """Arm the stream and the timers. False means that there is more to do first."""

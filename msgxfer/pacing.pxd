@@ -1,6 +1,7 @@
 cimport cython
 
 cdef double _SLICE, _SHORTEST_SHARE, _CROWDED_LAG, _TRIAL_FACTOR, _COLD_FACTOR
+cdef double _SECONDS_PER_BYTE, _MOST_READING_FACTOR
 
 @cython.final
 cdef class Pacer:
@@ -16,9 +17,11 @@ cdef class Pacer:
 @cython.final
 cdef class SpinPolicy:
     cdef Pacer _pacer
-    cdef double _limit, _last_wait
+    cdef double _limit, _last_wait, _reading_time
     cdef bint _is_paying
     cdef int _to_skip, _penalty, _long_spins
-    cpdef double budget(self, double now)
+    cpdef sent(self, double nbytes)
+    cpdef double budget(self, double now, bint is_writing)
+    cdef double _usual_budget(self, double now)
     cpdef double patience(self)
     cpdef learn(self, bint found)

@@ -15,6 +15,9 @@ _CROWDED_LAG = 100e-6
 _TRIAL_FACTOR = 4
 # After a trial that paid, this many spins are as long, since the peer may just be slower.
 _LONG_SPINS = 64
+# An answer can't come before the peer has read what was sent, which adds to the spin for it.
+_SECONDS_PER_BYTE = 0.5e-9
+_MOST_READING_FACTOR = 10
 # Waits that are this many spins apart are too rare to be worth any CPU.
 _COLD_FACTOR = 40
 _MOST_SKIPPED = 1023
@@ -79,10 +82,21 @@ class SpinPolicy:
         self._to_skip = 0
         self._penalty = 0
         self._long_spins = 0
+        self._reading_time = 0.0
         self._last_wait = 0.0
 
-    def budget(self, now: float) -> float:
+    def sent(self, nbytes: float) -> None:
+        self._reading_time = min(nbytes * _SECONDS_PER_BYTE, _MOST_READING_FACTOR * self._limit)
+
+    def budget(self, now: float, is_writing: bool) -> float:
         """How long to spin in the wait that begins now."""
+        usual = self._usual_budget(now)
+        if is_writing:
+            return usual
+        reading_time, self._reading_time = self._reading_time, 0.0
+        return usual + reading_time if usual else 0.0
+
+    def _usual_budget(self, now: float) -> float:
         is_cold = now - self._last_wait > _COLD_FACTOR * self._limit
         self._last_wait = now
         if is_cold or self._pacer.is_crowded():

@@ -13,7 +13,7 @@ cdef class SocketStream:
     cdef Py_ssize_t _ahead_start
     cdef long long _watched
     cdef int _polled
-    cdef bint _reading, _writing
+    cdef bint _reading, _writing, _has_just_written
 
     @cython.locals(start=Py_ssize_t, data=bytes)
     cpdef read(self, Py_ssize_t count)

@@ -35,6 +35,7 @@ class SocketStream:
         self._break: str | None = None
         self._poller = select.poll()
         self._polled = 0
+        self._has_just_written = False
         self._loop: AbstractEventLoop | None = None
         self._on_ready: Callable[[], None] = _nothing
         self._reading = self._writing = False
@@ -156,11 +157,17 @@ class SocketStream:
             self.break_off(_describe(error))
             return 0
         self.written += count
+        self._has_just_written = True
         if self._bursts is not None:
             self._bursts.wrote(count)
         return count
 
     def _receive(self, limit: int) -> bytes | None:
+        if self._has_just_written:
+            # The answer is seldom there yet, and a failed recv costs several times a poll.
+            self._has_just_written = False
+            if self._polled == select.POLLIN and not self._poller.poll(0):
+                return None
         try:
             data = self._socket.recv(limit)
         except BlockingIOError:

@@ -33,7 +33,16 @@ async def send_forever(ep, parent):
 
 async def send_forever_unprotected(ep, parent):
     """KeyboardInterrupt is raised between any two lines, as under `run_until_complete`."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def interrupt(number, frame):
+        # Inside asyncio it can lose a task's wake-up, whatever the task is running.
+        if frame.f_globals["__name__"].partition(".")[0] in ("asyncio", "selectors"):
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 1e-3))
+        else:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGALRM, interrupt)
     await send_forever(ep, parent)
 
 

@@ -56,6 +56,13 @@ def state():
     signals = re.findall(r"Sig(?:Cgt|Ign|Blk):.*", open("/proc/self/status").read())
     return dict(os.environ), signals, os.listdir("/proc/self/fd"), os.listdir("/proc/self/task")
 
+# glibc installs a signal handler of its own with a process's first thread.
+import threading, time
+before_any_thread = os.listdir("/proc/self/task")
+threading.Thread(target=int).start()
+while os.listdir("/proc/self/task") != before_any_thread:
+    time.sleep(0.001)
+
 before = state()
 asyncio.run(talk_and_close())
 assert state() == before, (state()[1:], before[1:])
