@@ -6,7 +6,7 @@ from collections.abc import Callable, Sized
 from time import monotonic
 
 # How long the endpoints of one loop may work between two of its turns, together.
-_SLICE = 500e-6
+_SLICE = 1e-3
 _SHORTEST_SHARE = 100e-6
 # A loop that takes this long to come back to us has other work.
 _CROWDED_LAG = 100e-6

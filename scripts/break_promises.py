@@ -253,7 +253,7 @@ BREAKS = [
         9,
         "work goes on for as long as there is any",
         "pacing.py",
-        "_SLICE = 500e-6",
+        "_SLICE = 1e-3",
         "_SLICE = 500.0",
         [
             "long_send",

@@ -13,7 +13,7 @@ from msgxfer.transports import tcp
 from msgxfer.transports.bursts import Bursts
 
 # One system call fetches many small records, and leaves most of a large one for its array.
-_READ_AHEAD = 16384
+_READ_AHEAD = 8192
 # Fits in what `use_reserve` can add under the kernel's default limits.
 _UNIX_CHUNK_BYTES = 132 * 1024
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
