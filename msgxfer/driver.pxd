@@ -16,7 +16,7 @@ cdef class Driver:
     cdef readonly list end_waiters
     cdef object _wire, _send_timers, _thread, __weakref__
     cdef long long _peer_max_message_size
-    cdef bint _may_send_pickle, _is_active, _is_due
+    cdef bint _may_send_pickle, _is_active, _is_due, _has_returning_caller
     cdef Pacer _pacer
     cdef SpinPolicy _spin
     cdef double _deadline

@@ -63,6 +63,7 @@ class Driver:
         self._spin = SpinPolicy(options.spin, self._pacer)
         self._is_active = False
         self._is_due = False
+        self._has_returning_caller = False
         self._thread = _get_ident()
         self._deadline = 0.0
         self._send_timers = SendTimers(self.loop, self.session, self.nudge)
@@ -190,6 +191,7 @@ class Driver:
         if self._spin.patience() and self.is_overdue():
             # Only the time ran out. A real sleep would cost both sides a wake-up.
             self._pacer.leave()
+            self._has_returning_caller = True
             return asyncio.sleep(0)
         return self.sleep(operation)
 
@@ -329,7 +331,13 @@ class Driver:
 
     def _on_turn(self) -> None:
         self._is_active = self._is_due = False
-        if not self._rest():
+        is_resting = self._rest()
+        if self._has_returning_caller:
+            # It takes this turn's share itself. If it doesn't, the next turn is served.
+            self._has_returning_caller = False
+            self.nudge()
+            self._is_due = True
+        elif not is_resting:
             self._serve()
 
     def _on_ready(self) -> None:
