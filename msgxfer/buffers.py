@@ -18,7 +18,7 @@ ALIGNED_FROM = 4096
 # AMD's copy instruction runs at half speed when its destination is just past its source, counted
 # within a page. A socket's payload often starts early in a page, and so does a large allocation.
 _PAGE_MARGIN = 512
-_MARGIN_FROM = 2**16
+_MARGIN_FROM = 2**18
 
 _POOL_BYTES = 200 * 2**20
 _POOL_SIZES = 32

@@ -16,6 +16,7 @@ from distributed.comm.addressing import (
     resolve_address,
 )
 from distributed.comm.core import FatalCommClosedError
+from distributed.comm.registry import get_backend
 
 import msgxfer
 from tests.dask_backend.support import carry, connected, open_comms
@@ -84,12 +85,12 @@ async def test_connecting_is_retried_until_the_listener_is_up():
 
 
 async def test_connecting_times_out_and_says_why():
-    with (
-        commands.refusing_address() as address,
-        pytest.raises(OSError, match="Timed out") as caught,
-    ):
-        await connect(f"msgxfer://{address}", timeout=0.3)
-    assert "nobody is listening" in str(caught.value.__cause__)
+    with commands.refusing_address() as address:
+        with pytest.raises(OSError, match="Timed out"):
+            await connect(f"msgxfer://{address}", timeout=0.3)
+        # Dask reports its last attempt's error, and that attempt may have had no time left.
+        with pytest.raises(OSError, match="nobody is listening"):
+            await get_backend("msgxfer").get_connector().connect(address)
 
 
 @pytest.mark.parametrize("interruption", ["stop", "cancel"])
