@@ -34,5 +34,5 @@ cdef class Driver:
     cdef _work(self, Operation operation, double deadline)
     cdef bint _spin_for_more(self, Operation operation, double now)
     @cython.locals(found=bint)
-    cdef bint _spin_until(self, bint reading, bint writing, double now)
+    cdef bint _spin_until(self, bint writing, double now)
     cdef bint _rest(self)

@@ -156,7 +156,7 @@ class Driver:
         try:
             caught = reader.catch(key, self._spin.patience(), out)
             if caught is False:
-                if not self._spin_until(True, False, now):
+                if not self._spin_until(False, now):
                     self._deadline = 0.0
                     return None
                 caught = reader.catch(key, self._spin.patience(), out)
@@ -319,13 +319,13 @@ class Driver:
             return False
         if session.over or session.reader.stalled or session.inbox.is_sated():
             return False
-        return self._spin_until(True, writing, now)
+        return self._spin_until(writing, now)
 
-    def _spin_until(self, reading: bool, writing: bool, now: float) -> bool:
+    def _spin_until(self, writing: bool, now: float) -> bool:
         budget = self._spin.budget(now, writing)
         if not budget:
             return False
-        found = self._wire.spin(reading, writing, budget)
+        found = self._wire.spin(True, writing, budget)
         self._spin.learn(found)
         return found
 

@@ -8,6 +8,15 @@ from msgxfer.payload import Landing, Part, Source
 _STEP_BYTES = 2**20
 
 
+def queue_piece(parts: deque[Part], source: Source, piece: memoryview) -> None:
+    """Put a piece ahead of its source, which is the first part. An empty one ends the source."""
+    if piece:
+        parts.appendleft(piece)
+    else:
+        parts.popleft()
+        source.close()
+
+
 class Transfer:
     def __init__(self, parts: list[Part], landing: Landing) -> None:
         self._parts = deque(parts)
@@ -52,9 +61,5 @@ class Transfer:
         if piece is None:
             self._holdup = source
             return False
-        if piece:
-            self._parts.appendleft(piece)
-        else:
-            self._parts.popleft()
-            source.close()
+        queue_piece(self._parts, source, piece)
         return True

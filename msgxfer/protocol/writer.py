@@ -10,6 +10,7 @@ from msgxfer.protocol.lane import LANE_FROM_BYTES, LaneSender, chunk_limit
 from msgxfer.protocol.moves import Courier, Move
 from msgxfer.protocol.outbox import Outbox, Outgoing
 from msgxfer.protocol.wire import Contiguous, Wire
+from msgxfer.transfer import queue_piece
 
 # Well under the kernel's limit on the buffers of one sendmsg.
 _CHUNK_BUFFERS = 256
@@ -269,11 +270,7 @@ class Writer:
         except Exception as error:
             self.give_up(error)
             return False
-        if piece:
-            self._parts.appendleft(piece)
-        else:
-            self._parts.popleft()
-            source.close()
+        queue_piece(self._parts, source, piece)
         return True
 
 
