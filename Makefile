@@ -33,6 +33,7 @@ lint: .venv-test/ready
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports --no-cache
 
 bench: .venv-bench/ready
 	MSGXFER_REQUIRE_COMPILE=1 $(call compile,bench)

@@ -1,6 +1,7 @@
 """Fast asyncio point-to-point messaging for typed arrays."""
 
 from msgxfer.channels.segments import shared_empty
+from msgxfer.codec.registry import register
 from msgxfer.connector import connect
 from msgxfer.endpoint import Endpoint
 from msgxfer.errors import (
@@ -20,7 +21,6 @@ from msgxfer.errors import (
 )
 from msgxfer.frames import deserialize, serialize
 from msgxfer.listener import Listener, listen
-from msgxfer.registry import register
 
 __all__ = [
     "AddressError",

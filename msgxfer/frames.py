@@ -10,20 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from . import arrays, registry
-from .codec import blobs, plans
-from .codec.encoder import NUMERIC_FORMS, Content, Encoder, content_of, frame_of
-from .codec.plans import COPY_BUDGET, LARGE_FRAME, MEDIUM_FRAME, read_plan
-from .codec.refusal import Unsupported
-from .codec.strided import Array, StridedSource, flat_copy, flat_view, is_flat
-from .codec.targets import make_target
-from .errors import ProtocolError
-from .gpu.gate import Gate
-from .gpu.layout import DeviceArray
-from .gpu.placement import download
-from .gpu.source import lead_with_gate, sources_for
-from .header import MAX_SINGLE_BYTES, pack_single
-from .payload import Part
+from msgxfer.arrays.strided import Array, StridedSource, flat_copy, flat_view, is_flat
+from msgxfer.codec import blobs, libraries, plans, registry
+from msgxfer.codec.encoder import NUMERIC_FORMS, Content, Encoder, content_of, frame_of
+from msgxfer.codec.placement import download
+from msgxfer.codec.plans import COPY_BUDGET, LARGE_FRAME, MEDIUM_FRAME, read_plan
+from msgxfer.codec.targets import make_target
+from msgxfer.errors import ProtocolError
+from msgxfer.gpu.gate import Gate
+from msgxfer.gpu.layout import DeviceArray
+from msgxfer.gpu.source import lead_with_gate, sources_for
+from msgxfer.header import MAX_SINGLE_BYTES, pack_single
+from msgxfer.payload import Part
+from msgxfer.refusal import Unsupported
 
 __all__ = [
     "deserialize",
@@ -135,7 +134,7 @@ def _encode_single(obj: Any, copy_below: int) -> tuple[bytes, list[Content], int
     if kind is bytes or kind is bytearray:
         return pack_single(blobs.FORM_OF[kind], (len(obj),), len(obj)), [memoryview(obj)], len(obj)
     try:
-        exported = None if kind in registry.BY_TYPE else arrays.export(obj)
+        exported = None if kind in registry.BY_TYPE else libraries.export(obj)
     except Unsupported:
         return None  # The encoder knows what to do about that.
     if exported is None:

@@ -13,9 +13,8 @@ from typing import Any, Literal, TypeAlias
 import msgpack
 import numpy as np
 
-from .codec.dtypes import NUMERIC, DtypeSpec
-from .codec.refusal import Refusal
-from .errors import ProtocolError
+from msgxfer.errors import ProtocolError
+from msgxfer.refusal import Refusal
 
 VERSION = 1
 
@@ -41,10 +40,23 @@ _CACHED_FORMS = 256
 _CACHED_TABLES = 128
 _CACHED_TABLE_BYTES = 1024
 
+DtypeSpec: TypeAlias = str | bytes
 Shape: TypeAlias = tuple[int, ...]
 Order: TypeAlias = Literal["C", "F"]
 FormFields: TypeAlias = tuple[str, DtypeSpec, Order, str]
 """Library, dtype, order and device."""
+
+
+def builtin_name(dtype: np.dtype[Any]) -> str:
+    """NumPy's own name for a dtype, except that `long long` is told from `long`."""
+    if dtype.char in "qQ" and dtype.type not in (np.int64, np.uint64):
+        return dtype.str[0] + dtype.char
+    return dtype.str
+
+
+NUMERIC: dict[DtypeSpec, np.dtype[Any]] = {
+    builtin_name(dtype): dtype for dtype in map(np.dtype, "?bBhHiIlLqQefdFD")
+}
 
 
 class Form:

@@ -35,7 +35,7 @@ BREAKS = [
     Break(
         1,
         "Fortran arrays are sent in C order",
-        "codec/strided.py",
+        "arrays/strided.py",
         "if array.flags.fnc else",
         "if False else",
         ["fortran_order_is_kept"],

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple, Protocol
 
-from ..codec.dtypes import Dtype, DtypeSpec
-from ..codec.strided import Array
-from ..gpu.layout import DeviceArray
+from msgxfer.arrays.dtypes import Dtype
+from msgxfer.arrays.strided import Array
+from msgxfer.header import DtypeSpec
 
 
 class Exported(NamedTuple):
@@ -13,8 +13,11 @@ class Exported(NamedTuple):
     library: str
     dtype: DtypeSpec
     device: str
-    data: Array | DeviceArray
-    """The same memory, shape and strides. Its dtype may just be one of the same width."""
+    data: Any
+    """An ndarray or a `DeviceArray` of the same memory, shape and strides.
+
+    Its dtype may just be one of the same width.
+    """
 
 
 class Library(Protocol):

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..codec.refusal import Unsupported, type_name
-from ..codec.strided import Array
+from msgxfer.arrays.strided import Array
+from msgxfer.refusal import Unsupported, type_name
 
 _DLPACK_HOST_DEVICES = (1, 3)
 _FIELD_NAME = re.compile(r":[^:]*:")

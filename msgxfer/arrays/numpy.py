@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..codec import dtypes
-from ..codec.dtypes import Dtype, DtypeSpec
-from ..codec.strided import Array
-from ..header import malformed
-from .base import Exported
+from msgxfer.arrays import dtypes
+from msgxfer.arrays.base import Exported
+from msgxfer.arrays.dtypes import Dtype
+from msgxfer.arrays.strided import Array
+from msgxfer.header import DtypeSpec, malformed
 
 LIBRARY_OF: dict[type, str] = {np.ndarray: "numpy", np.memmap: "numpy", np.recarray: "recarray"}
 

@@ -7,16 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..codec import dtypes
-from ..codec.dtypes import Dtype, DtypeSpec
-from ..codec.refusal import Unsupported, cannot_rebuild, import_for_message, type_name
-from ..codec.strided import Array
-from ..errors import quote_peer
-from ..gpu.cuda import Place
-from ..gpu.layout import DeviceArray, packed_strides
-from ..header import Form, Shape
-from .base import Exported
-from .cupy import require_cupy
+from msgxfer.arrays import dtypes
+from msgxfer.arrays.base import Exported
+from msgxfer.arrays.dtypes import Dtype
+from msgxfer.arrays.strided import Array
+from msgxfer.errors import quote_peer
+from msgxfer.header import NUMERIC, DtypeSpec
+from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, type_name
 
 _SHARED_WITH_NUMPY = {
     dtype.name: dtypes.describe(dtype) for dtype in map(np.dtype, "?bBhHiIlLefdFD")
@@ -30,7 +27,8 @@ def is_tensor(obj: object) -> bool:
     return tensor_class is not None and isinstance(obj, tensor_class)
 
 
-def export(tensor: Any, *, writable: bool = False) -> Exported:
+def check(tensor: Any, writable: bool) -> Any:
+    """Return a tensor whose memory holds this one's values. Raises Unsupported."""
     torch = sys.modules["torch"]
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise Unsupported(f"{type_name(type(tensor))} is a subclass of torch.Tensor")
@@ -44,22 +42,23 @@ def export(tensor: Any, *, writable: bool = False) -> Exported:
         if writable:
             raise Unsupported("it is a lazily conjugated or negated view")
         tensor = tensor.detach().resolve_conj().resolve_neg()
-    spec = _spec_of(tensor.dtype)
     try:
         # Sharded training frees a tensor's storage and keeps its shape.
         if tensor.numel() and not (tensor.data_ptr() and tensor.untyped_storage().nbytes()):
             raise RuntimeError("it has none, or it has been freed")
-        if tensor.is_cuda:
-            require_cupy()
-            array = _on_gpu(tensor.detach(), torch.cuda.current_stream(tensor.device))
-            return Exported("torch", spec, f"cuda:{array.device}", array)
-        return Exported("torch", spec, "cpu", _on_host(tensor, spec, writable))
     except (RuntimeError, TypeError) as error:
         raise Unsupported(f"the tensor's memory can't be reached ({error})") from error
+    return tensor
+
+
+def export(tensor: Any, writable: bool) -> Exported:
+    """`tensor` is on the host, and has passed `check`."""
+    spec = spec_of(tensor.dtype)
+    return Exported("torch", spec, "cpu", _on_host(tensor, spec, writable))
 
 
 @functools.cache
-def _spec_of(dtype: Any) -> DtypeSpec:
+def spec_of(dtype: Any) -> DtypeSpec:
     name = str(dtype).removeprefix("torch.")
     spec = _SHARED_WITH_NUMPY.get(name)
     if spec is None:
@@ -70,7 +69,7 @@ def _spec_of(dtype: Any) -> DtypeSpec:
 
 
 def _storage_dtype(spec: DtypeSpec, itemsize: int) -> Dtype:
-    return dtypes.NUMERIC[spec] if spec in _TORCH_NAMES else np.dtype(f"i{itemsize}")
+    return NUMERIC[spec] if spec in _TORCH_NAMES else np.dtype(f"i{itemsize}")
 
 
 def _on_host(tensor: Any, spec: DtypeSpec, writable: bool) -> Array:
@@ -87,34 +86,6 @@ def _on_host(tensor: Any, spec: DtypeSpec, writable: bool) -> Array:
         integer = getattr(sys.modules["torch"], f"int{8 * tensor.itemsize}")
         array = tensor.detach().view(integer).numpy()
     return array
-
-
-def empty_on_gpu(form: Form, shape: Shape, place: Place) -> tuple[object, DeviceArray]:
-    """An uninitialised tensor from PyTorch's own allocator."""
-    dtype = TorchLibrary().public_dtype(form.dtype)
-    torch = sys.modules["torch"]
-    if not torch.cuda.is_available():
-        raise RuntimeError("the installed torch can't use CUDA")
-    stream = torch.cuda.default_stream(place.device) if place.stream is None else place.stream
-    device = torch.device("cuda", stream.device_index)
-    is_c = form.order == "C"
-    strides = packed_strides(shape, 1) if is_c else packed_strides(shape[::-1], 1)[::-1]
-    with torch.cuda.stream(stream):
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    return tensor, _on_gpu(tensor, stream)
-
-
-def _on_gpu(tensor: Any, stream: Any) -> DeviceArray:
-    itemsize = tensor.element_size()
-    return DeviceArray(
-        address=tensor.data_ptr(),
-        shape=tuple(tensor.shape),
-        strides=tuple(itemsize * stride for stride in tensor.stride()),
-        dtype=np.dtype(f"V{itemsize}"),
-        device=tensor.device.index,
-        stream=stream.cuda_stream,
-        owner=tensor,
-    )
 
 
 class TorchLibrary:

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ..header import TEXT_ERRORS, FormFields, malformed
-from .strided import BYTE, Array
+from msgxfer.arrays.strided import BYTE, Array
+from msgxfer.header import TEXT_ERRORS, FormFields, malformed
 
 FORM_OF: dict[type, FormFields] = {
     cls: (cls.__name__, "|u1", "C", "cpu") for cls in (bytes, bytearray, str)

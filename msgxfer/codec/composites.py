@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.ma  # NumPy loads this on first use, and a received message must import nothing.
 
-from ..buffers import ALIGNED_FROM, ALIGNMENT
-from ..header import Order, count_items, malformed
-from . import dtypes
-from .nodes import MARK, Tag
-from .refusal import Refusal, Unsupported, cannot_rebuild, type_name
-from .strided import BYTE, Array, order_of
+from msgxfer.arrays import dtypes
+from msgxfer.arrays.strided import BYTE, Array, order_of
+from msgxfer.buffers import ALIGNED_FROM, ALIGNMENT
+from msgxfer.codec.nodes import MARK, Tag
+from msgxfer.header import DtypeSpec, Order, count_items, malformed
+from msgxfer.refusal import Refusal, Unsupported, cannot_rebuild, type_name
 
 if TYPE_CHECKING:
-    from .encoder import Encoder
+    from msgxfer.codec.encoder import Encoder
 
 _MISSING_STRING = -1
 _ALIGNMENT_TRIES = 32
@@ -46,7 +46,7 @@ def _scalar_bytes(scalar: np.generic) -> bytes:
     return scalar.tobytes()
 
 
-def _scalar(spec: dtypes.DtypeSpec, data: bytes) -> object:
+def _scalar(spec: DtypeSpec, data: bytes) -> object:
     dtype = dtypes.resolve(spec)
     if type(spec) is not str or dtype.hasobject or len(data) != dtype.itemsize:
         raise malformed("a scalar's bytes don't fit its dtype")
@@ -176,7 +176,7 @@ def _string_array(
 
 
 def _object_array(
-    spec: dtypes.DtypeSpec, shape: list[int], order: Order, recarray: bool, items: list[object]
+    spec: DtypeSpec, shape: list[int], order: Order, recarray: bool, items: list[object]
 ) -> object:
     dtype = dtypes.resolve(spec)
     if dtype.kind != "O" or type(items) is not list or len(items) != count_items(shape):
@@ -187,7 +187,7 @@ def _object_array(
 
 
 def _object_records(
-    spec: dtypes.DtypeSpec, shape: list[int], order: Order, recarray: bool, fields: list[Any]
+    spec: DtypeSpec, shape: list[int], order: Order, recarray: bool, fields: list[Any]
 ) -> object:
     dtype = dtypes.resolve(spec)
     if dtype.names is None or not dtype.hasobject:

@@ -7,12 +7,11 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from .. import registry
-from ..errors import quote_peer
-from ..header import MAX_DEPTH, TEXT_ERRORS, malformed
-from . import composites, pickling, times
-from .nodes import FRAME_REFERENCE, INDEX_BYTES, KEPT, VALUE_REFERENCE, Tag
-from .refusal import cannot_rebuild, too_new
+from msgxfer.codec import composites, pickling, registry, times
+from msgxfer.codec.nodes import FRAME_REFERENCE, INDEX_BYTES, KEPT, VALUE_REFERENCE, Tag
+from msgxfer.errors import quote_peer
+from msgxfer.header import MAX_DEPTH, TEXT_ERRORS, malformed
+from msgxfer.refusal import cannot_rebuild, too_new
 
 _TAGS = {int(tag): tag for tag in Tag}
 _TUPLE = Tag.TUPLE

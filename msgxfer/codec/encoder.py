@@ -10,15 +10,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .. import arrays, header, registry
-from ..arrays import numpy as numpy_arrays
-from ..arrays.base import Exported
-from ..gpu.layout import DeviceArray
-from ..header import MAX_DEPTH, TEXT_ERRORS, FormFields, Shape
-from . import blobs, composites, dtypes, nodes, pickling, times
-from .nodes import FRAME_REFERENCE, MARK, VALUE_REFERENCE, Tag
-from .refusal import Refusal, Unsupported, type_name
-from .strided import Array, order_of
+from msgxfer import header
+from msgxfer.arrays import dtypes
+from msgxfer.arrays import numpy as numpy_arrays
+from msgxfer.arrays.base import Exported
+from msgxfer.arrays.strided import Array, order_of
+from msgxfer.codec import blobs, composites, libraries, nodes, pickling, registry, times
+from msgxfer.codec.nodes import FRAME_REFERENCE, MARK, VALUE_REFERENCE, Tag
+from msgxfer.gpu.layout import DeviceArray
+from msgxfer.header import MAX_DEPTH, TEXT_ERRORS, FormFields, Shape
+from msgxfer.refusal import Refusal, Unsupported, type_name
 
 Content: TypeAlias = bytes | memoryview | Array | DeviceArray
 """A frame's data: a copy of a tiny one, flat memory, or an array to be read in C order."""
@@ -262,11 +263,11 @@ class Encoder:
     def _inner_array(self, array: Array) -> object:
         known: Any = self._references.get(id(array))
         if known is None:
-            return self._exported(array, numpy_arrays.export(array, arrays.INNER))
+            return self._exported(array, numpy_arrays.export(array, libraries.INNER))
         if known.code == FRAME_REFERENCE:
             # It came up earlier as a value of its own, which `device=` could move.
             index = int.from_bytes(known.data)
-            self._forms[index] = (arrays.INNER, *self._forms[index][1:])
+            self._forms[index] = (libraries.INNER, *self._forms[index][1:])
         return known
 
     def _exported(self, value: object, exported: Exported) -> object:
@@ -310,7 +311,7 @@ class Encoder:
             return [MARK[tag], *self.items(split(value), ".tzinfo".format)]
         if isinstance(value, np.generic):
             return composites.scalar_node(self, value)
-        exported = arrays.export(value)
+        exported = libraries.export(value)
         if exported is not None:
             return self._exported(value, exported)
         if kind in numpy_arrays.LIBRARY_OF:

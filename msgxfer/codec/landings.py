@@ -9,12 +9,19 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ..payload import Part, Target
-from . import blobs
-from .strided import Array, StridedSource, copy_items, pieces, scratch_for, shaped_like
+from msgxfer.arrays.strided import (
+    Array,
+    StridedSource,
+    copy_items,
+    pieces,
+    scratch_for,
+    shaped_like,
+)
+from msgxfer.codec import blobs
+from msgxfer.payload import Part, Target
 
 if TYPE_CHECKING:
-    from .plans import BasePlan, SinglePlan, TreePlan
+    from msgxfer.codec.plans import BasePlan, SinglePlan, TreePlan
 
 Memory: TypeAlias = Array | bytes | bytearray
 """Flat memory that a landing allocated."""

@@ -4,17 +4,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import arrays
-from ..buffers import allocate
-from ..errors import ProtocolError
-from ..header import Form, Shape
-from ..payload import Part
-from .landings import HostLanding
-from .strided import BYTE, Array, StridedSource, flat_view
-from .targets import make_target
+from msgxfer.arrays.strided import BYTE, Array, StridedSource, flat_view
+from msgxfer.buffers import allocate
+from msgxfer.codec import libraries
+from msgxfer.codec.landings import HostLanding
+from msgxfer.codec.targets import make_target
+from msgxfer.errors import ProtocolError
+from msgxfer.header import Form, Shape
+from msgxfer.payload import Part
 
 if TYPE_CHECKING:
-    from .plans import SinglePlan, TreePlan
+    from msgxfer.codec.plans import SinglePlan, TreePlan
 
 # Smaller frames land together, so that a queued message keeps no object for each.
 _OWN_MEMORY_FROM = 64 * 2**10
@@ -39,8 +39,8 @@ class SharedFrame:
     def rebuild(self, form: Form, shape: Shape) -> object:
         items = self.items
         if items.flags.c_contiguous:
-            return arrays.rebuild(form, shape, np.frombuffer(items, BYTE))
-        library = arrays.library_of(form)
+            return libraries.rebuild(form, shape, np.frombuffer(items, BYTE))
+        library = libraries.library_of(form)
         dtype = library.storage_dtype(form.dtype)
         if (shape, form.order, dtype.itemsize) != (items.shape, "C", items.itemsize):
             raise ProtocolError("a reference doesn't fit its frame")

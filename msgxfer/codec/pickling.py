@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import dtypes
-from .nodes import MARK, Tag
-from .refusal import Refusal, Unsupported, cannot_rebuild, type_name
-from .strided import BYTE, Array
+from msgxfer.arrays import dtypes
+from msgxfer.arrays.strided import BYTE, Array
+from msgxfer.codec.nodes import MARK, Tag
+from msgxfer.refusal import Refusal, Unsupported, cannot_rebuild, type_name
 
 if TYPE_CHECKING:
-    from .encoder import Encoder
+    from msgxfer.codec.encoder import Encoder
 
 
 class _Pickler(pickle.Pickler):

@@ -6,14 +6,25 @@ from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
-from .. import arrays
-from ..arrays.base import Exported
-from ..buffers import ALIGNED_FROM, ALIGNMENT, allocate
-from ..errors import BufferMismatch, DeviceError, ProtocolError, SerializationError, quote_peer
-from ..gpu.layout import DeviceArray
-from ..gpu.placement import Placement, landing_in
-from ..header import (
+from msgxfer.arrays import dtypes
+from msgxfer.arrays.base import Exported
+from msgxfer.arrays.strided import BYTE, Array, address_of, aligned_copy, aligned_empty, is_flat
+from msgxfer.buffers import ALIGNED_FROM, ALIGNMENT, allocate
+from msgxfer.codec import blobs, decoder, libraries
+from msgxfer.codec.landings import FlatLanding, Memory, StridedLanding, TreeLanding, view_of
+from msgxfer.codec.moved import SharedFrame
+from msgxfer.codec.placement import Placement, landing_in
+from msgxfer.errors import (
+    BufferMismatch,
+    DeviceError,
+    ProtocolError,
+    SerializationError,
+    quote_peer,
+)
+from msgxfer.gpu.layout import DeviceArray
+from msgxfer.header import (
     SINGLE_PREFIX,
+    DtypeSpec,
     Form,
     Shape,
     Table,
@@ -22,12 +33,8 @@ from ..header import (
     read_single,
     unreadable,
 )
-from ..payload import Landing
-from . import blobs, decoder, dtypes
-from .landings import FlatLanding, Memory, StridedLanding, TreeLanding, view_of
-from .moved import SharedFrame
-from .refusal import cannot_rebuild
-from .strided import BYTE, Array, address_of, aligned_copy, aligned_empty, is_flat
+from msgxfer.payload import Landing
+from msgxfer.refusal import cannot_rebuild
 
 LARGE_FRAME = 64 * 2**10
 """From this size up, a frame lands in its final memory. Smaller ones are copied out of a run."""
@@ -76,7 +83,7 @@ def _rebuild(form: Form, shape: Shape, memory: Any) -> object:
         return blobs.rebuild(form.library, memory)
     if len(shape) > _NUMPY_DIMENSIONS:
         raise cannot_rebuild(f"this version of NumPy has no arrays of {len(shape)} dimensions")
-    return arrays.rebuild(form, shape, memory)
+    return libraries.rebuild(form, shape, memory)
 
 
 def _rebuild_in_place(form: Form, shape: Shape, frame: memoryview | SharedFrame) -> object:
@@ -87,7 +94,7 @@ def _rebuild_in_place(form: Form, shape: Shape, frame: memoryview | SharedFrame)
         return blobs.rebuild(form.library, frame)
     alignment = ALIGNMENT
     if len(frame) < ALIGNED_FROM:
-        alignment = arrays.library_of(form).storage_dtype(form.dtype).alignment
+        alignment = libraries.library_of(form).storage_dtype(form.dtype).alignment
     if frame.readonly or not frame or address_of(frame) % alignment:
         return _rebuild(form, shape, aligned_copy(frame))
     return _rebuild(form, shape, np.frombuffer(frame, BYTE))
@@ -197,7 +204,7 @@ class SinglePlan(BasePlan):
         if form.numeric is not None or form.library in blobs.LIBRARIES:
             return form.numeric
         try:
-            return arrays.library_of(form).public_dtype(form.dtype)
+            return libraries.library_of(form).public_dtype(form.dtype)
         except (SerializationError, ProtocolError):
             return _dtype_name(form.dtype)
 
@@ -265,7 +272,7 @@ class SinglePlan(BasePlan):
         return f"an array of shape {self._shape} and dtype {_dtype_name(self._form.dtype)}"
 
 
-def _dtype_name(spec: dtypes.DtypeSpec) -> str:
+def _dtype_name(spec: DtypeSpec) -> str:
     try:
         return dtypes.extension_name(spec) or str(dtypes.resolve(spec))[:400]
     except (SerializationError, ProtocolError):

@@ -5,15 +5,15 @@ import sys
 
 import numpy as np
 
-from .. import arrays
-from ..arrays import numpy as numpy_arrays
-from ..arrays.base import Exported
-from ..errors import BufferMismatch
-from ..gpu import cuda
-from ..gpu.gate import Gate
-from ..gpu.layout import DeviceArray
-from .refusal import Unsupported, type_name
-from .strided import BYTE, overlaps_itself
+from msgxfer.arrays import numpy as numpy_arrays
+from msgxfer.arrays.base import Exported
+from msgxfer.arrays.strided import BYTE, overlaps_itself
+from msgxfer.codec import libraries
+from msgxfer.errors import BufferMismatch
+from msgxfer.gpu import cuda
+from msgxfer.gpu.gate import Gate
+from msgxfer.gpu.layout import DeviceArray
+from msgxfer.refusal import Unsupported, type_name
 
 _DEVICE = re.compile(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?")
 
@@ -95,7 +95,7 @@ def _export(out: object) -> Exported:
             return numpy_arrays.export(out)
         if isinstance(out, (bytes, bytearray)):
             return numpy_arrays.export(np.frombuffer(out, BYTE))
-        memory = arrays.export(out, writable=True)
+        memory = libraries.export(out, writable=True)
     except Unsupported as reason:
         raise _unusable(f"{reason}. Pass a plain, writable array, or use recv") from None
     if memory is None:

@@ -7,9 +7,9 @@ import zoneinfo
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import quote_peer
-from .nodes import Tag
-from .refusal import Unsupported, cannot_rebuild
+from msgxfer.codec.nodes import Tag
+from msgxfer.errors import quote_peer
+from msgxfer.refusal import Unsupported, cannot_rebuild
 
 _ZONE_KEY = re.compile(r"[A-Za-z0-9_+-]{1,40}(/[A-Za-z0-9_+-]{1,40}){0,3}")
 

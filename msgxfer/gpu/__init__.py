@@ -8,7 +8,8 @@
     copies    one chunk's copy, on msgxfer's own streams
     source    GPU arrays as a `payload.Source`
     landing   GPU arrays as a `payload.Landing`
-    placement which frames go to a GPU, and allocating for them
+    cupy      describing and allocating CuPy's and other libraries' arrays
+    torch     the same for PyTorch
 
 No stream of msgxfer's ever waits for a caller's work. A copy is only issued once its gate has
 opened, so a slow kernel holds up no other message's copies, and a cancelled call has at most one

@@ -6,11 +6,11 @@ import threading
 from collections import deque
 from typing import Any
 
-from ..codec.strided import address_of
-from ..errors import DeviceError
-from . import cuda, pinned, workers
-from .gate import Gate
-from .layout import Block, Lengths, Run, packed_strides
+from msgxfer.arrays.strided import address_of
+from msgxfer.errors import DeviceError
+from msgxfer.gpu import cuda, pinned, workers
+from msgxfer.gpu.gate import Gate
+from msgxfer.gpu.layout import Block, Lengths, Run, packed_strides
 
 
 class Lane:

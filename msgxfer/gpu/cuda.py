@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..errors import DeviceError
+from msgxfer.errors import DeviceError
 
 INSTALL_CUPY = "Install msgxfer's `cuda` extra, or the CuPy package for your CUDA version"
 

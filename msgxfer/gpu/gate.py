@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from ..errors import DeviceError
-from . import cuda, workers
-from .layout import DeviceArray
+from msgxfer.errors import DeviceError
+from msgxfer.gpu import cuda, workers
+from msgxfer.gpu.layout import DeviceArray
 
 _PER_THREAD_STREAM = 2
 

@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..payload import Part, Target
-from . import copies, cuda, pinned
-from .gate import Gate
-from .layout import Run, flat_array
-from .source import DeviceSource
+from msgxfer.gpu import copies, cuda, pinned
+from msgxfer.gpu.gate import Gate
+from msgxfer.gpu.layout import Run, flat_array
+from msgxfer.gpu.source import DeviceSource
+from msgxfer.payload import Part, Target
 
 
 class DeviceLanding:

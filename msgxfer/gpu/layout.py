@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ..codec.dtypes import Dtype, has_padding
-from ..codec.strided import overlaps_itself
-from ..header import Order
+from msgxfer.arrays.dtypes import Dtype, has_padding
+from msgxfer.arrays.strided import overlaps_itself
+from msgxfer.header import Order
 
 Lengths: TypeAlias = tuple[int, ...]
 Spans: TypeAlias = tuple[tuple[int, int], ...]

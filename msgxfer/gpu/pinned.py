@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from . import cuda
+from msgxfer.gpu import cuda
 
 CHUNK_BYTES = 2 * 2**20
 POOL_CHUNKS = 32

@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..codec.strided import EMPTY
-from ..payload import Part
-from . import copies, pinned
-from .gate import Gate
-from .layout import DeviceArray, Run, runs_of
+from msgxfer.arrays.strided import EMPTY
+from msgxfer.gpu import copies, pinned
+from msgxfer.gpu.gate import Gate
+from msgxfer.gpu.layout import DeviceArray, Run, runs_of
+from msgxfer.payload import Part
 
 
 class DeviceSource:

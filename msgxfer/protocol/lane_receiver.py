@@ -8,7 +8,7 @@ import contextlib
 from collections import deque
 from collections.abc import Callable
 
-from msgxfer.codec.strided import EMPTY
+from msgxfer.arrays.strided import EMPTY
 from msgxfer.errors import DeviceError, ProtocolError
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.landing import DeviceLanding

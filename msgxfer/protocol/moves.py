@@ -12,9 +12,9 @@ import msgpack
 import numpy as np
 
 from msgxfer import plain
+from msgxfer.arrays.strided import BYTE, Array, overlaps_itself
 from msgxfer.channels.segments import NO_DESCRIPTOR, Segment, segment_of
 from msgxfer.codec.moved import SharedFrame
-from msgxfer.codec.strided import BYTE, Array, overlaps_itself
 from msgxfer.errors import ProtocolError
 from msgxfer.frames import encode_frames, parts_of
 from msgxfer.gpu.layout import DeviceArray

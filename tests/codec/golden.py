@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from msgxfer.registry import register
+from msgxfer.codec.registry import register
 
 STORED = json.loads(Path(__file__).with_name("golden.json").read_text())
 

@@ -7,7 +7,7 @@ import msgpack
 import numpy as np
 
 from msgxfer import frames
-from msgxfer.codec.dtypes import has_padding
+from msgxfer.arrays.dtypes import has_padding
 
 
 def chunks(parts):

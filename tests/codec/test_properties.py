@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from msgxfer.codec import strided
+from msgxfer.arrays import strided
 
 from .support import assert_same, assert_same_items, assert_travels, transfer
 

@@ -9,9 +9,10 @@ import typing
 import numpy as np
 import pytest
 
-from msgxfer import frames, registry
+from msgxfer import frames
+from msgxfer.codec import registry
+from msgxfer.codec.registry import register
 from msgxfer.errors import SerializationError
-from msgxfer.registry import register
 
 from .support import assert_same, payload_of, queued, through_serialize, transfer
 

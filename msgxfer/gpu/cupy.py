@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from ..codec import dtypes
-from ..codec.dtypes import Dtype
-from ..codec.refusal import Unsupported, type_name
-from ..gpu import cuda
-from ..gpu.layout import DeviceArray, packed_strides
-from ..header import Form, Shape
-from .base import Exported
+from msgxfer.arrays import dtypes
+from msgxfer.arrays.base import Exported
+from msgxfer.arrays.dtypes import Dtype
+from msgxfer.gpu import cuda
+from msgxfer.gpu.layout import DeviceArray, packed_strides
+from msgxfer.header import Form, Shape
+from msgxfer.refusal import Unsupported, type_name
 
 _DLPACK_CUDA_DEVICES = (2, 13)
 _DLPACK_VERSIONED = b"dltensor_versioned"

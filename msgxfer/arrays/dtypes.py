@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 import msgpack
 import numpy as np
 
-from ..errors import ProtocolError, SerializationError, quote_peer
-from .refusal import Unsupported, cannot_rebuild, import_for_message, too_new
+from msgxfer.errors import ProtocolError, SerializationError, quote_peer
+from msgxfer.header import NUMERIC, DtypeSpec, builtin_name
+from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, too_new
 
-DtypeSpec: TypeAlias = str | bytes
 Dtype: TypeAlias = np.dtype[Any]
 
 NATIVE = "<" if sys.byteorder == "little" else ">"
@@ -37,17 +37,13 @@ def _name(dtype: Dtype) -> str:
         return NATIVE + scalar.__name__
     if scalar in (np.longdouble, np.clongdouble) and _LONG_DOUBLE_BITS != 52:
         return f"{dtype.str}:{_LONG_DOUBLE_BITS}"
-    if dtype.char in "qQ" and scalar not in (np.int64, np.uint64):
-        return dtype.str[0] + dtype.char
     if type(dtype).__module__ != "numpy.dtypes" or not _STANDARD.fullmatch(dtype.str):
         raise Unsupported(f"the dtype {dtype!r} has no portable description")
     if scalar.__module__ != "numpy":
         raise Unsupported(f"the dtype {dtype!r} has a scalar type of its own")
-    return dtype.str
+    return builtin_name(dtype)
 
 
-_NUMERIC_DTYPES = [np.dtype(code) for code in "?bBhHiIlLqQefdFD"]
-NUMERIC: dict[DtypeSpec, Dtype] = {_name(dtype): dtype for dtype in _NUMERIC_DTYPES}
 # By identity, since equal dtypes can differ in their metadata and scalar type.
 NUMERIC_NAMES: dict[int, DtypeSpec] = {id(dtype): name for name, dtype in NUMERIC.items()}
 

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from ..errors import SerializationError
+from msgxfer.errors import SerializationError
 
 _SHOWN_STEPS = 12
 

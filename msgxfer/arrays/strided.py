@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from ..buffers import ALIGNED_FROM, ALIGNMENT
-from ..header import Order
-from .dtypes import has_padding
+from msgxfer.arrays.dtypes import has_padding
+from msgxfer.buffers import ALIGNED_FROM, ALIGNMENT
+from msgxfer.header import Order
 
 Array: TypeAlias = npt.NDArray[Any]
 

@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays
-from ..arrays import cupy, torch
-from ..codec.dtypes import Dtype
-from ..codec.targets import Target
-from ..header import Form, Shape, check_size
-from ..payload import Part
-from ..transfer import Transfer
-from . import cuda
-from .gate import Gate
-from .landing import DeviceLanding
-from .layout import DeviceArray, Run, runs_of
-from .source import sources_for
+from msgxfer.arrays.dtypes import Dtype
+from msgxfer.codec import libraries
+from msgxfer.codec.targets import Target
+from msgxfer.gpu import cuda, cupy, torch
+from msgxfer.gpu.gate import Gate
+from msgxfer.gpu.landing import DeviceLanding
+from msgxfer.gpu.layout import DeviceArray, Run, runs_of
+from msgxfer.gpu.source import sources_for
+from msgxfer.header import Form, Shape, check_size
+from msgxfer.payload import Part
+from msgxfer.transfer import Transfer
 
 _MOVABLE_LIBRARIES = ("numpy", "cupy", "torch")
 
@@ -47,7 +46,7 @@ class Placement:
             cuda.require("cuda", None)
         for index in moving:
             form, shape = forms[index], shapes[index]
-            dtype = arrays.library_of(form).storage_dtype(form.dtype)
+            dtype = libraries.library_of(form).storage_dtype(form.dtype)
             check_size(shape, dtype.itemsize, sizes[index])
             self.values[index], array = self._allocate(form, shape, dtype)
             # As mere bytes, since a new array's order and padding need no care.
@@ -86,7 +85,7 @@ class Placement:
         current = self._target.current
         try:
             if form.library == "torch":
-                return torch.empty_on_gpu(form, shape, current.torch)
+                return torch.empty(form, shape, current.torch)
             return cupy.empty(form, shape, dtype, current.cupy)
         except Exception as error:
             reason = f"allocating an array of shape {shape} failed ({error})"
