@@ -1,7 +1,8 @@
 """Builds the compiled core. Everything else about the package is in pyproject.toml.
 
-Two kinds of module are compiled: every `.pyx` file, and every `.py` file with a `.pxd` beside it.
-The second kind also runs uncompiled.
+Two kinds of module are compiled: every `.pyx` file, and every other `.py` file with a `.pxd` beside
+it. The second kind also runs uncompiled. A `.py` file beside a `.pyx` is its plain twin, which
+Python imports where there is no compiled module.
 
 MSGXFER_NO_COMPILE=1       leaves the second kind uncompiled, for debugging and coverage.
 MSGXFER_REQUIRE_COMPILE=1  fails where the C compiler does, instead of going on without the core.
@@ -13,14 +14,16 @@ import threading
 from pathlib import Path
 
 import Cython
+import numpy
 from Cython.Build import cythonize
+from Cython.Build.Dependencies import create_dependency_tree
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError
 
 PACKAGE = Path("msgxfer")
 # Annotations are for mypy: a compiled module must accept just what the plain one accepts.
-DIRECTIVES = {"language_level": 3, "annotation_typing": False}
+DIRECTIVES = {"language_level": 3, "annotation_typing": False, "auto_pickle": False}
 CYTHON_LOCK = threading.Lock()  # Modules build in threads, and Cython isn't thread-safe.
 
 
@@ -31,13 +34,17 @@ def is_set(variable):
 def find_extensions():
     sources = list(PACKAGE.rglob("*.pyx"))
     if not is_set("MSGXFER_NO_COMPILE"):
-        sources += [path for path in PACKAGE.rglob("*.py") if path.with_suffix(".pxd").exists()]
+        typed = [path for path in PACKAGE.rglob("*.pxd") if path.with_suffix(".pyx") not in sources]
+        sources += [path.with_suffix(".py") for path in typed]
     return [
         Extension(
             ".".join(path.with_suffix("").parts),
             [str(path)],
-            include_dirs=[str(path.parent)],
-            extra_compile_args=["-g0"],  # Debug information doubles the time to compile.
+            include_dirs=[str(path.parent), numpy.get_include()],
+            define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+            # Debug information doubles the time to compile, and so does optimising code that
+            # mostly calls the interpreter.
+            extra_compile_args=["-g0", *(["-O1"] if path.suffix == ".py" else [])],
         )
         for path in sorted(sources)
     ]
@@ -45,10 +52,11 @@ def find_extensions():
 
 def fingerprint(extension):
     """Digest all that goes into a module. Unlike timestamps, this notices a restored file."""
-    declarations = [path for end in ("pxd", "pxi", "h") for path in PACKAGE.rglob(f"*.{end}")]
-    settings = [Cython.__version__, *(os.environ.get(name) for name in ("CC", "CFLAGS", "LDFLAGS"))]
-    digest = hashlib.sha256(repr(settings).encode())
-    for path in ["setup.py", *extension.sources, *sorted(declarations)]:
+    with CYTHON_LOCK:
+        inputs = create_dependency_tree().all_dependencies(*extension.sources)
+    flags = [os.environ.get(name) for name in ("CC", "CFLAGS", "LDFLAGS")]
+    digest = hashlib.sha256(repr([Cython.__version__, numpy.__version__, flags]).encode())
+    for path in ["setup.py", *sorted(inputs), *sorted(PACKAGE.rglob("*.h"))]:
         digest.update(Path(path).read_bytes())
     return digest.hexdigest()
 

@@ -1,9 +1,12 @@
 cimport cython
 
-from msgxfer cimport plain
+from msgxfer.frames cimport encode
 from msgxfer.pacing cimport Pacer, SpinPolicy
+from msgxfer.payload cimport Target
+from msgxfer.protocol.incoming cimport Incoming
 from msgxfer.protocol.operation cimport Operation
 from msgxfer.protocol.session cimport Session
+from msgxfer.tags cimport encode_tag
 
 cdef object _running_loop, _get_ident
 
@@ -23,10 +26,10 @@ cdef class Driver:
 
     cpdef check_caller(self)
     cpdef bint activate(self)
-    @cython.locals(key=bytes, header=bytes)
+    @cython.locals(key=bytes, header=bytes, nbytes=cython.longlong)
     cpdef start_send(self, obj, tag, bint may_move)
-    @cython.locals(key=bytes, now=double)
-    cpdef catch(self, tag, out)
+    @cython.locals(now=double)
+    cpdef Incoming take_next(self, bytes key, Target target)
     cdef _check_caller_quickly(self)
     cpdef bint is_overdue(self)
     cpdef bint work_for(self, Operation operation)

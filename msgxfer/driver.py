@@ -13,14 +13,14 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
 
-import numpy.typing as npt
-
-from msgxfer import buffers, forks, plain
+from msgxfer import buffers, forks
 from msgxfer.errors import ConnectionLost, MessageTooLarge, ProtocolError
 from msgxfer.frames import encode
 from msgxfer.handshake import Peer
 from msgxfer.options import Options
 from msgxfer.pacing import SpinPolicy, pacer_of
+from msgxfer.payload import Target
+from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.moves import encode_move
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.outbox import Outgoing
@@ -105,14 +105,12 @@ class Driver:
         """Return the send to wait for. If it has left already, return whether to yield."""
         self._check_caller_quickly()
         session = self.session
-        key = b"" if tag is None else encode_tag(tag)
-        parts = move = None
+        key = encode_tag(tag)
+        move = None
         if may_move and session.writer.courier is not None:
             header, parts, nbytes, move = encode_move(obj, self._may_send_pickle)
-        elif (known := plain.header_of(obj)) is None:
-            header, parts, nbytes = encode(obj, self._may_send_pickle)
         else:
-            header, nbytes = known, obj.nbytes
+            header, parts, nbytes = encode(obj, self._may_send_pickle)
         if self.activate():
             self._look_for_close()
         if session.send_ending is not None:
@@ -125,9 +123,7 @@ class Driver:
             )
         self._spin.sent(nbytes)
         try:
-            if parts is None:
-                outgoing = session.send_flat(key, header, obj, nbytes)
-            elif move is not None:
+            if move is not None:
                 outgoing = session.send_moved(key, header, move, nbytes)
             else:
                 outgoing = session.send(key, header, parts, nbytes)
@@ -140,35 +136,31 @@ class Driver:
         # In a send and receive loop the receive should be the one to yield, with its place held.
         return monotonic() > self._deadline + self._pacer.share
 
-    def catch(self, tag: Tag, out: Any) -> npt.NDArray[Any] | None:
-        """Return the next message if it is a plain array that comes within a spin."""
-        key = b"" if tag is None else encode_tag(tag)
-        if out is not None and (plain.header_of(out) is None or not out.flags.writeable):
-            return None
+    def take_next(self, key: bytes | None, target: Target) -> Incoming | None:
+        """Return the next message, if it fits a record and the host, and comes within a spin."""
         self._check_caller_quickly()
         self.activate()
         session = self.session
         reader = session.reader
-        if not (reader.between_messages() and session.inbox.has_nothing_for(key)):
+        if not (reader.between_messages() and session.inbox.is_first_in_line(key)):
             return None
         now = monotonic()
         if now > self._deadline or not session.writer.idle():
             return None
         try:
-            caught = reader.catch(key, self._spin.patience(), out)
-            if caught is False:
+            if not reader.read_prefix():
                 if not self._spin_until(False, now):
                     self._deadline = 0.0
                     return None
-                caught = reader.catch(key, self._spin.patience(), out)
+                if not reader.read_prefix():
+                    return None
+            message = reader.read_for(key, target, self._spin.patience())
         except BaseException as error:
             self.fail(error)
             return None
-        if caught is True or caught is False:
-            return None
         if session.controls.pending:
             self.flush()
-        return caught
+        return message
 
     def flush(self) -> None:
         """Write what is waiting, such as credit, since the caller may not turn the loop soon."""

@@ -13,13 +13,13 @@ from msgxfer.errors import (
     BufferMismatch,
     EndpointClosed,
 )
-from msgxfer.frames import make_target
+from msgxfer.frames import host_target, make_target
 from msgxfer.handshake import Peer
 from msgxfer.options import Options
 from msgxfer.protocol.inbox import MessageInfo
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.outbox import Outgoing
-from msgxfer.receiver import Receiver
+from msgxfer.receiver import NOT_YET, Receiver
 from msgxfer.tags import Tag, encode_tag
 from msgxfer.transports.stream import Stream
 from msgxfer.transports.tls import TlsStream
@@ -123,13 +123,17 @@ class Endpoint:
 
     async def recv(self, tag: Tag = None, *, device: str | None = None) -> Any:
         """Return the next message with this tag. Cancelling the call loses nothing."""
-        if device is None and (array := self._driver.catch(tag, None)) is not None:
-            return array
-        return await self._receiver.receive(encode_tag(tag), make_target(None, device))
+        key = encode_tag(tag)
+        message = self._receiver.receive_now(key, host_target(device))
+        if message is NOT_YET:
+            return await self._receiver.receive(key, make_target(None, device))
+        return message
 
     async def recv_any(self, *, device: str | None = None) -> tuple[Any, Any]:
         """Return `(tag, message)` for the message of any tag that first began to arrive."""
-        tagged: tuple[Any, Any] = await self._receiver.receive(None, make_target(None, device))
+        tagged: tuple[Any, Any] = self._receiver.receive_now(None, host_target(device))
+        if tagged is NOT_YET:
+            tagged = await self._receiver.receive(None, make_target(None, device))
         return tagged
 
     async def recv_into(self, out: _Out, tag: Tag = None) -> _Out:
@@ -140,8 +144,9 @@ class Endpoint:
         """
         if out is None:
             raise BufferMismatch("out is None: give an array or a writable buffer, or use recv")
-        if self._driver.catch(tag, out) is None:
-            await self._receiver.receive(encode_tag(tag), make_target(out, None))
+        key, target = encode_tag(tag), make_target(out, None)
+        if self._receiver.receive_now(key, target) is NOT_YET:
+            await self._receiver.receive(key, target)
         return out
 
     async def probe(self, tag: Tag = None) -> MessageInfo:

@@ -4,30 +4,29 @@
 `serialize` and `deserialize` are the same codec for users.
 """
 
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from msgxfer.arrays.strided import Array, StridedSource, flat_copy, flat_view, is_flat
-from msgxfer.codec import blobs, libraries, plans, registry
-from msgxfer.codec.encoder import NUMERIC_FORMS, Content, Encoder, content_of, frame_of
+from msgxfer.arrays.base import BYTE, LARGE_FRAME, Array, is_flat
+from msgxfer.arrays.memory import flat_view
+from msgxfer.arrays.strided import StridedSource, flat_copy
+from msgxfer.codec.encoder import Content, Encoder
 from msgxfer.codec.placement import download
-from msgxfer.codec.plans import COPY_BUDGET, LARGE_FRAME, MEDIUM_FRAME, read_plan
-from msgxfer.codec.targets import make_target
+from msgxfer.codec.plans import COPY_BUDGET, MEDIUM_FRAME, read_plan
+from msgxfer.codec.targets import host_target, make_target
 from msgxfer.errors import ProtocolError
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import DeviceArray
 from msgxfer.gpu.source import lead_with_gate, sources_for
-from msgxfer.header import MAX_SINGLE_BYTES, pack_single
 from msgxfer.payload import Part
-from msgxfer.refusal import Unsupported
 
 __all__ = [
     "deserialize",
     "encode",
     "encode_frames",
+    "host_target",
     "make_target",
     "parts_of",
     "read_plan",
@@ -35,7 +34,6 @@ __all__ = [
 ]
 
 _TINY_FRAME = 4096
-_NEVER_ARRAYS = frozenset({dict, list, tuple, str, int, float, bool, type(None)})
 
 
 def encode(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Part], int]:
@@ -43,48 +41,45 @@ def encode(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Part], int]:
 
     Raises SerializationError or DeviceError.
     """
-    if type(obj) is np.ndarray:
-        form = NUMERIC_FORMS.get(id(obj.dtype))
-        if form is not None and obj.flags.c_contiguous:
-            nbytes = obj.nbytes
-            return (
-                pack_single(form, obj.shape, nbytes),
-                [obj.data.cast("B")] if nbytes else [],
-                nbytes,
-            )
-    header, contents, nbytes = _encode(obj, allow_pickle, _TINY_FRAME)
-    return header, parts_of(contents) if nbytes else [], nbytes
+    encoder = Encoder(allow_pickle, _TINY_FRAME)
+    header = encoder.encode(obj)
+    return header, parts_of(encoder.contents) if encoder.nbytes else [], encoder.nbytes
 
 
 def encode_frames(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Content], int]:
     """Like `encode`, but with each frame's own memory, which `parts_of` makes into parts."""
-    return _encode(obj, allow_pickle, 0)
+    encoder = Encoder(allow_pickle, 0)
+    return encoder.encode(obj), encoder.contents, encoder.nbytes
 
 
-def parts_of(contents: list[Content]) -> list[Part]:
+def parts_of(contents: list[Any]) -> list[Part]:
     parts: list[Part] = []
     gate = None
-    copied = 0
-    runs: Iterable[tuple[type, Iterable[Any]]] = itertools.groupby(contents, type)
-    for kind, run in runs:
-        if kind is memoryview:
-            parts += run
+    copied = end = 0
+    while end < len(contents):
+        # Neighbouring copies become one part, and neighbouring GPU arrays share their chunks.
+        start, content = end, contents[end]
+        kind = type(content)
+        end += 1
+        while kind in (bytes, DeviceArray) and end < len(contents) and type(contents[end]) is kind:
+            end += 1
+        if kind is bytes:
+            if joined := content if end == start + 1 else b"".join(contents[start:end]):
+                parts.append(flat_view(joined))
         elif kind is DeviceArray:
             gate = gate or Gate(_on_gpu(contents))
-            parts += sources_for(list(run), gate)
-        elif kind is not bytes:
-            for array in run:
-                if not array.nbytes:
-                    continue
-                if is_flat(array):
-                    parts.append(flat_view(array))
-                elif array.nbytes < (LARGE_FRAME if copied < COPY_BUDGET else MEDIUM_FRAME):
-                    parts.append(flat_copy(array))
-                    copied += array.nbytes
-                else:
-                    parts.append(StridedSource(array))
-        elif joined := b"".join(run):
-            parts.append(memoryview(joined))
+            parts += sources_for(contents[start:end], gate)
+        elif not content.nbytes:
+            continue
+        elif kind is memoryview:
+            parts.append(content)
+        elif is_flat(content):
+            parts.append(flat_view(content))
+        elif content.nbytes < (LARGE_FRAME if copied < COPY_BUDGET else MEDIUM_FRAME):
+            parts.append(flat_copy(content))
+            copied += content.nbytes
+        else:
+            parts.append(StridedSource(content))
     if gate is not None:
         lead_with_gate(parts, gate)
     return parts
@@ -96,7 +91,7 @@ def serialize(obj: Any, *, allow_pickle: bool = False) -> tuple[bytes, list[memo
     The frames may share memory with `obj`. GPU arrays are copied to the host, which blocks until
     the work queued on their streams is done. Raises SerializationError or DeviceError.
     """
-    header, contents, _ = _encode(obj, allow_pickle, 0)
+    header, contents, _ = encode_frames(obj, allow_pickle)
     on_gpu = _on_gpu(contents)
     copies = iter(download(on_gpu) if on_gpu else ())
     return header, [next(copies) if isinstance(c, DeviceArray) else _flat(c) for c in contents]
@@ -117,33 +112,9 @@ def deserialize(
     target = make_target(None, device)
     if type(header) is not bytes:
         header = bytes(_flat_input(header, "the header"))
-    plan = plans.read_plan(header)
+    plan = read_plan(header)
     views = [_flat_input(frame, f"frame {index}") for index, frame in enumerate(frames)]
     return plan.from_frames(views, target, allow_pickle)
-
-
-def _encode(obj: Any, allow_pickle: bool, copy_below: int) -> tuple[bytes, list[Content], int]:
-    if type(obj) not in _NEVER_ARRAYS and (single := _encode_single(obj, copy_below)) is not None:
-        return single
-    encoder = Encoder(allow_pickle, copy_below)
-    return encoder.encode(obj), encoder.contents, sum(encoder.sizes)
-
-
-def _encode_single(obj: Any, copy_below: int) -> tuple[bytes, list[Content], int] | None:
-    kind = type(obj)
-    if kind is bytes or kind is bytearray:
-        return pack_single(blobs.FORM_OF[kind], (len(obj),), len(obj)), [memoryview(obj)], len(obj)
-    try:
-        exported = None if kind in registry.BY_TYPE else libraries.export(obj)
-    except Unsupported:
-        return None  # The encoder knows what to do about that.
-    if exported is None:
-        return None
-    form, data = frame_of(exported)
-    header = pack_single(form, exported.data.shape, data.nbytes)
-    if len(header) > MAX_SINGLE_BYTES:
-        return None
-    return header, [content_of(data, copy_below)], data.nbytes
 
 
 def _on_gpu(contents: list[Content]) -> list[DeviceArray]:
@@ -153,7 +124,10 @@ def _on_gpu(contents: list[Content]) -> list[DeviceArray]:
 def _flat(content: bytes | memoryview | Array) -> memoryview:
     if not isinstance(content, np.ndarray):
         return memoryview(content)
-    return flat_view(content) if is_flat(content) else flat_copy(content)
+    if not (content.nbytes and is_flat(content)):
+        return flat_copy(content)
+    # Unlike `flat_view`, this leads back to the array through `obj`.
+    return np.frombuffer(content, BYTE).data
 
 
 def _flat_input(buffer: Any, name: str) -> memoryview:

@@ -5,15 +5,20 @@ The structure inside it belongs to `codec.encoder` and `codec.decoder`.
 """
 
 import math
-import struct
-import threading
-from collections.abc import Callable, Sequence
+import sys
 from typing import Any, Literal, TypeAlias
 
 import msgpack
 import numpy as np
 
 from msgxfer.errors import ProtocolError
+from msgxfer.packing import (
+    MSGPACK_ERRORS,
+    Packer,
+    boundaries,
+    little_endian_at,
+    unpack_literal,
+)
 from msgxfer.refusal import Refusal
 
 VERSION = 1
@@ -27,24 +32,22 @@ MAX_DEPTH = 128
 MAX_DIMENSIONS = 64
 
 _SINGLE, _TREE, _BARE = range(3)
-SINGLE_PREFIX = bytes([0x95, VERSION, _SINGLE])
+_SINGLE_PREFIX = bytes([0x95, VERSION, _SINGLE])
 _TREE_PREFIX = bytes([0x97, VERSION, _TREE])
 _BARE_PREFIX = bytes([0x93, VERSION, _BARE])
 
-# Lone surrogates are legal in a Python string, and file names have them.
-TEXT_ERRORS = "surrogatepass"
-MSGPACK_ERRORS = (ValueError, TypeError, RecursionError, msgpack.UnpackException)
+# The first bytes of a bin, and how long its whole prefix is after each.
+_BIN_PREFIX_BYTES = {0xC4: 2, 0xC5: 3, 0xC6: 5}
+_NUMBER_BYTES = 4
+_SIZE_BYTES = 8
 
 _MAX_NAME = 64
-_CACHED_FORMS = 256
-_CACHED_TABLES = 128
-_CACHED_TABLE_BYTES = 1024
+_CACHED_FORMS = 128
+_CACHED_FORM_BYTES = 1024
 
 DtypeSpec: TypeAlias = str | bytes
 Shape: TypeAlias = tuple[int, ...]
 Order: TypeAlias = Literal["C", "F"]
-FormFields: TypeAlias = tuple[str, DtypeSpec, Order, str]
-"""Library, dtype, order and device."""
 
 
 def builtin_name(dtype: np.dtype[Any]) -> str:
@@ -62,81 +65,108 @@ NUMERIC: dict[DtypeSpec, np.dtype[Any]] = {
 class Form:
     """All that the header says of a frame, apart from its shape and size."""
 
-    __slots__ = ("device", "dtype", "library", "numeric", "order")
-
     def __init__(self, library: str, dtype: DtypeSpec, order: Order, device: str) -> None:
         self.library = library
         self.dtype = dtype
         self.order = order
         self.device = device
+        self.is_fortran = order == "F"
+        self.is_on_host = device == "cpu"
         # Set only for the common case that needs no adapter: a NumPy array of numbers.
         self.numeric: np.dtype[Any] | None = NUMERIC.get(dtype) if library == "numpy" else None
+        # Set only by `form_of`, since a receiver has no use for it.
+        self.packed = b""
 
 
-def malformed(problem: object) -> ProtocolError:
-    return ProtocolError(f"malformed message header: {problem}")
+class Frame:
+    """All that the header says of a frame."""
+
+    def __init__(self, form: Form, shape: Shape, nbytes: int) -> None:
+        self.form = form
+        self.shape = shape
+        self.nbytes = nbytes
 
 
-def _packer(**options: Any) -> Callable[[object], bytes]:
-    # The default buffer is large enough to be mapped and unmapped each time.
-    options["buf_size"] = 256
-    return msgpack.Packer(**options).pack
+# Forms repeat however much the values and shapes change, so recent ones are kept.
+_written_forms: dict[object, Form] = {}
+_single_forms: dict[bytes, Form] = {}
+_tree_forms: dict[bytes, tuple[Form, ...]] = {}
 
 
-class _PerThread(threading.local):
-    """Making a packer costs more than packing a short header."""
-
-    def __init__(self) -> None:
-        self.pack = _packer()
-
-
-_per_thread = _PerThread()
+def _remember(cache: dict[Any, Any], key: object, value: object, packed: bytes) -> None:
+    if len(packed) <= _CACHED_FORM_BYTES:
+        if len(cache) >= _CACHED_FORMS:
+            cache.clear()
+        cache[key] = value
 
 
-def pack_small(value: object) -> bytes:
-    return _per_thread.pack(value)
+# Writing. A packer raises Full once a header passes its limit.
 
 
-def pack_single(form: FormFields, shape: Shape, nbytes: int) -> bytes:
+def form_of(library: str, dtype: DtypeSpec, order: Order, device: str) -> Form:
+    fields = (library, dtype, order, device)
+    form = _written_forms.get(fields)
+    if form is None:
+        form = Form(library, dtype, order, device)
+        packer = Packer(sys.maxsize)
+        packer.literal(fields)
+        form.packed = packer.packed()
+        _remember(_written_forms, fields, form, form.packed)
+    return form
+
+
+def new_packer() -> Packer:
+    return Packer(MAX_HEADER_BYTES)
+
+
+def pack_single(frame: Frame) -> bytes:
     """The header of a message that is one frame and nothing else."""
-    return _per_thread.pack((VERSION, _SINGLE, form, shape, nbytes))
+    packer = new_packer()
+    packer.raw(_SINGLE_PREFIX)
+    packer.raw(frame.form.packed)
+    packer.literal(frame.shape)
+    packer.literal(frame.nbytes)
+    return packer.packed()
 
 
-def pack_tree(
-    forms: Sequence[FormFields],
-    shapes: Sequence[Shape],
-    sizes: Sequence[int],
-    structure: object,
-    big_integer: Callable[[int], object],
-) -> bytes:
-    """The header of any other message. The three sequences have an entry for each frame."""
-    pack = _packer(default=big_integer, unicode_errors=TEXT_ERRORS)
-    count = len(sizes)
+def pack_tree(frames: list[Frame], structure: Packer) -> bytes:
+    """The header of any other message."""
+    packer = new_packer()
+    if frames:
+        packer.raw(_TREE_PREFIX)
+        _pack_table(packer, frames)
+    else:
+        packer.raw(_BARE_PREFIX)
+    packer.extend(structure)
+    return packer.packed()
+
+
+def _pack_table(packer: Packer, frames: list[Frame]) -> None:
+    count = len(frames)
     if count > MAX_FRAMES:
         raise Refusal(
             f"it has {count} frames, and the limit is {MAX_FRAMES}. "
             "Stack small arrays into one, or split the message"
         )
-    if count:
-        numbers = {form: number for number, form in enumerate(dict.fromkeys(forms))}
-        packed_forms = pack(list(numbers))
-        if len(packed_forms) > MAX_FORMS_BYTES:
+    numbers: dict[bytes, int] = {}
+    for frame in frames:
+        numbers.setdefault(frame.form.packed, len(numbers))
+    packer.array(len(numbers))
+    for packed in numbers:
+        packer.raw(packed)
+        if packer.size - len(_TREE_PREFIX) > MAX_FORMS_BYTES:
             raise Refusal(
                 f"describing its dtypes takes over {MAX_FORMS_BYTES} bytes. Split the message"
             )
-        fields = (
-            packed_forms,
-            pack(struct.pack(f"<{count}I", *map(numbers.__getitem__, forms))),
-            pack(struct.pack(f"<{count}Q", *sizes)),
-            pack(shapes),
-            pack(structure),
-        )
-        header = b"".join((_TREE_PREFIX, *fields))
-    else:
-        header = _BARE_PREFIX + pack(structure)
-    if len(header) > MAX_HEADER_BYTES:
-        raise oversized()
-    return header
+    packer.binary(_NUMBER_BYTES * count)
+    for frame in frames:
+        packer.little_endian(numbers[frame.form.packed], _NUMBER_BYTES)
+    packer.binary(_SIZE_BYTES * count)
+    for frame in frames:
+        packer.little_endian(frame.nbytes, _SIZE_BYTES)
+    packer.array(count)
+    for frame in frames:
+        packer.literal(frame.shape)
 
 
 def oversized() -> Refusal:
@@ -146,9 +176,20 @@ def oversized() -> Refusal:
     )
 
 
+# Reading.
+
+
+def malformed(problem: object) -> ProtocolError:
+    return ProtocolError(f"malformed message header: {problem}")
+
+
+def unreadable(error: Exception) -> ProtocolError:
+    return malformed(f"{type(error).__name__} {str(error)[:100]!a}")
+
+
 def count_items(shape: Any) -> int:
     """Check a shape, and return its product."""
-    if type(shape) not in (tuple, list) or len(shape) > MAX_DIMENSIONS:
+    if (type(shape) is not tuple and type(shape) is not list) or len(shape) > MAX_DIMENSIONS:
         raise malformed("a shape is not a short array")
     count = 1
     for length in shape:
@@ -158,15 +199,143 @@ def count_items(shape: Any) -> int:
     return count
 
 
-def check_size(shape: Shape, itemsize: int, nbytes: int) -> None:
-    if count_items(shape) * itemsize != nbytes:
-        raise malformed(f"shape {shape} doesn't fit a frame of {nbytes} bytes")
+def check_size(frame: Frame, itemsize: int) -> None:
+    shape = frame.shape
+    if count_items(shape) * itemsize != frame.nbytes:
+        raise malformed(f"shape {shape} doesn't fit a frame of {frame.nbytes} bytes")
     # NumPy refuses these too, although they are empty.
-    if not nbytes and math.prod(filter(None, shape)) * max(itemsize, 1) >= 2**63:
+    if not frame.nbytes and math.prod(filter(None, shape)) * max(itemsize, 1) >= 2**63:
         raise malformed(f"shape {shape} is too large")
 
 
-_forms: dict[object, Form] = {}
+def is_single(header: bytes) -> bool:
+    return header.startswith(_SINGLE_PREFIX)
+
+
+def read_single(header: bytes) -> Frame:
+    """Check a header for which `is_single` holds."""
+    if len(header) > MAX_SINGLE_BYTES:
+        raise malformed(f"it describes one frame in over {MAX_SINGLE_BYTES} bytes")
+    form_at, shape_at, size_at, end = _find_fields(header, 3)
+    packed = header[form_at:shape_at]
+    form = _single_forms.get(packed)
+    if form is None:
+        form = _read_form(_literal(header, form_at, shape_at))
+        _remember(_single_forms, packed, form, packed)
+    shape, nbytes = _literal(header, shape_at, size_at), _literal(header, size_at, end)
+    if type(nbytes) is not int or not 0 <= nbytes <= MAX_PAYLOAD_BYTES:
+        raise malformed("a frame's size is out of range")
+    if type(shape) is not tuple:
+        raise malformed("a shape is not a short array")
+    frame = Frame(form, shape, nbytes)
+    if form.numeric is None:
+        count_items(shape)
+    else:
+        check_size(frame, form.numeric.itemsize)
+    return frame
+
+
+class Tree:
+    """A header with a structure. It stays in packed form, which is many times smaller."""
+
+    def __init__(self, header: bytes) -> None:
+        """Check that the header is whole, well-formed msgpack, and check its forms and sizes."""
+        is_bare = header.startswith(_BARE_PREFIX)
+        if not is_bare and not header.startswith(_TREE_PREFIX):
+            raise _unknown_prefix(header[:3])
+        if len(header) > MAX_HEADER_BYTES:
+            raise malformed(f"it is over {MAX_HEADER_BYTES} bytes long")
+        self.header = header
+        self.nbytes = 0
+        self.frame_count = 0
+        # A device other than the host on which one of the frames left.
+        self.foreign_device: str | None = None
+        if is_bare:
+            self.structure_at = _find_fields(header, 1)[0]
+        else:
+            self._read_table()
+
+    def frames(self, with_shapes: bool) -> list[Frame]:
+        """Shapes cost the most. Whether each fits its frame is the caller's to check."""
+        frames: list[Frame] = []
+        if not self.frame_count:
+            return frames
+        header, forms = self.header, self._forms()
+        shapes = _literal(header, self._shapes_at, self.structure_at) if with_shapes else None
+        if with_shapes and (type(shapes) is not tuple or len(shapes) != self.frame_count):
+            raise malformed("its frame table is ragged")
+        for index in range(self.frame_count):
+            shape = () if shapes is None else shapes[index]
+            if type(shape) is not tuple:
+                raise malformed("the shapes are not an array of arrays")
+            frames.append(Frame(forms[self._form_number(index)], shape, self._size(index)))
+        return frames
+
+    def _read_table(self) -> None:
+        header = self.header
+        _, numbers_at, sizes_at, shapes_at, structure_at, _ = _find_fields(header, 5)
+        self._forms_end, self._shapes_at, self.structure_at = numbers_at, shapes_at, structure_at
+        forms = self._forms()
+        count = self.frame_count = _column_length(header, numbers_at, sizes_at, _NUMBER_BYTES)
+        if count != _column_length(header, sizes_at, shapes_at, _SIZE_BYTES):
+            raise malformed("its frame table is ragged")
+        self._numbers_at = sizes_at - count * _NUMBER_BYTES
+        self._sizes_at = shapes_at - count * _SIZE_BYTES
+        room = MAX_PAYLOAD_BYTES
+        for index in range(count):
+            if self._form_number(index) >= len(forms):
+                raise malformed("its frame table refers to a form that isn't there")
+            size = self._size(index)
+            if size > room:
+                raise malformed("its payload is too large")
+            room -= size
+            self.nbytes += size
+        for form in forms:
+            if not form.is_on_host:
+                self.foreign_device = form.device
+                break
+
+    def _form_number(self, index: int) -> int:
+        return little_endian_at(
+            self.header, self._numbers_at + index * _NUMBER_BYTES, _NUMBER_BYTES
+        )
+
+    def _size(self, index: int) -> int:
+        return little_endian_at(self.header, self._sizes_at + index * _SIZE_BYTES, _SIZE_BYTES)
+
+    def _forms(self) -> tuple[Form, ...]:
+        if self._forms_end - 3 > MAX_FORMS_BYTES:
+            raise malformed(f"its forms take over {MAX_FORMS_BYTES} bytes")
+        packed = self.header[3 : self._forms_end]
+        forms = _tree_forms.get(packed)
+        if forms is None:
+            forms = _read_forms(packed)
+            _remember(_tree_forms, packed, forms, packed)
+        return forms
+
+
+def _find_fields(header: bytes, count: int) -> tuple[int, ...]:
+    try:
+        found = boundaries(header, 3, count)
+    except MSGPACK_ERRORS as error:
+        raise unreadable(error) from None
+    if found[count] != len(header):
+        raise malformed("bytes follow its end")
+    return found
+
+
+def _literal(header: bytes, start: int, stop: int) -> Any:
+    try:
+        return unpack_literal(header, start, stop)
+    except MSGPACK_ERRORS as error:
+        raise unreadable(error) from None
+
+
+def _column_length(header: bytes, start: int, stop: int, width: int) -> int:
+    size = stop - start - _BIN_PREFIX_BYTES.get(header[start], stop - start)
+    if not 0 < size <= MAX_FRAMES * width or size % width:
+        raise malformed("a column of the frame table is not a run of integers")
+    return size // width
 
 
 def _read_form(fields: Any) -> Form:
@@ -178,147 +347,26 @@ def _read_form(fields: Any) -> Form:
         raise malformed("a form's library, dtype or device is not a short name")
     if order not in ("C", "F"):
         raise malformed("a form's order is neither C nor F")
-    form = Form(library, dtype, order, device)
-    if type(dtype) is str:
-        if len(_forms) >= _CACHED_FORMS:
-            _forms.clear()
-        _forms[fields] = form
-    return form
+    return Form(library, dtype, order, device)
 
 
-def read_single(header: bytes) -> tuple[Form, Shape, int]:
-    """Check a header that starts with SINGLE_PREFIX. Return the frame's form, shape and size."""
-    if len(header) > MAX_SINGLE_BYTES:
-        raise malformed(f"it describes one frame in over {MAX_SINGLE_BYTES} bytes")
+def _read_forms(packed: bytes) -> tuple[Form, ...]:
     try:
-        _, _, fields, shape, nbytes = msgpack.unpackb(
-            header, use_list=False, max_array_len=MAX_DIMENSIONS, max_map_len=0, max_ext_len=0
-        )
-        form = _forms.get(fields) or _read_form(fields)
+        forms = msgpack.unpackb(packed, list_hook=_form_or_forms, max_map_len=0, max_ext_len=0)
     except MSGPACK_ERRORS as error:
         raise unreadable(error) from None
-    if type(nbytes) is not int or not 0 <= nbytes <= MAX_PAYLOAD_BYTES:
-        raise malformed("a frame's size is out of range")
-    if form.numeric is None:
-        count_items(shape)
-    else:
-        check_size(shape, form.numeric.itemsize, nbytes)
-    return form, shape, nbytes
-
-
-def unreadable(error: Exception) -> ProtocolError:
-    return malformed(f"{type(error).__name__} {str(error)[:100]!a}")
+    if type(forms) is not tuple:
+        raise malformed("the forms are not an array of forms")
+    return forms
 
 
 def _form_or_forms(items: Any) -> Any:
     # Checking each array as it ends stops a hostile one before it grows into a large tree.
     if items and type(items[0]) is str:
-        if tuple(items) not in _forms:
-            _read_form(tuple(items))
-    elif not items or not all(type(item) is tuple and type(item[0]) is str for item in items):
+        return _read_form(tuple(items))
+    if not items or not all(type(item) is Form for item in items):
         raise malformed("the forms are not an array of forms")
-    return items
-
-
-class Table:
-    """A tree's frames. The shapes cost the most, so they are unpacked only when they are needed."""
-
-    __slots__ = ("foreign_device", "forms", "nbytes", "shapes", "sizes")
-
-    def __init__(self, forms: Sequence[Form], numbers: Sequence[int], sizes: Sequence[int]) -> None:
-        if len(numbers) != len(sizes) or max(numbers, default=-1) >= len(forms):
-            raise malformed("its frame table is ragged, or refers to a form that isn't there")
-        self.forms = list(map(forms.__getitem__, numbers))
-        self.sizes = sizes
-        self.shapes: Sequence[Shape] = ()
-        self.nbytes = sum(sizes)
-        if self.nbytes > MAX_PAYLOAD_BYTES:
-            raise malformed("its payload is too large")
-        self.foreign_device = next((form.device for form in forms if form.device != "cpu"), None)
-
-
-_NO_FRAMES = Table((), (), ())
-_tables: dict[bytes, Table] = {}
-
-
-class Tree:
-    """A header with a structure. It stays in packed form, which is many times smaller."""
-
-    __slots__ = ("_header", "_starts")
-
-    def __init__(self, header: bytes) -> None:
-        """Check that the header is whole, well-formed msgpack, without unpacking any of it."""
-        prefix = header[:3]
-        if prefix != _BARE_PREFIX and prefix != _TREE_PREFIX:
-            raise _unknown_prefix(prefix)
-        if len(header) > MAX_HEADER_BYTES:
-            raise malformed(f"it is over {MAX_HEADER_BYTES} bytes long")
-        reader = msgpack.Unpacker(max_buffer_size=len(header))
-        reader.feed(memoryview(header)[3:])
-        starts = [3]
-        try:
-            for _ in range(1 if prefix == _BARE_PREFIX else 5):
-                reader.skip()
-                starts.append(3 + reader.tell())
-        except MSGPACK_ERRORS as error:
-            raise unreadable(error) from None
-        if starts[-1] != len(header):
-            raise malformed("bytes follow its end")
-        self._header = header
-        self._starts = tuple(starts)
-
-    @property
-    def structure(self) -> memoryview:
-        return memoryview(self._header)[self._starts[-2] :]
-
-    def table(self) -> Table:
-        if len(self._starts) == 2:
-            return _NO_FRAMES
-        end = self._starts[-2]
-        if end > _CACHED_TABLE_BYTES:
-            return self._read_table()
-        packed = self._header[:end]
-        table = _tables.get(packed)
-        if table is None:
-            if len(_tables) >= _CACHED_TABLES:
-                _tables.clear()
-            table = _tables[packed] = self._read_table()
-        return table
-
-    def table_with_shapes(self) -> Table:
-        """Whether each shape fits its frame is the caller's to check."""
-        table = self.table()
-        if table.sizes and not table.shapes:
-            shapes = self._unpack(3)
-            if type(shapes) is not tuple or set(map(type, shapes)) != {tuple}:
-                raise malformed("the shapes are not an array of arrays")
-            if len(shapes) != len(table.sizes):
-                raise malformed("its frame table is ragged")
-            table.shapes = shapes
-        return table
-
-    def _read_table(self) -> Table:
-        if self._starts[1] - self._starts[0] > MAX_FORMS_BYTES:
-            raise malformed(f"its forms take over {MAX_FORMS_BYTES} bytes")
-        listed = self._unpack(0, list_hook=_form_or_forms)
-        if type(listed) is not tuple:
-            raise malformed("the forms are not an array of forms")
-        forms = [_forms.get(fields) or _read_form(fields) for fields in listed]
-        return Table(forms, self._integers(1, "I"), self._integers(2, "Q"))
-
-    def _integers(self, field: int, code: str) -> tuple[int, ...]:
-        width = struct.calcsize("<" + code)
-        packed = self._unpack(field, max_array_len=0, max_bin_len=MAX_FRAMES * width, max_str_len=0)
-        if type(packed) is not bytes or not packed or len(packed) % width:
-            raise malformed("a column of the frame table is not a run of integers")
-        return struct.unpack(f"<{len(packed) // width}{code}", packed)
-
-    def _unpack(self, field: int, **options: Any) -> Any:
-        packed = memoryview(self._header)[self._starts[field] : self._starts[field + 1]]
-        try:
-            return msgpack.unpackb(packed, use_list=False, max_map_len=0, max_ext_len=0, **options)
-        except MSGPACK_ERRORS as error:
-            raise unreadable(error) from None
+    return tuple(items)
 
 
 def _unknown_prefix(prefix: bytes) -> ProtocolError:

@@ -8,9 +8,6 @@ methods waits: one that can't go on yet returns None or False, and `notify` says
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
-import numpy as np
-import numpy.typing as npt
-
 
 class Source(Protocol):
     """Payload bytes that aren't one flat host buffer, such as a strided or a GPU array."""
@@ -35,68 +32,80 @@ Part: TypeAlias = memoryview | Source
 """A run of payload bytes. A memoryview is flat, of format "B", and not empty."""
 
 
-class Target(Protocol):
-    """Where one receive wants its message: `out` or a device, as of the start of the call."""
+class Target:
+    """Where one receive wants its message, as of the start of the call."""
 
-    @property
-    def out(self) -> object | None:
-        """The caller's own buffer, for `recv_into`."""
+    out: object | None
+    """The caller's own buffer, for `recv_into`."""
+    device: str | None
+    """None leaves each array on its kind of device."""
+    is_on_host: bool
+    """False if `out` is on a GPU, or `device` is one."""
 
 
-class Landing(Protocol):
+class Landing:
     """The memory that one message's payload is filling, front to back."""
 
     def window(self) -> memoryview | None:
         """Return the flat, writable, non-empty place for the next bytes."""
+        raise NotImplementedError
 
     def advance(self, count: int) -> None:
         """Note that the first `count` bytes of the last window were filled."""
+        raise NotImplementedError
 
     def settled(self) -> bool:
         """After the last byte: whether all of it is in place, so that `build` may be called."""
+        raise NotImplementedError
 
     def notify(self, callback: Callable[[], None]) -> None:
         """Call back once, without the loop's help, when `window` or `settled` may succeed."""
+        raise NotImplementedError
 
     def serves(self, target: Target) -> bool:
         """Whether `build` gives what `target` asks for, with no further copy."""
+        raise NotImplementedError
 
     def contents(self) -> list[Part]:
         """Return exactly the bytes that have landed so far, leaving them in place."""
+        raise NotImplementedError
 
     def build(self, allow_pickle: bool) -> object:
         """Return the message, or `out`. Raises SerializationError or ProtocolError."""
+        raise NotImplementedError
 
     def close(self) -> None:
         """Stop writing the memory for good. Can be repeated."""
+        raise NotImplementedError
 
 
-class Plan(Protocol):
-    """A checked header. It is immutable, so messages with equal headers share one."""
+class Plan:
+    """A checked header."""
 
-    @property
-    def nbytes(self) -> int:
-        """The length of the payload."""
+    nbytes: int
+    """The length of the payload."""
+    foreign_device: str | None
+    """A device other than the host on which one of the frames left."""
 
-    @property
-    def shape(self) -> tuple[int, ...] | None:
-        """None unless the message is a single array, as are `dtype` and `device`."""
+    def fits_host(self, target: Target) -> bool:
+        """Whether the whole message goes to host memory for this target."""
+        is_asked_for = target.device is not None or target.out is not None
+        return target.is_on_host and (is_asked_for or self.foreign_device is None)
 
-    @property
-    def dtype(self) -> Any: ...
-
-    @property
-    def device(self) -> str | None: ...
-
-    @property
-    def plain(self) -> bool:
-        """Whether the message is just a C-ordered `numpy.ndarray` of a built-in numeric dtype."""
+    def describe(self) -> tuple[tuple[int, ...] | None, Any, str | None]:
+        """The shape, dtype and device, which are None unless the message is a single array."""
+        return None, None, None
 
     def land(self, target: Target | None) -> Landing:
         """Allocate for the payload. None means host memory, for a message nobody has asked for.
 
         Raises BufferMismatch, DeviceError or MemoryError.
         """
+        raise NotImplementedError
 
-    def adopt(self, array: npt.NDArray[np.generic]) -> Landing:
-        """For a `plain` message: like `land(None)`, in an array that is already allocated."""
+    def land_around(self, shared: dict[int, Any]) -> Landing:
+        """Like `land(None)`, when these frames, by their index, are arrays of opaque items already.
+
+        The payload then leaves them out, and `contents` is valid only once the landing is full.
+        """
+        raise NotImplementedError

@@ -1,6 +1,7 @@
 cimport cython
 
 from msgxfer.driver cimport Driver
+from msgxfer.payload cimport Landing, Target
 from msgxfer.protocol.incoming cimport Incoming
 from msgxfer.protocol.session cimport Session
 
@@ -8,6 +9,8 @@ from msgxfer.protocol.session cimport Session
 cdef class Receiver:
     cdef Driver _driver
     cdef Session _session
-    cdef object _allow_pickle
+    cdef bint _allow_pickle
 
-    cdef _build(self, Incoming message, landing)
+    @cython.locals(message=Incoming)
+    cpdef receive_now(self, bytes key, Target target)
+    cdef _result(self, bytes key, Incoming message, Landing landing)

@@ -19,12 +19,21 @@ from msgxfer.transfer import Transfer
 # How long to copy a message to its target between two turns of the loop.
 _FIRST_RUN_SECONDS = 500e-6
 
+NOT_YET = object()
+
 
 class Receiver:
     def __init__(self, driver: Driver, allow_pickle: bool) -> None:
         self._driver = driver
         self._session = driver.session
         self._allow_pickle = allow_pickle
+
+    def receive_now(self, key: bytes | None, target: Target | None) -> Any:
+        """Like `receive`, without the event loop. NOT_YET means that `receive` has to go on."""
+        if target is None or not target.is_on_host:
+            return NOT_YET
+        message = self._driver.take_next(key, target)
+        return NOT_YET if message is None else self._result(key, message, message.landing)
 
     async def receive(self, key: bytes | None, target: Target) -> Any:
         """Return the next message with this tag, or if `key` is None, any tag and its message."""
@@ -56,8 +65,7 @@ class Receiver:
         if session.controls.pending:
             driver.activate()
             driver.flush()
-        obj = self._build(message, landing)
-        return (decode_tag(message.tag), obj) if key is None else obj
+        return self._result(key, message, landing)
 
     async def probe(self, key: bytes) -> MessageInfo:
         driver, inbox = self._driver, self._session.inbox
@@ -113,14 +121,14 @@ class Receiver:
         notify(partial(_wake_from_any_thread, self._driver.loop, waiter))
         await sleeper
 
-    def _build(self, message: Incoming, landing: Landing | None) -> Any:
+    def _result(self, key: bytes | None, message: Incoming, landing: Landing | None) -> Any:
         try:
             if landing is None:
                 raise SerializationError(
                     f"a message of {message.plan.nbytes} bytes from {self._session.peer} "
                     f"had to be dropped: {_describe(message.failure)}"
                 ) from message.failure
-            return landing.build(self._allow_pickle)
+            obj = landing.build(self._allow_pickle)
         except SerializationError as error:
             error.tag = decode_tag(message.tag)
             raise
@@ -130,6 +138,7 @@ class Receiver:
         finally:
             if landing is not None:
                 landing.close()
+        return (decode_tag(message.tag), obj) if key is None else obj
 
     def _ending(self) -> Exception:
         assert self._session.receive_ending is not None

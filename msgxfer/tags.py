@@ -7,6 +7,7 @@ import msgpack
 import numpy as np
 
 from msgxfer.errors import ProtocolError, SerializationError, quote_peer
+from msgxfer.packing import Full, Packer
 
 Tag: TypeAlias = "int | np.integer[Any] | str | tuple[Tag, ...] | None"
 
@@ -21,9 +22,16 @@ def encode_tag(tag: object) -> bytes:
     """Return bytes that are equal exactly when the tags are."""
     if tag is None:
         return b""
-    if type(tag) is int or type(tag) is str:
-        return _encode_simple(tag)
-    return _encode(tag)
+    packer = Packer(MAX_ENCODED_TAG_BYTES if isinstance(tag, str) else MAX_TAG_BYTES)
+    try:
+        _pack(packer, tag)
+    except Full:
+        raise SerializationError(
+            f"a tag takes at most {MAX_TAG_BYTES} bytes; put longer data in the message"
+        ) from None
+    except UnicodeEncodeError as error:
+        raise SerializationError(f"the tag {quote_peer(tag)} isn't valid Unicode") from error
+    return packer.packed()
 
 
 @lru_cache(maxsize=1024)
@@ -40,47 +48,35 @@ def decode_tag(encoded: bytes) -> Tag:
     raise ProtocolError(f"the tag {quote_peer(encoded)} is malformed or not in canonical form")
 
 
-def _encode(tag: object) -> bytes:
-    try:
-        encoded: bytes = msgpack.packb(_canonical(tag, 0))
-    except UnicodeEncodeError as error:
-        raise SerializationError(f"the tag {quote_peer(tag)} isn't valid Unicode") from error
-    size = len(tag.encode()) if isinstance(tag, str) else len(encoded)
-    if size > MAX_TAG_BYTES:
-        raise _too_long()
-    return encoded
-
-
-_encode_simple = lru_cache(maxsize=1024)(_encode)
-
-
-def _canonical(tag: object, depth: int) -> object:
-    if tag is None:
-        return None
-    if isinstance(tag, str):
-        return str.__str__(tag)
-    if isinstance(tag, (int, np.integer)) and not isinstance(tag, (bool, np.timedelta64)):
-        number = int(tag)
-        if -(2**63) <= number < 2**64:
-            return number
-        digits = number.to_bytes(number.bit_length() // 8 + 1, "big", signed=True)
-        return msgpack.ExtType(_BIG_INT, digits)
+def _pack(packer: Packer, tag: Any) -> None:
     if isinstance(tag, tuple):
-        if max(depth, len(tag)) > MAX_TAG_BYTES:
-            raise _too_long()
-        return tuple(_canonical(item, depth + 1) for item in tag)
-    is_buffer = isinstance(tag, (np.ndarray, bytearray, memoryview))
-    raise SerializationError(
-        f"a tag must be None, an int, a str or a tuple of them, not {type(tag).__name__}"
-        + ("; to fill a buffer, use recv_into" if is_buffer else "")
-    )
+        items = tuple(tag)
+        packer.array(len(items))
+        for item in items:
+            _pack(packer, item)
+    elif isinstance(tag, str):
+        text = tag if type(tag) is str else str.__str__(tag)
+        if not text.isascii():
+            text.encode()  # Unlike a header, a tag can't hold a lone surrogate.
+        packer.literal(text)
+    elif tag is None:
+        packer.literal(None)
+    elif type(tag) is int or _is_integer(tag):
+        number = int(tag)
+        if not packer.atom(number, 0):
+            digits = number.to_bytes(number.bit_length() // 8 + 1, "big", signed=True)
+            packer.raw(msgpack.packb(msgpack.ExtType(_BIG_INT, digits)))
+    else:
+        is_buffer = isinstance(tag, (np.ndarray, bytearray, memoryview))
+        raise SerializationError(
+            f"a tag must be None, an int, a str or a tuple of them, not {type(tag).__name__}"
+            + ("; to fill a buffer, use recv_into" if is_buffer else "")
+        )
+
+
+def _is_integer(tag: object) -> bool:
+    return isinstance(tag, (int, np.integer)) and not isinstance(tag, (bool, np.timedelta64))
 
 
 def _unpack_big_int(code: int, digits: bytes) -> int:
     return int.from_bytes(digits, "big", signed=True)
-
-
-def _too_long() -> SerializationError:
-    return SerializationError(
-        f"a tag takes at most {MAX_TAG_BYTES} bytes; put longer data in the message"
-    )

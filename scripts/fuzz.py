@@ -91,7 +91,8 @@ def fuzz_header(data):
                 while not transfer.done:
                     transfer.step()
             landing.build(False)
-            assert plan.shape is None or plan.dtype is not None
+            shape, dtype, _ = plan.describe()
+            assert shape is None or dtype is not None
 
 
 def record_seeds():
@@ -126,8 +127,9 @@ def fuzz_records(data):
         session.inbox.probe(b"\2")
     with contextlib.suppress(msgxfer.ProtocolError):
         while wire.inward.deliver(split + 1):
-            if session.reader.between_messages() and session.inbox.has_nothing_for(b"\1"):
-                session.reader.catch(b"\1", 0.0, guarded[8:16] if habits & 32 else None)
+            reader, inbox = session.reader, session.inbox
+            if reader.between_messages() and inbox.is_first_in_line(b"\1") and reader.read_prefix():
+                reader.read_for(b"\1", make_target(guarded[8:16] if habits & 32 else None, None), 0)
             while session.write() | session.read() | take_messages(session, receives):
                 pass
             if habits & 16 and receives and len(wire.inward.in_flight) % 3 == 0:

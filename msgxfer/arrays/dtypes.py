@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import msgpack
 import numpy as np
 
+from msgxfer.arrays.memory import numeric_code
 from msgxfer.errors import ProtocolError, SerializationError, quote_peer
 from msgxfer.header import NUMERIC, DtypeSpec, builtin_name
 from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, too_new
@@ -17,6 +18,8 @@ from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, too
 Dtype: TypeAlias = np.dtype[Any]
 
 NATIVE = "<" if sys.byteorder == "little" else ">"
+
+NUMERIC_NAMES: dict[int, DtypeSpec] = {dtype.num: name for name, dtype in NUMERIC.items()}
 
 _MAX_NESTING = 32
 _MAX_SPEC_BYTES = 4 * 2**20
@@ -44,13 +47,9 @@ def _name(dtype: Dtype) -> str:
     return builtin_name(dtype)
 
 
-# By identity, since equal dtypes can differ in their metadata and scalar type.
-NUMERIC_NAMES: dict[int, DtypeSpec] = {id(dtype): name for name, dtype in NUMERIC.items()}
-
-
 def describe(dtype: Dtype) -> DtypeSpec:
     """Raises Unsupported unless `resolve` would give the same dtype back."""
-    name = NUMERIC_NAMES.get(id(dtype))
+    name = NUMERIC_NAMES.get(numeric_code(dtype))
     if name is not None:
         return name
     description = _describe(dtype, 0)
@@ -74,7 +73,7 @@ def _describe(dtype: Dtype, depth: int) -> str | dict[str, Any]:
     elif dtype.subdtype is not None:
         description = {"base": _describe(dtype.base, depth + 1), "shape": dtype.shape}
     elif dtype.metadata is None:
-        return str(NUMERIC_NAMES.get(id(dtype)) or _name(dtype))
+        return _name(dtype)
     else:
         description = {"base": _name(dtype)}
     if dtype.metadata is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from msgxfer.arrays.strided import Array
+from msgxfer.arrays.base import Array
 from msgxfer.refusal import Unsupported, type_name
 
 _DLPACK_HOST_DEVICES = (1, 3)

@@ -4,42 +4,19 @@ A record's padding counts as a gap in the layout. In a view such as `table[["x",
 the fields that were left out, so it is never read and never written.
 """
 
-import ctypes
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 
+from msgxfer.arrays.base import BYTE, Array, is_flat
 from msgxfer.arrays.dtypes import has_padding
-from msgxfer.buffers import ALIGNED_FROM, ALIGNMENT
-from msgxfer.header import Order
-
-Array: TypeAlias = npt.NDArray[Any]
+from msgxfer.arrays.memory import flat_view
 
 PIECE_BYTES = 256 * 2**10
-BYTE = np.dtype(np.uint8)
 EMPTY = memoryview(b"")
 
 _OVERLAP_WORK = 10**6
-
-
-def order_of(array: Array) -> Order:
-    return "F" if array.flags.fnc else "C"
-
-
-def is_flat(array: Array) -> bool:
-    """Whether the array's memory is exactly its bytes on the wire."""
-    return array.flags.c_contiguous and not has_padding(array.dtype)
-
-
-def flat_view(array: Array) -> memoryview:
-    """The memory of a C-contiguous array."""
-    if not array.nbytes:
-        return EMPTY
-    # The buffer protocol has no format for some dtypes, and `frombuffer` asks for none.
-    return np.frombuffer(array, BYTE).data
 
 
 def flat_copy(array: Array) -> memoryview:
@@ -62,25 +39,6 @@ def copy_items(destination: Array, source: Array) -> None:
             copy_items(destination[name], source[name])
     else:
         destination[...] = source
-
-
-def address_of(memory: Any) -> int:
-    """Where a writable, non-empty buffer starts."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
-
-
-def aligned_empty(nbytes: int) -> Array:
-    """Quicker than the pool for many short frames."""
-    block = np.empty(nbytes + ALIGNMENT - 1, BYTE)
-    start = -address_of(block) % ALIGNMENT
-    return block[start : start + nbytes]
-
-
-def aligned_copy(data: memoryview) -> Array:
-    """Writable, aligned memory with the same bytes."""
-    memory = np.empty(len(data), BYTE) if len(data) < ALIGNED_FROM else aligned_empty(len(data))
-    memory.data[:] = data
-    return memory
 
 
 def pieces(array: Array) -> Iterator[Array]:

@@ -1,25 +1,50 @@
-"""PyTorch tensors. torch is imported only to rebuild one."""
+"""PyTorch tensors. torch is imported only to rebuild one.
 
-import ctypes
-import functools
+`Tensor.numpy` and `torch.from_numpy` both leave a storage that can never be resized, which FSDP
+and others need. So a tensor is read and written by its address, and torch allocates its memory.
+"""
+
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from msgxfer.arrays import dtypes
-from msgxfer.arrays.base import Exported
+from msgxfer.arrays.base import LARGE_FRAME, Array, Exported, Library, Memory
 from msgxfer.arrays.dtypes import Dtype
-from msgxfer.arrays.strided import Array
+from msgxfer.arrays.memory import array_in, fill, memory_at, owner_of, prefer_huge_pages
 from msgxfer.errors import quote_peer
-from msgxfer.header import NUMERIC, DtypeSpec
+from msgxfer.header import NUMERIC, DtypeSpec, Frame, Shape, check_size, count_items
 from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, type_name
 
 _SHARED_WITH_NUMPY = {
     dtype.name: dtypes.describe(dtype) for dtype in map(np.dtype, "?bBhHiIlLefdFD")
 }
 _TORCH_NAMES = {spec: name for name, spec in _SHARED_WITH_NUMPY.items()}
-_COPIED_BELOW = 4096
+
+
+class TensorType:
+    """What is known of one of torch's dtypes. Asking torch costs as much as a message does."""
+
+    def __init__(self, torch: Any, dtype: Any) -> None:
+        name = str(dtype).removeprefix("torch.")
+        spec = _SHARED_WITH_NUMPY.get(name, dtypes.NATIVE + name)
+        is_shared = spec in _TORCH_NAMES
+        if not is_shared and (dtypes.extension_name(spec) is None or dtype.itemsize > 8):
+            raise Unsupported(f"the dtype torch.{name} has no portable description")
+        self.dtype = dtype
+        self.spec = spec
+        self.itemsize = dtype.itemsize
+        self.is_complex = dtype.is_complex
+        self.numpy_dtype: Dtype = NUMERIC[spec] if is_shared else np.dtype(f"i{dtype.itemsize}")
+        # Its `new_empty` is the quickest way to a new tensor, and ignores the default device.
+        self.template = torch.from_numpy(np.empty(1, self.numpy_dtype)).view(dtype)
+
+
+_by_dtype: dict[Any, TensorType] = {}
+_by_spec: dict[DtypeSpec, TensorType] = {}
 
 
 def is_tensor(obj: object) -> bool:
@@ -27,80 +52,134 @@ def is_tensor(obj: object) -> bool:
     return tensor_class is not None and isinstance(obj, tensor_class)
 
 
-def check(tensor: Any, writable: bool) -> Any:
-    """Return a tensor whose memory holds this one's values. Raises Unsupported."""
-    torch = sys.modules["torch"]
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        raise Unsupported(f"{type_name(type(tensor))} is a subclass of torch.Tensor")
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise Unsupported("it is a sparse, nested or quantized tensor, and not a dense one")
-    if not (tensor.is_cpu or tensor.is_cuda):
-        raise Unsupported(f"it is a tensor on the device {tensor.device}, not on the CPU or CUDA")
-    if any(getattr(tensor, "names", ())):
-        raise Unsupported("it is a tensor with named dimensions")
-    if tensor.is_conj() or tensor.is_neg():
-        if writable:
-            raise Unsupported("it is a lazily conjugated or negated view")
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-    try:
-        # Sharded training frees a tensor's storage and keeps its shape.
-        if tensor.numel() and not (tensor.data_ptr() and tensor.untyped_storage().nbytes()):
-            raise RuntimeError("it has none, or it has been freed")
-    except (RuntimeError, TypeError) as error:
-        raise Unsupported(f"the tensor's memory can't be reached ({error})") from error
-    return tensor
+def type_of(dtype: Any) -> TensorType:
+    known = _by_dtype.get(dtype)
+    if known is None:
+        known = _by_dtype[dtype] = TensorType(sys.modules["torch"], dtype)
+    return known
 
 
-def export(tensor: Any, writable: bool) -> Exported:
-    """`tensor` is on the host, and has passed `check`."""
-    spec = spec_of(tensor.dtype)
-    return Exported("torch", spec, "cpu", _on_host(tensor, spec, writable))
-
-
-@functools.cache
-def spec_of(dtype: Any) -> DtypeSpec:
-    name = str(dtype).removeprefix("torch.")
-    spec = _SHARED_WITH_NUMPY.get(name)
-    if spec is None:
-        spec = dtypes.NATIVE + name
-        if dtypes.extension_name(spec) is None:
-            raise Unsupported(f"the dtype torch.{name} has no portable description")
-    return spec
-
-
-def _storage_dtype(spec: DtypeSpec, itemsize: int) -> Dtype:
-    return NUMERIC[spec] if spec in _TORCH_NAMES else np.dtype(f"i{itemsize}")
-
-
-def _on_host(tensor: Any, spec: DtypeSpec, writable: bool) -> Array:
-    array: Array
-    nbytes = tensor.nbytes
-    if nbytes < _COPIED_BELOW and not writable and tensor.is_contiguous():
-        # `numpy()` stops the storage from ever growing, and small buffers, such as those of
-        # quantization's observers, are resized on first use.
-        data = ctypes.string_at(tensor.data_ptr(), nbytes)
-        array = np.ndarray(tensor.shape, _storage_dtype(spec, tensor.itemsize), data)
-    elif spec in _TORCH_NAMES:
-        array = tensor.detach().numpy()
-    else:
-        integer = getattr(sys.modules["torch"], f"int{8 * tensor.itemsize}")
-        array = tensor.detach().view(integer).numpy()
-    return array
-
-
-class TorchLibrary:
-    def storage_dtype(self, spec: DtypeSpec) -> Dtype:
-        return _storage_dtype(spec, self.public_dtype(spec).itemsize)
-
-    def public_dtype(self, spec: DtypeSpec) -> Any:
+def type_named(spec: DtypeSpec) -> TensorType:
+    known = _by_spec.get(spec)
+    if known is None:
         torch = import_for_message("torch", "a PyTorch tensor")
         name = _TORCH_NAMES.get(spec) or dtypes.extension_name(spec)
         # Not getattr, with which torch imports submodules on demand.
         dtype = vars(torch).get(name or "")
         if not isinstance(dtype, torch.dtype) or (spec not in _TORCH_NAMES and dtype.itemsize > 8):
             raise cannot_rebuild(f"the installed torch has no dtype {quote_peer(spec)}")
-        return dtype
+        known = _by_spec[spec] = type_of(dtype)
+    return known
+
+
+def export(tensor: Any, writable: bool, on_gpu: Callable[[Any], tuple[str, Any]]) -> Exported:
+    """`on_gpu` gives the device and the DeviceArray of a CUDA tensor that has passed the checks."""
+    torch = sys.modules["torch"]
+    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+        raise Unsupported(f"{type_name(type(tensor))} is a subclass of torch.Tensor")
+    is_on_host = tensor.is_cpu
+    if not (is_on_host or tensor.is_cuda):
+        raise Unsupported(f"it is a tensor on the device {tensor.device}, not on the CPU or CUDA")
+    try:
+        kind = type_of(tensor.dtype)
+        for name in getattr(tensor, "names", ()):
+            if name is not None:
+                raise Unsupported("it is a tensor with named dimensions")
+        if tensor.is_neg() or (kind.is_complex and tensor.is_conj()):
+            if writable:
+                raise Unsupported("it is a lazily conjugated or negated view")
+            tensor = tensor.detach().resolve_conj().resolve_neg()
+        array = _array_over(tensor, kind)
+        device, data = ("cpu", array) if is_on_host else on_gpu(tensor)
+    except (Unsupported, RuntimeError, TypeError, ValueError) as error:
+        # Tensors that aren't dense have no storage, shape or portable dtype, so they end up here.
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise Unsupported(
+                "it is a sparse, nested or quantized tensor, and not a dense one"
+            ) from None
+        if isinstance(error, Unsupported):
+            raise
+        raise Unsupported(f"the tensor's memory can't be reached ({error})") from error
+    exported = Exported("torch", kind.spec, device, data)
+    if writable:
+        # Autograd can then tell that a value which it saved has been overwritten.
+        exported.on_write = partial(torch.autograd.graph.increment_version, tensor)
+    return exported
+
+
+def _array_over(tensor: Any, kind: TensorType) -> Array:
+    """Checks that the items lie in the storage. No item is touched, so it can be a GPU's."""
+    shape = tuple(tensor.shape)
+    storage = tensor.untyped_storage()
+    strides = None
+    reach = count_items(shape) * kind.itemsize
+    if reach and not tensor.is_contiguous():
+        strides = [stride * kind.itemsize for stride in tensor.stride()]
+        reach = kind.itemsize
+        for length, stride in zip(shape, strides, strict=True):
+            reach += (length - 1) * stride
+    # Sharded training frees a tensor's storage and keeps its shape.
+    if reach and tensor.storage_offset() * kind.itemsize + reach > storage.nbytes():
+        raise RuntimeError("it has been freed")
+    memory = memory_at(tensor.data_ptr(), reach, storage)
+    if strides is None:
+        return array_in(memory, 0, shape, kind.numpy_dtype)
+    return np.ndarray(shape, kind.numpy_dtype, memory, 0, strides)
+
+
+def strides_of(shape: Shape, is_fortran: bool) -> list[int]:
+    """The strides of a dense tensor, in items."""
+    strides = []
+    step = 1
+    for length in shape if is_fortran else shape[::-1]:
+        strides.append(step)
+        step *= max(length, 1)
+    return strides if is_fortran else strides[::-1]
+
+
+class TorchLibrary(Library):
+    def storage_dtype(self, spec: DtypeSpec) -> Dtype:
+        return type_named(spec).numpy_dtype
+
+    def public_dtype(self, spec: DtypeSpec) -> Any:
+        return type_named(spec).dtype
 
     def wrap(self, array: Array, spec: DtypeSpec) -> object:
         tensor = sys.modules["torch"].from_numpy(array)
-        return tensor if spec in _TORCH_NAMES else tensor.view(self.public_dtype(spec))
+        return tensor if spec in _TORCH_NAMES else tensor.view(type_named(spec).dtype)
+
+    def allocate(self, nbytes: int) -> Memory:
+        """A message that nobody has asked for imports nothing, so without torch it is copied."""
+        storage_class = getattr(sys.modules.get("torch"), "UntypedStorage", None)
+        if nbytes < LARGE_FRAME or storage_class is None:
+            return Library.allocate(self, nbytes)
+        try:
+            storage = storage_class(nbytes, device="cpu")
+        except RuntimeError as error:
+            raise MemoryError(str(error)) from None
+        memory = memory_at(storage.data_ptr(), nbytes, storage)
+        prefer_huge_pages(memory)
+        return memory
+
+    def adopt(self, frame: Frame, memory: Memory) -> object:
+        storage = owner_of(memory)
+        if storage is None:
+            return self.copy(frame, memory, 0)
+        kind = type_named(frame.form.dtype)
+        check_size(frame, kind.itemsize)
+        strides = strides_of(frame.shape, frame.form.is_fortran)
+        return kind.template.new_empty(0).set_(storage, 0, frame.shape, strides)
+
+    def copy(self, frame: Frame, source: Memory, start: int) -> object:
+        kind, shape = type_named(frame.form.dtype), frame.shape
+        check_size(frame, kind.itemsize)
+        try:
+            if frame.form.is_fortran:
+                tensor = kind.template.new_empty_strided(shape, strides_of(shape, True))
+            else:
+                tensor = kind.template.new_empty(shape)
+            memory = memory_at(tensor.data_ptr(), frame.nbytes, tensor)
+        except (RuntimeError, ValueError) as error:
+            raise cannot_rebuild(f"torch can't allocate a tensor ({error})") from error
+        fill(memory, source, start)
+        return tensor

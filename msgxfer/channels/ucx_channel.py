@@ -62,7 +62,7 @@ class UcxChannel:
         block = self._block()
         filled = 0
         for buffer in buffers:
-            block[filled : filled + len(buffer)] = buffer  # type: ignore[assignment]
+            block[filled : filled + len(buffer)] = buffer
             filled += len(buffer)
         self._sending.append((self._worker.send(block[:size]), block))
 

@@ -3,20 +3,17 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import numpy.ma  # NumPy loads this on first use, and a received message must import nothing.
 
 from msgxfer.arrays import dtypes
-from msgxfer.arrays.strided import BYTE, Array, order_of
+from msgxfer.arrays.base import BYTE, Array, order_of
 from msgxfer.buffers import ALIGNED_FROM, ALIGNMENT
-from msgxfer.codec.nodes import MARK, Tag
+from msgxfer.codec.nodes import Marker, Writer
 from msgxfer.header import DtypeSpec, Order, count_items, malformed
 from msgxfer.refusal import Refusal, Unsupported, cannot_rebuild, type_name
-
-if TYPE_CHECKING:
-    from msgxfer.codec.encoder import Encoder
 
 _MISSING_STRING = -1
 _ALIGNMENT_TRIES = 32
@@ -24,17 +21,24 @@ _ALIGNMENT_TRIES = 32
 _MAX_PADDING_RATIO = 1024
 
 
-def scalar_node(encoder: "Encoder", scalar: np.generic) -> list[object]:
-    if type(scalar) is np.str_:
-        # Slicing keeps trailing NULs, which NumPy's own conversions strip.
-        return [MARK[Tag.ITEM], encoder.node(str.__getitem__(scalar, slice(None)))]
-    if type(scalar) is np.bytes_:
-        return [MARK[Tag.ITEM], encoder.node(bytes(memoryview(scalar)))]
+def write_scalar(writer: Writer, scalar: np.generic) -> None:
     if type(scalar) is not scalar.dtype.type:
         raise Unsupported(f"its type, {type_name(type(scalar))}, is not registered")
-    if isinstance(scalar, np.void):
-        return [MARK[Tag.ITEM], encoder.inner(np.asarray(scalar))]
-    return [MARK[Tag.SCALAR], dtypes.describe(scalar.dtype), _scalar_bytes(scalar)]
+    if type(scalar) is np.str_:
+        # Slicing keeps trailing NULs, which NumPy's own conversions strip.
+        item: object = str.__getitem__(scalar, slice(None))
+    elif type(scalar) is np.bytes_:
+        item = bytes(memoryview(scalar))
+    elif isinstance(scalar, np.void):
+        item = np.asarray(scalar)
+    else:
+        spec = dtypes.describe(scalar.dtype)
+        writer.begin(Marker.SCALAR, 2)
+        writer.literal(spec)
+        writer.literal(_scalar_bytes(scalar))
+        return
+    writer.begin(Marker.ITEM, 1)
+    writer.inner(item)
 
 
 def _scalar_bytes(scalar: np.generic) -> bytes:
@@ -46,7 +50,7 @@ def _scalar_bytes(scalar: np.generic) -> bytes:
     return scalar.tobytes()
 
 
-def _scalar(spec: DtypeSpec, data: bytes) -> object:
+def read_scalar(spec: DtypeSpec, data: bytes) -> object:
     dtype = dtypes.resolve(spec)
     if type(spec) is not str or dtype.hasobject or len(data) != dtype.itemsize:
         raise malformed("a scalar's bytes don't fit its dtype")
@@ -67,16 +71,14 @@ def _checked_array(value: Any, shape: tuple[int, ...]) -> Array:
     return value
 
 
-def masked_node(encoder: "Encoder", array: Any) -> list[object]:
+def write_masked(writer: Writer, array: Any) -> None:
     mask = np.ma.getmask(array)
-    return [
-        MARK[Tag.MASKED_ARRAY],
-        encoder.inner(array.data),
-        None if mask is np.ma.nomask else encoder.inner(np.asarray(mask)),
-        # The public attribute turns "not set" into a default that may not fit the dtype.
-        encoder.inner(array._fill_value),
-        bool(array.hardmask),
-    ]
+    writer.begin(Marker.MASKED_ARRAY, 4)
+    writer.inner(array.data)
+    writer.inner(None if mask is np.ma.nomask else np.asarray(mask))
+    # The public attribute turns "not set" into a default that may not fit the dtype.
+    writer.inner(array._fill_value)
+    writer.literal(bool(array.hardmask))
 
 
 def _masked_array(data: Any, mask: Any, fill_value: Any, hard: bool) -> object:
@@ -92,42 +94,48 @@ def _masked_array(data: Any, mask: Any, fill_value: Any, hard: bool) -> object:
     return array
 
 
-def references_node(encoder: "Encoder", array: Array) -> list[object]:
-    """The node of an array whose memory holds pointers, so that it can't be a frame."""
+def write_references(writer: Writer, array: Array) -> None:
+    """Write an array whose memory holds pointers, so that it can't be a frame."""
     order = order_of(array)
     plain = np.asarray(array)
     if array.dtype.kind == "T":
         if type(array) is np.recarray:
             raise Unsupported("it is a record array of variable-width strings")
-        return [MARK[Tag.STRING_ARRAY], array.shape, order, *_string_fields(encoder, plain, order)]
-    start = [dtypes.describe(array.dtype), array.shape, order, type(array) is np.recarray]
-    if array.dtype.names is None:
+        _write_strings(writer, plain, order)
+        return
+    spec, names = dtypes.describe(array.dtype), array.dtype.names
+    writer.begin(Marker.OBJECT_ARRAY if names is None else Marker.OBJECT_RECORDS, 5)
+    for field in (spec, array.shape, order, type(array) is np.recarray):
+        writer.literal(field)
+    if names is None:
 
         def step(position: int) -> str:
             index = np.unravel_index(position, array.shape, order)
             return f"[{', '.join(map(str, index)) or '()'}]"
 
-        return [MARK[Tag.OBJECT_ARRAY], *start, encoder.items(plain.ravel(order).tolist(), step)]
-    fields = []
-    for name in array.dtype.names:
+        writer.sequence(None, tuple(plain.ravel(order).tolist()), step)
+        return
+    writer.begin(None, len(names))
+    for name in names:
         try:
-            fields.append(encoder.inner(plain[name]))
+            writer.inner(plain[name])
         except Refusal as refusal:
             refusal.inside(f"[{name!r}]")
             raise
-    return [MARK[Tag.OBJECT_RECORDS], *start, fields]
 
 
-def _string_fields(encoder: "Encoder", array: Array, order: Order) -> list[object]:
+def _write_strings(writer: Writer, array: Array, order: Order) -> None:
     dtype: Any = array.dtype
     strings = array.ravel(order).tolist()
     lengths = [len(text) if type(text) is str else _MISSING_STRING for text in strings]
-    return [
-        encoder.inner(np.array(lengths, "<i8")),
-        encoder.node("".join(text for text in strings if type(text) is str)),
-        dtype.coerce,
-        encoder.items([dtype.na_object] if hasattr(dtype, "na_object") else [], ".dtype".format),
-    ]
+    writer.begin(Marker.STRING_ARRAY, 6)
+    writer.literal(array.shape)
+    writer.literal(order)
+    writer.inner(np.array(lengths, "<i8"))
+    writer.value("".join(text for text in strings if type(text) is str))
+    writer.literal(dtype.coerce)
+    missing = (dtype.na_object,) if hasattr(dtype, "na_object") else ()
+    writer.sequence(None, missing, ".dtype".format)
 
 
 def _aligned_references(shape: list[int], dtype: dtypes.Dtype, order: Order) -> Array:
@@ -204,12 +212,11 @@ def _object_records(
     return array.view(np.recarray) if recarray else array
 
 
-JOIN: dict[Tag, Callable[..., object]] = {
-    Tag.SCALAR: _scalar,
-    Tag.ITEM: _item,
-    Tag.MASKED_CONSTANT: lambda: np.ma.masked,
-    Tag.MASKED_ARRAY: _masked_array,
-    Tag.OBJECT_ARRAY: _object_array,
-    Tag.OBJECT_RECORDS: _object_records,
-    Tag.STRING_ARRAY: _string_array,
+JOIN: dict[Marker, Callable[..., object]] = {
+    Marker.ITEM: _item,
+    Marker.MASKED_CONSTANT: lambda: np.ma.masked,
+    Marker.MASKED_ARRAY: _masked_array,
+    Marker.OBJECT_ARRAY: _object_array,
+    Marker.OBJECT_RECORDS: _object_records,
+    Marker.STRING_ARRAY: _string_array,
 }

@@ -1,22 +1,28 @@
-"""A header's structure back into values. msgpack walks it, and calls the two hooks here."""
+"""A header's structure back into values. `packing` walks it, and calls the two hooks here."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import msgpack
 import numpy as np
 
-from msgxfer.codec import composites, pickling, registry, times
-from msgxfer.codec.nodes import FRAME_REFERENCE, INDEX_BYTES, KEPT, VALUE_REFERENCE, Tag
+from msgxfer.arrays.memory import scalar_from
+from msgxfer.codec import composites, nodes, pickling, registry, times
+from msgxfer.codec.nodes import KEPT, Marker
 from msgxfer.errors import quote_peer
-from msgxfer.header import MAX_DEPTH, TEXT_ERRORS, malformed
+from msgxfer.header import MAX_DEPTH, NUMERIC, DtypeSpec, Tree, malformed
+from msgxfer.packing import Hooks, unpack
 from msgxfer.refusal import cannot_rebuild, too_new
 
-_TAGS = {int(tag): tag for tag in Tag}
-_TUPLE = Tag.TUPLE
-_HOLDS_OBJECTS = (Tag.OBJECT_ARRAY, Tag.OBJECT_RECORDS, Tag.STRING_ARRAY)
-_COPIES_ITS_FIELDS = frozenset({Tag.INTEGER, Tag.SCALAR, Tag.ITEM, *_HOLDS_OBJECTS})
+# Local copies, which the compiled module reaches without a lookup.
+_FRAME_REFERENCE = nodes.FRAME_REFERENCE
+_VALUE_REFERENCE = nodes.VALUE_REFERENCE
+_TUPLE = Marker.TUPLE
+_PICKLE = Marker.PICKLE
+
+_MARKERS = {int(marker): marker for marker in Marker}
+_HOLDS_OBJECTS = (Marker.OBJECT_ARRAY, Marker.OBJECT_RECORDS, Marker.STRING_ARRAY)
+_COPIES_ITS_FIELDS = frozenset({Marker.INTEGER, Marker.SCALAR, Marker.ITEM, *_HOLDS_OBJECTS})
 _LONG_FIELD = 1024
 
 
@@ -46,6 +52,13 @@ def _integer(data: bytes) -> int:
     return int.from_bytes(data, signed=True)
 
 
+def _scalar(spec: DtypeSpec, data: bytes) -> object:
+    dtype = NUMERIC.get(spec)
+    if dtype is None or type(data) is not bytes or len(data) != dtype.itemsize:
+        return composites.read_scalar(spec, data)
+    return scalar_from(data, dtype)
+
+
 def _registered(name: str, state: object, attributes: dict[str, object]) -> object:
     if type(name) is not str or type(attributes) is not dict:
         raise malformed("a registered value has no name, or no map of attributes")
@@ -60,73 +73,71 @@ def _registered(name: str, state: object, attributes: dict[str, object]) -> obje
         raise cannot_rebuild(f"decoding a {name} raised {error!a:.300}") from error
 
 
-_JOIN: dict[Tag, Callable[..., object]] = {
-    Tag.SET: lambda *items: _hashed(set, items),
-    Tag.FROZENSET: lambda *items: _hashed(frozenset, items),
-    Tag.DICT: lambda *items: _hashed(dict, _pairs(items)),
-    Tag.ORDERED_DICT: _ordered_dict,
-    Tag.INTEGER: _integer,
-    Tag.COMPLEX: complex,
-    Tag.REGISTERED: _registered,
-    Tag.PICKLE: pickling.unpickle,
+_JOIN: dict[Marker, Callable[..., object]] = {
+    Marker.SET: lambda *items: _hashed(set, items),
+    Marker.FROZENSET: lambda *items: _hashed(frozenset, items),
+    Marker.DICT: lambda *items: _hashed(dict, _pairs(items)),
+    Marker.ORDERED_DICT: _ordered_dict,
+    Marker.INTEGER: _integer,
+    Marker.COMPLEX: complex,
+    Marker.SCALAR: _scalar,
+    Marker.REGISTERED: _registered,
+    Marker.PICKLE: pickling.unpickle,
     **times.JOIN,
     **composites.JOIN,
 }
 
 
-class _Decoder:
-    __slots__ = ("_allow_pickle", "_copied", "_frames", "_heights", "_kept", "open_tags")
-
+class _Decoder(Hooks):
     def __init__(self, frames: list[object], allow_pickle: bool) -> None:
+        self.marker_type = Marker
+        self.open_markers: list[Marker] = []
         self._frames = frames
         self._allow_pickle = allow_pickle
-        self.open_tags: list[Tag] = []
         # References can chain object arrays far deeper than the header nests, and NumPy frees
         # such a chain by recursion. So each kept value has a height, counted in those arrays.
         self._kept: list[tuple[object, int]] = []
         self._heights = [0]
         self._copied: dict[int, object] = {}
 
-    def extension(self, code: int, data: bytes) -> object:
-        if code == FRAME_REFERENCE:
-            return self._frames[int.from_bytes(data)]
-        if code == VALUE_REFERENCE:
-            value, height = self._kept[int.from_bytes(data)]
+    def extension(self, code: int, index: int) -> object:
+        if code == _FRAME_REFERENCE:
+            return self._frames[index]
+        if code == _VALUE_REFERENCE:
+            value, height = self._kept[index]
             self._heights[-1] = max(self._heights[-1], height)
             return value
-        tag = _TAGS.get(code)
-        if tag is None:
+        marker = _MARKERS.get(code)
+        if marker is None:
             raise too_new(f"a value of kind {code}")
-        if tag in KEPT:
-            if tag is Tag.PICKLE and not self._allow_pickle:
+        if marker is not _TUPLE and marker in KEPT:
+            if marker is _PICKLE and not self._allow_pickle:
                 raise cannot_rebuild(
                     "it holds a pickle. Pass allow_pickle=True here too if you trust the sender, "
                     "or use msgxfer.register on both ends"
                 )
             self._heights.append(0)
-        self.open_tags.append(tag)
-        return tag
+        self.open_markers.append(marker)
+        return marker
 
-    def array(self, items: list[Any]) -> object:
-        if not items or type(items[0]) is not Tag:
+    def marked(self, marker: Marker, items: tuple[Any, ...]) -> object:
+        if self.open_markers.pop() is not marker:
+            raise malformed("a marker is not at the start of an array")
+        if marker is _TUPLE:
             return items
-        tag = items.pop(0)
-        if self.open_tags.pop() is not tag:
-            raise malformed("a tag is not at the start of an array")
-        if tag is _TUPLE:
-            return tuple(items)
-        if tag in _COPIES_ITS_FIELDS:
-            self._copy_only_once(items + items[-1] if tag is Tag.OBJECT_RECORDS else items)
-        value = _JOIN[tag](*items)
-        if tag in KEPT:
-            height = self._heights.pop() + (tag in _HOLDS_OBJECTS)
+        if marker in _COPIES_ITS_FIELDS:
+            is_records = marker is Marker.OBJECT_RECORDS
+            self._copy_only_once(list(items) + items[-1] if is_records else items)
+        value = _JOIN[marker](*items)
+        if marker in KEPT:
+            height = self._heights.pop() + (marker in _HOLDS_OBJECTS)
             if height > MAX_DEPTH:
                 raise cannot_rebuild(f"it nests object arrays more than {MAX_DEPTH} deep")
             self._heights[-1] = max(self._heights[-1], height)
             self._kept.append((value, height))
         return value
 
-    def _copy_only_once(self, fields: list[object]) -> None:
+    def _copy_only_once(self, fields: Iterable[object]) -> None:
         """Short references to one long frame must not be able to fill memory with its copies."""
         for field in fields:
             if isinstance(field, np.ndarray) or (
@@ -137,17 +148,10 @@ class _Decoder:
                 self._copied[id(field)] = field
 
 
-def decode(structure: memoryview, frames: list[object], allow_pickle: bool) -> object:
+def decode(tree: Tree, frames: list[object], allow_pickle: bool) -> object:
     """`frames` holds each frame's value. Errors other than msgxfer's own mean a bad header."""
     decoder = _Decoder(frames, allow_pickle)
-    message = msgpack.unpackb(
-        structure,
-        ext_hook=decoder.extension,
-        list_hook=decoder.array,
-        strict_map_key=False,
-        unicode_errors=TEXT_ERRORS,
-        max_ext_len=INDEX_BYTES,
-    )
-    if decoder.open_tags:
-        raise malformed("a tag is not at the start of an array")
+    message = unpack(tree.header, tree.structure_at, len(tree.header), decoder)
+    if decoder.open_markers:
+        raise malformed("a marker is not at the start of an array")
     return message

@@ -1,63 +1,56 @@
-"""A message into a structure that msgpack can pack, and the frames that it refers to.
+"""A message into a packed structure and the frames that it refers to, in one pass.
 
-msgpack can't walk the message itself: it would quietly turn a bytearray into bytes, and copy
-large ones. Types are matched exactly, so that a subclass never loses what it adds.
+Types are matched exactly, so that a subclass never loses what it adds.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from msgxfer import header
-from msgxfer.arrays import dtypes
-from msgxfer.arrays import numpy as numpy_arrays
-from msgxfer.arrays.base import Exported
-from msgxfer.arrays.strided import Array, order_of
-from msgxfer.codec import blobs, composites, libraries, nodes, pickling, registry, times
-from msgxfer.codec.nodes import FRAME_REFERENCE, MARK, VALUE_REFERENCE, Tag
+from msgxfer.arrays import base
+from msgxfer.arrays.base import LIBRARY_OF, Array, Exported, is_flat, order_of
+from msgxfer.arrays.blobs import FORM_OF
+from msgxfer.arrays.memory import flat_bytes, is_contiguous, numeric_code, scalar_bytes
+from msgxfer.codec import composites, libraries, nodes, pickling, registry, times
+from msgxfer.codec.nodes import FRAME_REFERENCE, VALUE_REFERENCE, Marker
 from msgxfer.gpu.layout import DeviceArray
-from msgxfer.header import MAX_DEPTH, TEXT_ERRORS, FormFields, Shape
+from msgxfer.header import MAX_DEPTH, MAX_SINGLE_BYTES, NUMERIC, Form, Frame, Shape, form_of
+from msgxfer.packing import TEXT_ERRORS, Full, Packer
 from msgxfer.refusal import Refusal, Unsupported, type_name
 
 Content: TypeAlias = bytes | memoryview | Array | DeviceArray
 """A frame's data: a copy of a tiny one, flat memory, or an array to be read in C order."""
 
-LONG_BLOB = 1024
-"""From this length up, bytes and strings are frames."""
-
-_NUMBERS = frozenset({int, float, bool, type(None)})
-_NATIVE_KEYS = _NUMBERS | {str, bytes}
+# From this length up, bytes and strings are frames.
+_LONG_BLOB = 1024
 _SURVEY_AFTER = 2**20
-_TUPLE = MARK[Tag.TUPLE]
-_FRAME_REFERENCES = [nodes.reference(FRAME_REFERENCE, index) for index in range(1024)]
-
-NUMERIC_FORMS: dict[int, FormFields] = {
-    dtype_id: ("numpy", name, "C", "cpu") for dtype_id, name in dtypes.NUMERIC_NAMES.items()
+_OTHER_NATIVE_KEYS = frozenset({int, float, bool, bytes, type(None)})
+_CONTAINERS = frozenset({list, tuple, set, frozenset, dict, OrderedDict})
+_NUMERIC_FORMS: dict[int, Form] = {
+    dtype.num: form_of("numpy", name, "C", "cpu") for name, dtype in NUMERIC.items()
 }
+_SCALAR_NAMES = {dtype.type: name for name, dtype in NUMERIC.items()}
 
-
-def frame_of(exported: Exported) -> tuple[FormFields, Array | DeviceArray]:
-    """An array's form, and a view of it whose C order is the order on the wire."""
-    library, dtype, device, data = exported
-    order = data.order if isinstance(data, DeviceArray) else order_of(data)
-    return (library, dtype, order, device), data.T if order == "F" else data
-
-
-def content_of(data: Array | DeviceArray, copy_below: int) -> Content:
-    """Copying a tiny array is quicker than viewing it. A record's padding needs more care."""
-    if isinstance(data, np.ndarray) and data.nbytes < copy_below and data.dtype.names is None:
-        return data.tobytes()
-    return data
-
-
-def _big_integer(value: int) -> object:
-    return [MARK[Tag.INTEGER], value.to_bytes(value.bit_length() // 8 + 1, signed=True)]
+# Local copies, which the compiled module reaches without a lookup.
+_TUPLE = Marker.TUPLE
+_SCALAR = Marker.SCALAR
+_REGISTERED = Marker.REGISTERED
+_ndarray = np.ndarray
 
 
 def _index_step(index: int) -> str:
     return f"[{index}]"
+
+
+def _member_step(index: int) -> str:
+    return "{a member}"
+
+
+def _attribute_step(name: object) -> str:
+    return f".{name}"
 
 
 def _key_step(key: object) -> str:
@@ -69,296 +62,302 @@ def _key_step(key: object) -> str:
         return "[...]"
 
 
-class _TooDeep(Refusal):
-    """Gathers the containers that it leaves, to tell a cycle from mere depth."""
-
-    def __init__(self, how: str) -> None:
-        super().__init__(f"it is nested {how}. Flatten it")
-        self._steps_below: dict[int, int] = {}
-
-    def leaving(self, container: object) -> None:
-        below = self._steps_below.get(id(container))
-        if below is not None:
-            # Keep only the steps of one turn of the cycle.
-            del self._steps[:below]
-            self.reason = "it contains itself. Break the cycle"
-            self._steps_below = {
-                key: count - below for key, count in self._steps_below.items() if count >= below
-            }
-        self._steps_below[id(container)] = len(self._steps)
-
-
 class Encoder:
     """Encodes one message. Arrays under `copy_below` bytes are copied, which is quicker."""
 
-    __slots__ = (
-        "_alive",
-        "_allow_pickle",
-        "_budget",
-        "_copy_below",
-        "_depth",
-        "_forms",
-        "_kept_count",
-        "_message",
-        "_references",
-        "_shapes",
-        "contents",
-        "sizes",
-    )
-
     def __init__(self, allow_pickle: bool, copy_below: int) -> None:
-        self._allow_pickle = allow_pickle
-        self._copy_below = max(copy_below, 1)  # An empty array has no flat view.
-        self._forms: list[FormFields] = []
-        self._shapes: list[Shape] = []
-        self.sizes: list[int] = []
         self.contents: list[Content] = []
-        self._references: dict[int, object] = {}
+        self.nbytes = 0
+        self._allow_pickle = allow_pickle
+        self._copy_below = copy_below
+        self._packer: Packer = header.new_packer()
+        self._frames: list[Frame] = []
+        # By id: a frame's index, or the complement of a kept value's number.
+        self._references: dict[int, int] = {}
         # An id stands for its object only while that lives, and encoders make temporary ones.
         self._alive: list[object] = []
         self._kept_count = 0
-        self._depth = 0
-        self._budget = _SURVEY_AFTER
+        self._ancestors: list[object] = []
+        self._until_survey = _SURVEY_AFTER
 
     def encode(self, message: object) -> bytes:
-        """Return the header, and fill `contents` and `sizes`. Raises SerializationError."""
-        self._message = message
+        """Return the header, and set `contents` and `nbytes`. Raises SerializationError."""
         try:
-            structure = self.node(message)
-            return header.pack_tree(self._forms, self._shapes, self.sizes, structure, _big_integer)
+            if type(message) is bytes:
+                self._blob(message)
+            else:
+                self.value(message)
+            if self._frames and self._alive[0] is message and type(message) is not str:
+                single = header.pack_single(self._frames[0])
+                if len(single) <= MAX_SINGLE_BYTES:
+                    return single
+            return header.pack_tree(self._frames, self._packer)
+        except Full:
+            raise header.oversized().as_error() from None
         except Refusal as refusal:
             raise refusal.as_error() from refusal.__cause__
 
-    def node(self, value: Any) -> object:
-        """What stands for `value` in the structure."""
+    # What `nodes.Writer` describes.
+
+    def value(self, value: Any) -> None:
+        if self._packer.atom(value, _LONG_BLOB):
+            return
         kind = type(value)
-        return value if kind in _NUMBERS else _LEAVES.get(kind, Encoder._nested)(self, value)
+        if kind is _ndarray:
+            self._array(value)
+        elif kind is str or kind is bytes or kind is bytearray:
+            self._blob(value)
+        elif kind is int:
+            self.begin(Marker.INTEGER, 1)
+            self.literal(value.to_bytes(value.bit_length() // 8 + 1, signed=True))
+        elif kind is complex:
+            self.begin(Marker.COMPLEX, 2)
+            self.literal(value.real)
+            self.literal(value.imag)
+        else:
+            self._nested(value, False)
 
-    def inner(self, value: Any) -> object:
-        """Like `node`, for a part of another value: a plain array is marked as such."""
-        if type(value) is np.ndarray and not value.dtype.hasobject:
-            return self._nested(value, Encoder._inner_array)
-        return self.node(value)
+    def inner(self, value: Any) -> None:
+        if type(value) is _ndarray and not value.dtype.hasobject:
+            self._nested(value, True)
+        else:
+            self.value(value)
 
-    def items(self, values: Collection[Any], step: Callable[[int], str]) -> Any:
-        """The nodes of a collection's values. `step` names a position, for errors."""
-        self._budget -= len(values)
-        if len(values) > 8:
-            kinds = set(map(type, values))
-            if kinds <= _NUMBERS or (kinds == {str} and max(map(len, values)) < LONG_BLOB):
-                return list(values)
-        result: list[object] = []
+    def literal(self, value: object) -> None:
+        self._packer.literal(value)
+
+    def begin(self, marker: Marker | None, count: int) -> None:
+        if marker is None:
+            self._packer.array(count)
+        else:
+            self._packer.array(1 + count)
+            self._packer.marker(marker)
+
+    def sequence(
+        self, marker: Marker | None, values: tuple[Any, ...], step: Callable[[int], str]
+    ) -> None:
+        self._count(len(values))
+        self.begin(marker, len(values))
+        index = 0
         try:
-            for value in values:
-                kind = type(value)
-                if kind in _NUMBERS or (kind is str and len(value) < LONG_BLOB):
-                    result.append(value)
-                else:
-                    result.append(_LEAVES.get(kind, Encoder._nested)(self, value))
+            for index in range(len(values)):
+                self.value(values[index])
         except Refusal as refusal:
-            refusal.inside(step(len(result)))
+            refusal.inside(step(index))
             raise
-        return result
 
-    def _nested(self, value: Any, encode: "_Encode | None" = None) -> object:
+    # Containers. Only dicts are read in place, and they notice if they change meanwhile.
+
+    def _nested(self, value: Any, is_inner: bool) -> None:
         """Encode anything that may hold other values, or turn out to need pickle."""
-        depth = self._depth
+        ancestors = self._ancestors
+        depth = len(ancestors)
         if depth >= MAX_DEPTH and (depth > MAX_DEPTH or _has_children(value)):
-            raise _TooDeep(f"more than {MAX_DEPTH} deep")
-        if self._budget < 0:
-            self._survey()
-        self._depth = depth + 1
+            raise Refusal(f"it is nested more than {MAX_DEPTH} deep. Flatten it")
+        for ancestor in ancestors:
+            if ancestor is value:
+                raise Refusal("it contains itself. Break the cycle")
+        ancestors.append(value)
+        kind = type(value)
         try:
-            return (encode or _CONTAINERS.get(type(value), Encoder._other))(self, value)
+            if kind is dict:
+                self._dict(value, _key_step)
+            elif kind is tuple:
+                self.sequence(_TUPLE, value, _index_step)
+            elif kind is list:
+                self.sequence(None, tuple(value), _index_step)
+            elif kind is OrderedDict:
+                # A state_dict keeps its layers' versions in an attribute.
+                self.begin(Marker.ORDERED_DICT, 2)
+                self._dict(vars(value), _attribute_step)
+                self._dict(value, _key_step)
+            elif kind is set or kind is frozenset:
+                marker = Marker.SET if kind is set else Marker.FROZENSET
+                self.sequence(marker, tuple(value), _member_step)
+            elif is_inner:
+                self._inner_array(value)
+            elif not self._refer(value):
+                self._other(value)
         except Unsupported as reason:
-            return self._fall_back(value, reason)
-        except _TooDeep as refusal:
-            refusal.leaving(value)
-            raise
+            self._fall_back(value, reason)
         except RecursionError:
-            raise _TooDeep("too deep for Python's recursion limit") from None
-        finally:
-            self._depth = depth
+            raise Refusal(
+                "it is nested too deep for Python's recursion limit. Flatten it"
+            ) from None
+        ancestors.pop()
 
-    def _survey(self) -> None:
+    def _count(self, count: int) -> None:
         """Containers travel once for each occurrence, so a small message can stand for a vast one.
 
-        The first time, count without expanding. That misses what encoders return.
+        A large message is therefore measured once, without expanding it.
         """
-        message, self._message = self._message, self
-        if message is self or _expanded_size(message, {}, 0) > header.MAX_HEADER_BYTES:
-            raise header.oversized()
-        self._budget = header.MAX_HEADER_BYTES
+        is_due = 0 <= self._until_survey < count
+        self._until_survey -= count
+        if is_due and _expanded_size(self._ancestors[0], {}, 0) > header.MAX_HEADER_BYTES:
+            raise Full
 
-    def _list(self, values: list[Any]) -> object:
-        return self.items(values, _index_step)
-
-    def _tuple(self, values: tuple[Any, ...]) -> object:
-        return [_TUPLE, *self.items(values, _index_step)]
-
-    def _set(self, values: set[Any] | frozenset[Any]) -> object:
-        tag = Tag.SET if type(values) is set else Tag.FROZENSET
-        return [MARK[tag], *self.items(values, "{{a member}}".format)]
-
-    def _dict(self, mapping: dict[Any, Any], step: Callable[[Any], str] = _key_step) -> object:
-        if not _NATIVE_KEYS.issuperset(map(type, mapping)):
-            return self._dict_with_any_keys(mapping)
-        self._budget -= len(mapping)
-        result = {}
+    def _dict(self, mapping: Any, step: Callable[[Any], str]) -> None:
+        if not _has_native_keys(mapping):
+            self._dict_with_any_keys(mapping)
+            return
+        left = len(mapping)
+        self._count(left)
+        self._packer.map(left)
+        key = None
         try:
             for key, value in mapping.items():
-                kind = type(value)
-                if kind in _NUMBERS:
-                    result[key] = value
+                if type(key) is str or type(key) is bytes:
+                    self._packer.literal(key)
                 else:
-                    result[key] = _LEAVES.get(kind, Encoder._nested)(self, value)
+                    self.value(key)
+                self.value(value)
+                left -= 1
         except Refusal as refusal:
             refusal.inside(step(key))
             raise
-        return result
+        if left:
+            raise RuntimeError("dictionary changed during iteration")
 
-    def _dict_with_any_keys(self, mapping: dict[Any, Any]) -> object:
-        flat = [part for pair in mapping.items() for part in pair]
+    def _dict_with_any_keys(self, mapping: dict[Any, Any]) -> None:
+        flat = tuple([part for pair in mapping.items() for part in pair])
 
         def step(position: int) -> str:
             return _key_step(flat[position - 1]) if position % 2 else "{a key}"
 
-        return [MARK[Tag.DICT], *self.items(flat, step)]
+        self.sequence(Marker.DICT, flat, step)
 
-    def _attributes(self, attributes: dict[str, Any]) -> object:
-        return self._dict(attributes, ".{}".format)
+    # Frames.
 
-    def _ordered_dict(self, mapping: OrderedDict[Any, Any]) -> object:
-        # A state_dict keeps its layers' versions in an attribute.
-        return [MARK[Tag.ORDERED_DICT], self._attributes(vars(mapping)), self._dict(mapping)]
+    def _blob(self, blob: Any) -> None:
+        if not self._refer(blob):
+            data = blob.encode("utf-8", TEXT_ERRORS) if type(blob) is str else blob
+            nbytes = len(data)
+            content = bytes(data) if nbytes < self._copy_below else memoryview(data)
+            self._frame(blob, FORM_OF[type(blob)], (nbytes,), nbytes, content)
 
-    def _complex(self, value: complex) -> object:
-        return [MARK[Tag.COMPLEX], value.real, value.imag]
+    def _array(self, array: Array) -> None:
+        form = _NUMERIC_FORMS.get(numeric_code(array.dtype))
+        if form is None or not is_contiguous(array):
+            self._nested(array, False)
+        elif not self._refer(array):
+            nbytes = array.nbytes
+            content = flat_bytes(array) if nbytes < self._copy_below else array
+            self._frame(array, form, array.shape, nbytes, content)
 
-    def _str(self, text: str) -> object:
-        return text if len(text) < LONG_BLOB else self._blob(text)
-
-    def _bytes(self, data: bytes) -> object:
-        return data if len(data) < LONG_BLOB else self._blob(data)
-
-    def _blob(self, blob: str | bytes | bytearray) -> object:
-        known = self._references.get(id(blob))
-        if known is not None:
-            return known
-        data = memoryview(blob.encode("utf-8", TEXT_ERRORS) if isinstance(blob, str) else blob)
-        content = bytes(data) if len(data) < self._copy_below else data
-        return self._frame(blob, blobs.FORM_OF[type(blob)], (len(data),), len(data), content)
-
-    def _ndarray(self, array: Array) -> object:
-        known = self._references.get(id(array))
-        if known is not None:
-            return known
-        form = NUMERIC_FORMS.get(id(array.dtype))
-        if form is None or not array.flags.c_contiguous:
-            return self._nested(array)
-        nbytes = array.nbytes
-        content = array.tobytes() if nbytes < self._copy_below else array.data.cast("B")
-        return self._frame(array, form, array.shape, nbytes, content)
-
-    def _inner_array(self, array: Array) -> object:
-        known: Any = self._references.get(id(array))
-        if known is None:
-            return self._exported(array, numpy_arrays.export(array, libraries.INNER))
-        if known.code == FRAME_REFERENCE:
+    def _inner_array(self, array: Array) -> None:
+        if not self._refer(array):
+            self._exported(array, base.export(array, libraries.INNER))
+        elif (index := self._references[id(array)]) >= 0:
             # It came up earlier as a value of its own, which `device=` could move.
-            index = int.from_bytes(known.data)
-            self._forms[index] = (libraries.INNER, *self._forms[index][1:])
-        return known
+            frame = self._frames[index]
+            frame.form = form_of(libraries.INNER, frame.form.dtype, frame.form.order, "cpu")
 
-    def _exported(self, value: object, exported: Exported) -> object:
-        form, data = frame_of(exported)
-        content = content_of(data, self._copy_below)
-        return self._frame(value, form, exported.data.shape, data.nbytes, content)
+    def _exported(self, value: object, exported: Exported) -> None:
+        data = exported.data
+        is_on_host = type(data) is _ndarray
+        order = order_of(data) if is_on_host else data.order
+        form = form_of(exported.library, exported.dtype, order, exported.device)
+        # A content's C order is the order on the wire.
+        content = data.T if form.is_fortran else data
+        nbytes = data.nbytes
+        if is_on_host and nbytes < self._copy_below:
+            if is_flat(content):
+                content = flat_bytes(content)
+            elif data.dtype.names is None:  # A record's padding needs more care.
+                content = content.tobytes()
+        self._frame(value, form, data.shape, nbytes, content)
 
-    def _frame(
-        self, value: object, form: FormFields, shape: Shape, nbytes: int, content: Content
-    ) -> object:
-        index = len(self.sizes)
-        self._forms.append(form)
-        self._shapes.append(shape)
-        self.sizes.append(nbytes)
+    def _frame(self, value: object, form: Form, shape: Shape, nbytes: int, content: Any) -> None:
+        index = len(self._frames)
+        self._frames.append(Frame(form, shape, nbytes))
         self.contents.append(content)
+        self.nbytes += nbytes
         self._alive.append(value)
-        self._references[id(value)] = reference = (
-            _FRAME_REFERENCES[index] if index < 1024 else nodes.reference(FRAME_REFERENCE, index)
-        )
-        return reference
+        self._references[id(value)] = index
+        self._packer.reference(FRAME_REFERENCE, index)
 
-    def _keep(self, value: object, node: object) -> object:
-        """Number a finished node, so that later occurrences of its value can refer to it."""
+    def _refer(self, value: object) -> bool:
+        """Write a reference, if the value has come up before as a frame or a kept value."""
+        known = self._references.get(id(value)) if self._references else None
+        if known is None:
+            return False
+        if known >= 0:
+            self._packer.reference(FRAME_REFERENCE, known)
+        else:
+            self._packer.reference(VALUE_REFERENCE, ~known)
+        return True
+
+    def _keep(self, value: object) -> None:
+        """Number the value that was just written, so that later occurrences can refer to it."""
         if self._kept_count == nodes.MAX_KEPT:
-            raise header.oversized()
-        self._references[id(value)] = nodes.reference(VALUE_REFERENCE, self._kept_count)
+            raise Full
+        self._references[id(value)] = ~self._kept_count
         self._kept_count += 1
         self._alive.append(value)
-        return node
 
-    def _other(self, value: Any) -> object:
-        known = self._references.get(id(value))
-        if known is not None:
-            return known
+    # Everything else. Whatever raises Unsupported does so before it has written anything.
+
+    def _other(self, value: Any) -> None:
         kind = type(value)
-        registration = registry.BY_TYPE.get(kind)
-        if registration is not None:
-            return self._keep(value, self._registered(registration, value))
-        if kind in times.SPLIT:
-            tag, split = times.SPLIT[kind]
-            return [MARK[tag], *self.items(split(value), ".tzinfo".format)]
-        if isinstance(value, np.generic):
-            return composites.scalar_node(self, value)
-        exported = libraries.export(value)
-        if exported is not None:
-            return self._exported(value, exported)
-        if kind in numpy_arrays.LIBRARY_OF:
-            return self._keep(value, composites.references_node(self, value))
-        if kind is np.ma.MaskedArray:
-            return self._keep(value, composites.masked_node(self, value))
-        if value is np.ma.masked:
-            return [MARK[Tag.MASKED_CONSTANT]]
-        raise Unsupported(f"its type, {type_name(kind)}, is not registered")
+        if (registration := registry.BY_TYPE.get(kind)) is not None:
+            self._registered(registration, value)
+            self._keep(value)
+        elif (name := _SCALAR_NAMES.get(kind)) is not None:
+            self.begin(_SCALAR, 2)
+            self._packer.literal(name)
+            self._packer.literal(scalar_bytes(value))
+        elif kind in times.SPLIT:
+            marker, split = times.SPLIT[kind]
+            self.sequence(marker, split(value), ".tzinfo".format)
+        elif (exported := libraries.export(value, False)) is not None:
+            self._exported(value, exported)
+        elif isinstance(value, np.generic):
+            composites.write_scalar(self, value)
+        elif kind in LIBRARY_OF:
+            composites.write_references(self, value)
+            self._keep(value)
+        elif kind is np.ma.MaskedArray:
+            composites.write_masked(self, value)
+            self._keep(value)
+        elif value is np.ma.masked:
+            self.begin(Marker.MASKED_CONSTANT, 0)
+        else:
+            raise Unsupported(f"its type, {type_name(kind)}, is not registered")
 
-    def _registered(self, registration: registry.Registration, value: object) -> object:
+    def _registered(self, registration: registry.Registration, value: object) -> None:
         try:
             state, attributes = registration.split(value)
         except Exception as error:
             raise Refusal(f"encoding this {registration.name} raised {error!r}") from error
+        self.begin(_REGISTERED, 3)
+        self._packer.literal(registration.name)
         try:
-            state = self.inner(state) if isinstance(value, np.ndarray) else self.node(state)
+            if isinstance(value, _ndarray):
+                self.inner(state)
+            else:
+                self.value(state)
         except Refusal as refusal:
             refusal.inside(f"<encoded {registration.name}>")
             raise
-        return [MARK[Tag.REGISTERED], registration.name, state, self._attributes(attributes)]
+        self._dict(attributes, _attribute_step)
 
-    def _fall_back(self, value: object, reason: Unsupported) -> object:
-        if self._allow_pickle:
-            return self._keep(value, pickling.pickle_node(self, value))
-        register = "" if type(value) is np.ndarray else ", describe it with msgxfer.register"
-        raise Refusal(
-            f"{reason}. Convert it{register}, or pass allow_pickle=True on both ends"
-        ) from None
+    def _fall_back(self, value: object, reason: Unsupported) -> None:
+        if not self._allow_pickle:
+            register = "" if type(value) is _ndarray else ", describe it with msgxfer.register"
+            raise Refusal(
+                f"{reason}. Convert it{register}, or pass allow_pickle=True on both ends"
+            ) from None
+        pickling.write_pickle(self, value)
+        self._keep(value)
 
 
-_Encode: TypeAlias = Callable[[Encoder, Any], object]
-_LEAVES: dict[type, _Encode] = {
-    str: Encoder._str,
-    bytes: Encoder._bytes,
-    bytearray: Encoder._blob,
-    complex: Encoder._complex,
-    np.ndarray: Encoder._ndarray,
-}
-_CONTAINERS: dict[type, _Encode] = {
-    list: Encoder._list,
-    tuple: Encoder._tuple,
-    set: Encoder._set,
-    frozenset: Encoder._set,
-    dict: Encoder._dict,
-    OrderedDict: Encoder._ordered_dict,
-}
+def _has_native_keys(mapping: Any) -> bool:
+    """Whether msgpack can have them as a map's keys."""
+    for key in mapping:
+        kind = type(key)
+        if kind is not str and kind not in _OTHER_NATIVE_KEYS:
+            return False
+    return True
 
 
 def _has_children(value: object) -> bool:
@@ -368,14 +367,16 @@ def _has_children(value: object) -> bool:
 
 
 def _expanded_size(value: Any, sizes: dict[int, int], depth: int) -> int:
-    """A lower bound on the bytes that `value` takes in a header."""
-    if type(value) not in _CONTAINERS or depth > MAX_DEPTH:
+    """A lower bound on the bytes that `value` takes in a header. It misses what encoders return."""
+    kind = type(value)
+    if kind is str or kind is bytes:
+        return 1 + len(value) if len(value) < _LONG_BLOB else 1
+    if kind not in _CONTAINERS or depth > MAX_DEPTH:
         return 1
     size = sizes.get(id(value))
     if size is None:
         size = sizes[id(value)] = 1
-        children: Iterable[Any] = value.values() if isinstance(value, dict) else value
-        for child in children:
-            size += _expanded_size(child, sizes, depth + 1) if type(child) in _CONTAINERS else 1
+        for child in (*value, *value.values()) if isinstance(value, dict) else value:
+            size += _expanded_size(child, sizes, depth + 1)
         sizes[id(value)] = size
     return size

@@ -1,44 +1,52 @@
 """Host memory that a payload is filling. Nothing here ever has to wait.
 
-A queued message is charged little more than its bytes, so a landing keeps a view of its memory
-only while it is filling it.
+A queued message is charged little more than its bytes, so a landing keeps no views.
 """
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from msgxfer.arrays.strided import (
-    Array,
-    StridedSource,
-    copy_items,
-    pieces,
-    scratch_for,
-    shaped_like,
-)
-from msgxfer.codec import blobs
-from msgxfer.payload import Part, Target
-
-if TYPE_CHECKING:
-    from msgxfer.codec.plans import BasePlan, SinglePlan, TreePlan
-
-Memory: TypeAlias = Array | bytes | bytearray
-"""Flat memory that a landing allocated."""
+from msgxfer.arrays.base import BYTE, Array, Library, Memory
+from msgxfer.arrays.memory import flat_view
+from msgxfer.arrays.strided import StridedSource, copy_items, pieces, scratch_for, shaped_like
+from msgxfer.codec.targets import Destination
+from msgxfer.errors import ProtocolError
+from msgxfer.header import Frame
+from msgxfer.payload import Landing, Part, Plan, Target
 
 
-def view_of(memory: Memory) -> memoryview:
-    if isinstance(memory, np.ndarray):
-        return memory.data.cast("B")
-    return blobs.writable_view(memory)
+class HostPlan(Plan):
+    def assemble(self, memories: list[Memory], allow_pickle: bool) -> object:
+        """Make the message from what landed, which empties `memories`."""
+        raise NotImplementedError
 
 
-class HostLanding:
-    __slots__ = ("_filled", "_out", "_plan")
+class SharedFrame:
+    """A frame's items where they lie in a shared segment, as opaque values."""
 
-    _plan: "BasePlan"
-    _out: object | None
-    _filled: int
+    def __init__(self, items: Array) -> None:
+        self._items = items
+
+    def part(self) -> Part:
+        items = self._items
+        return flat_view(items) if items.flags.c_contiguous else StridedSource(items)
+
+    def rebuild(self, library: Library, frame: Frame) -> object:
+        items, form = self._items, frame.form
+        if items.flags.c_contiguous:
+            return library.view(frame, np.frombuffer(items, BYTE))
+        dtype = library.storage_dtype(form.dtype)
+        if (frame.shape, form.order, dtype.itemsize) != (items.shape, "C", items.itemsize):
+            raise ProtocolError("a reference doesn't fit its frame")
+        return library.wrap(items.view(dtype), form.dtype)
+
+
+class HostLanding(Landing):
+    """`into` is set if the memory is that receive's `out`."""
+
+    _plan: HostPlan
+    _into: Destination | None
 
     def settled(self) -> bool:
         return True
@@ -47,60 +55,70 @@ class HostLanding:
         callback()
 
     def serves(self, target: Target) -> bool:
-        return target.out is self._out and self._plan.fits_host(target)
+        out = None if self._into is None else self._into.out
+        return target.out is out and self._plan.fits_host(target)
 
     def close(self) -> None:
         """Memory is written only through `window` and `advance`, so there is nothing to stop."""
+        if self._into is not None:
+            self._into.note_write()
 
 
 class FlatLanding(HostLanding):
-    """Fills one C-contiguous array or blob.
+    """Fills non-empty, flat memories in turn, and passes over the shared frames between them.
 
-    `result` is the message, if it is known already. Otherwise the plan makes it from the memory.
+    `result` is the message, if it is known already. Otherwise the plan makes it from the memories.
     """
 
-    __slots__ = ("_memory", "_result", "_view")
-
-    _plan: "SinglePlan"
-
     def __init__(
-        self, plan: "SinglePlan", memory: Memory, result: object | None, out: object | None = None
+        self, plan: HostPlan, memories: list[Memory], result: object, into: Destination | None
     ) -> None:
         self._plan = plan
-        self._memory = memory
+        self._memories = memories
         self._result = result
-        self._out = out
-        self._filled = 0
-        self._view: memoryview | None = None
+        self._into = into
+        self._index = self._filled = self._size = 0
+        self._pass_shared()
 
     def window(self) -> memoryview:
-        if self._view is None:
-            self._view = view_of(self._memory)
-        return self._view[self._filled :]
+        view = flat_view(self._memories[self._index])
+        self._size = len(view)
+        return view[self._filled :] if self._filled else view
 
     def advance(self, count: int) -> None:
         self._filled += count
-        if self._filled == self._plan.nbytes:
-            self._view = None
+        if self._filled == self._size:
+            self._index += 1
+            self._filled = 0
+            self._pass_shared()
 
     def contents(self) -> list[Part]:
-        return [view_of(self._memory)[: self._filled]] if self._filled else []
+        parts = [
+            memory.part() if type(memory) is SharedFrame else flat_view(memory)
+            for memory in self._memories[: self._index]
+        ]
+        if self._filled:
+            parts.append(flat_view(self._memories[self._index])[: self._filled])
+        return parts
 
     def build(self, allow_pickle: bool) -> object:
         if self._result is not None:
             return self._result
-        return self._plan.assemble([self._memory], allow_pickle)
+        return self._plan.assemble(self._memories, allow_pickle)
+
+    def _pass_shared(self) -> None:
+        memories = self._memories
+        while self._index < len(memories) and type(memories[self._index]) is SharedFrame:
+            self._index += 1
 
 
 class StridedLanding(HostLanding):
     """Fills a non-empty array of any layout in C order, a piece at a time."""
 
-    __slots__ = ("_array", "_piece", "_piece_count", "_pieces", "_scratch")
-
-    def __init__(self, plan: "SinglePlan", array: Array, out: object) -> None:
+    def __init__(self, plan: HostPlan, array: Array, into: Destination) -> None:
         self._plan = plan
         self._array = array
-        self._out = out
+        self._into = into
         self._scratch = scratch_for(array)
         self._pieces: Iterator[Array] = pieces(array)
         self._piece = next(self._pieces)
@@ -128,43 +146,5 @@ class StridedLanding(HostLanding):
         return parts
 
     def build(self, allow_pickle: bool) -> object:
-        return self._out
-
-
-class TreeLanding(HostLanding):
-    """Fills a list of memories, one for each of the plan's segments."""
-
-    __slots__ = ("_index", "_memories", "_view")
-
-    _plan: "TreePlan"
-
-    def __init__(self, plan: "TreePlan", memories: list[Any]) -> None:
-        self._plan = plan
-        self._memories = memories
-        self._out = None
-        self._index = 0
-        self._filled = 0
-        self._view: memoryview | None = None
-
-    def window(self) -> memoryview:
-        if self._view is None:
-            while not len(self._memories[self._index]):
-                self._index += 1
-            self._view = view_of(self._memories[self._index])
-        return self._view[self._filled :]
-
-    def advance(self, count: int) -> None:
-        self._filled += count
-        if self._view is not None and self._filled == len(self._view):
-            self._view = None
-            self._index += 1
-            self._filled = 0
-
-    def contents(self) -> list[Part]:
-        parts: list[Part] = [view_of(full) for full in self._memories[: self._index] if len(full)]
-        if self._filled:
-            parts.append(view_of(self._memories[self._index])[: self._filled])
-        return parts
-
-    def build(self, allow_pickle: bool) -> object:
-        return self._plan.assemble(self._memories, allow_pickle)
+        assert self._into is not None
+        return self._into.out

@@ -1,20 +1,19 @@
 """The msgpack extension codes that a header's structure uses. They never change.
 
-A value that msgpack lacks is an array that starts with a tag: an extension with no data.
+A value that msgpack lacks is an array that starts with a marker: an extension with no data.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
-
-from msgpack import ExtType
+from typing import Any, Protocol
 
 FRAME_REFERENCE = 0
 VALUE_REFERENCE = 1
-# Three bytes also keep out msgpack's own timestamps, which no hook sees.
-INDEX_BYTES = 3
-MAX_KEPT = 2 ** (8 * INDEX_BYTES)
+# A reference's index has three bytes.
+MAX_KEPT = 2**24
 
 
-class Tag(IntEnum):
+class Marker(IntEnum):
     TUPLE = 2
     SET = 3
     FROZENSET = 4
@@ -39,12 +38,26 @@ class Tag(IntEnum):
     PICKLE = 23
 
 
-KEPT = frozenset(tag for tag in Tag if Tag.MASKED_ARRAY <= tag <= Tag.PICKLE)
+KEPT = frozenset(marker for marker in Marker if Marker.MASKED_ARRAY <= marker <= Marker.PICKLE)
 """These values are numbered in the order in which they end, for VALUE_REFERENCE."""
 
-MARK = {tag: ExtType(int(tag), b"") for tag in Tag}
 
+class Writer(Protocol):
+    """Writes the items of a header's structure, one after the other."""
 
-def reference(code: int, index: int) -> ExtType:
-    # ExtType's own constructor spends most of its time on checks.
-    return tuple.__new__(ExtType, (code, index.to_bytes((index.bit_length() + 7) // 8 or 1)))
+    def begin(self, marker: Marker | None, count: int) -> None:
+        """Begin a marked value, or with None a list. Its `count` items must follow."""
+
+    def value(self, value: Any) -> None:
+        """Write anything that can be sent."""
+
+    def inner(self, value: Any) -> None:
+        """Like `value`, for a part of another value: a plain array is marked as such."""
+
+    def literal(self, value: object) -> None:
+        """Write one of msgpack's own values as it is, and a tuple of them as a list."""
+
+    def sequence(
+        self, marker: Marker | None, values: tuple[Any, ...], step: Callable[[int], str]
+    ) -> None:
+        """`begin`, and then each `value`. `step` names a position, for errors."""

@@ -2,17 +2,14 @@
 
 import io
 import pickle
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from msgxfer.arrays import dtypes
-from msgxfer.arrays.strided import BYTE, Array
-from msgxfer.codec.nodes import MARK, Tag
+from msgxfer.arrays.base import BYTE, Array
+from msgxfer.codec.nodes import Marker, Writer
 from msgxfer.refusal import Refusal, Unsupported, cannot_rebuild, type_name
-
-if TYPE_CHECKING:
-    from msgxfer.codec.encoder import Encoder
 
 
 class _Pickler(pickle.Pickler):
@@ -40,7 +37,7 @@ class _Unpickler(pickle.Unpickler):
         return self.arrays[pid]
 
 
-def pickle_node(encoder: "Encoder", obj: object) -> list[object]:
+def write_pickle(writer: Writer, obj: object) -> None:
     stream = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(stream, buffers)
@@ -51,12 +48,12 @@ def pickle_node(encoder: "Encoder", obj: object) -> list[object]:
             f"pickling this {type_name(type(obj))} failed ({error!r}). "
             "Give it an encoding with msgxfer.register"
         ) from error
-    return [
-        MARK[Tag.PICKLE],
-        encoder.node(stream.getvalue()),
-        [encoder.inner(array) for array in pickler.arrays],
-        [encoder.inner(np.frombuffer(buffer.raw(), BYTE)) for buffer in buffers],
-    ]
+    writer.begin(Marker.PICKLE, 3)
+    writer.value(stream.getvalue())
+    for arrays in (pickler.arrays, [np.frombuffer(buffer.raw(), BYTE) for buffer in buffers]):
+        writer.begin(None, len(arrays))
+        for array in arrays:
+            writer.inner(array)
 
 
 def unpickle(stream: bytes, arrays: list[Array], buffers: list[Array]) -> object:

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from msgxfer.arrays.base import Memory
 from msgxfer.arrays.dtypes import Dtype
+from msgxfer.arrays.memory import flat_view
 from msgxfer.codec import libraries
-from msgxfer.codec.targets import Target
+from msgxfer.codec.targets import Destination
 from msgxfer.gpu import cuda, cupy, torch
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.landing import DeviceLanding
 from msgxfer.gpu.layout import DeviceArray, Run, runs_of
 from msgxfer.gpu.source import sources_for
-from msgxfer.header import Form, Shape, check_size
+from msgxfer.header import Form, Frame, check_size
 from msgxfer.payload import Part
 from msgxfer.transfer import Transfer
 
@@ -31,34 +33,31 @@ class Placement:
     queued on the same stream, which is why even a new array has a gate.
     """
 
-    def __init__(
-        self, target: Target, forms: Sequence[Form], shapes: Sequence[Shape], sizes: Sequence[int]
-    ) -> None:
+    def __init__(self, target: Destination, frames: Sequence[Frame]) -> None:
         """Raises DeviceError, or what rebuilding the frames on the host would raise."""
         self._target = target
         self.values: dict[int, object] = {}
         """By the frame's index."""
         self._arrays: dict[int, DeviceArray] = {}
-        moving = [index for index, form in enumerate(forms) if self._moves(form)]
-        for device in {target.device or forms[index].device for index in moving}:
+        moving = [index for index, frame in enumerate(frames) if self._moves(frame.form)]
+        for device in {target.device or frames[index].form.device for index in moving}:
             if device.partition(":")[0] != "cuda":
                 raise cuda.unavailable(device, "this release of msgxfer doesn't know it")
             cuda.require("cuda", None)
         for index in moving:
-            form, shape = forms[index], shapes[index]
-            dtype = libraries.library_of(form).storage_dtype(form.dtype)
-            check_size(shape, dtype.itemsize, sizes[index])
-            self.values[index], array = self._allocate(form, shape, dtype)
+            frame = frames[index]
+            dtype = libraries.library_of(frame.form).storage_dtype(frame.form.dtype)
+            check_size(frame, dtype.itemsize)
+            self.values[index], array = self._allocate(frame, dtype)
             # As mere bytes, since a new array's order and padding need no care.
             self._arrays[index] = replace(
-                array, shape=(sizes[index],), strides=(1,), dtype=np.dtype(np.uint8)
+                array, shape=(frame.nbytes,), strides=(1,), dtype=np.dtype(np.uint8)
             )
 
-    def landing(
-        self, host: dict[int, memoryview], build: Callable[[bool], object]
-    ) -> DeviceLanding:
-        """`host` has the memory of each other frame that isn't empty."""
-        frames = [frame for _, frame in sorted({**self._arrays, **host}.items())]
+    def landing(self, host: dict[int, Memory], build: Callable[[bool], object]) -> DeviceLanding:
+        """`host` has the memory of each other frame."""
+        views = {index: flat_view(memory) for index, memory in host.items() if len(memory)}
+        frames = [frame for _, frame in sorted({**self._arrays, **views}.items())]
         stretches: list[Run | memoryview] = []
         for kind, group in itertools.groupby(frames, type):
             alike: list[Any] = list(group)
@@ -81,23 +80,27 @@ class Placement:
             target.current,
         )
 
-    def _allocate(self, form: Form, shape: Shape, dtype: Dtype) -> tuple[object, DeviceArray]:
+    def _allocate(self, frame: Frame, dtype: Dtype) -> tuple[object, DeviceArray]:
         current = self._target.current
         try:
-            if form.library == "torch":
-                return torch.empty(form, shape, current.torch)
-            return cupy.empty(form, shape, dtype, current.cupy)
+            if frame.form.library == "torch":
+                return torch.empty(frame, current.torch)
+            return cupy.empty(frame.form, frame.shape, dtype, current.cupy)
         except Exception as error:
-            reason = f"allocating an array of shape {shape} failed ({error})"
+            reason = f"allocating an array of shape {frame.shape} failed ({error})"
             raise cuda.unavailable(self._target.device or "cuda", reason) from error
 
 
-def landing_in(target: Target, array: DeviceArray) -> DeviceLanding:
+def landing_in(target: Destination, array: DeviceArray) -> DeviceLanding:
     """For `recv_into`. `array` is `out`, seen so that its C order is the order on the wire."""
     assert target.gate is not None
     out = target.out
     return DeviceLanding(
-        runs_of([array]), target.gate, lambda other: other is target, lambda _: out
+        runs_of([array]),
+        target.gate,
+        lambda other: other is target,
+        lambda _: out,
+        target.note_write,
     )
 
 

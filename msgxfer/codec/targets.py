@@ -5,27 +5,26 @@ import sys
 
 import numpy as np
 
-from msgxfer.arrays import numpy as numpy_arrays
-from msgxfer.arrays.base import Exported
-from msgxfer.arrays.strided import BYTE, overlaps_itself
+from msgxfer.arrays import base
+from msgxfer.arrays.base import BYTE, Exported
+from msgxfer.arrays.memory import is_contiguous
+from msgxfer.arrays.strided import overlaps_itself
 from msgxfer.codec import libraries
 from msgxfer.errors import BufferMismatch
 from msgxfer.gpu import cuda
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import DeviceArray
+from msgxfer.payload import Target
 from msgxfer.refusal import Unsupported, type_name
 
 _DEVICE = re.compile(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?")
 
 
-class Target:
+class Destination(Target):
     """`memory` is set when `out` is, and `gate` when that is on a GPU.
 
-    A `device` of None leaves each array on its kind of device. `current` says where a GPU array
-    would be allocated.
+    `current` says where a GPU array would be allocated.
     """
-
-    __slots__ = ("current", "device", "gate", "memory", "out")
 
     def __init__(
         self,
@@ -40,13 +39,19 @@ class Target:
         self.gate = gate
         self.device = device
         self.current = current
+        self.is_on_host = gate is None and (device is None or device == "cpu")
+
+    def note_write(self) -> None:
+        """Call before the first write to `out`, and after the last."""
+        if self.memory is not None and self.memory.on_write is not None:
+            self.memory.on_write()
 
 
-_ANYWHERE = Target()
-_HOST = Target(device="cpu")
+_ANYWHERE = Destination()
+_HOST = Destination(device="cpu")
 
 
-def make_target(out: object | None, device: str | None) -> Target:
+def make_target(out: object | None, device: str | None) -> Destination:
     """Check a receive's arguments. Raises BufferMismatch, ValueError or DeviceError."""
     if out is not None:
         return _in_out(out)
@@ -55,30 +60,40 @@ def make_target(out: object | None, device: str | None) -> Target:
     if "cupy" not in sys.modules and "torch" not in sys.modules:
         return _ANYWHERE
     current = cuda.current()
-    return _ANYWHERE if current is cuda.UNKNOWN else Target(None, None, None, None, current)
+    return _ANYWHERE if current is cuda.UNKNOWN else Destination(None, None, None, None, current)
 
 
-def _in_out(out: object) -> Target:
+def host_target(device: str | None) -> Destination | None:
+    """Like `make_target(None, device)`, but good only for a plan that `fits_host`.
+
+    That spares asking the libraries for their current streams.
+    """
+    if device is None:
+        return _ANYWHERE
+    return _HOST if type(device) is str and device == "cpu" else None
+
+
+def _in_out(out: object) -> Destination:
     memory = _export(out)
     array = memory.data
     if isinstance(array, DeviceArray):
         if not array.overlaps_itself():
-            return Target(out, memory, Gate([array]))
+            return Destination(out, memory, Gate([array]))
     elif not array.flags.writeable:
         raise _unusable("it is read-only. Pass a writable array, such as a copy")
-    elif not overlaps_itself(array):
-        return Target(out, memory)
+    elif is_contiguous(array) or not overlaps_itself(array):
+        return Destination(out, memory)
     raise _unusable("its items overlap in memory, as a broadcast array's do. Pass a copy")
 
 
-def _on_device(device: object) -> Target:
+def _on_device(device: object) -> Destination:
     if not isinstance(device, str) or not _DEVICE.fullmatch(device):
         raise ValueError(f'device must be None, "cpu", "cuda" or "cuda:N", not {device!r}')
     if device == "cpu":
         return _HOST
     index = None if device == "cuda" else int(device.removeprefix("cuda:"))
     cuda.require(device, index)
-    return Target(device=device, current=cuda.current(index))
+    return Destination(device=device, current=cuda.current(index))
 
 
 def _unusable(reason: str) -> BufferMismatch:
@@ -92,10 +107,10 @@ def _export(out: object) -> Exported:
                 raise _unusable(f"its dtype {out.dtype} holds references. Use recv instead")
             if isinstance(out, np.ma.MaskedArray):
                 raise _unusable("it is a masked array. Pass out.data, or use recv instead")
-            return numpy_arrays.export(out)
+            return base.export(out, "numpy")
         if isinstance(out, (bytes, bytearray)):
-            return numpy_arrays.export(np.frombuffer(out, BYTE))
-        memory = libraries.export(out, writable=True)
+            return base.export(np.frombuffer(out, BYTE), "numpy")
+        memory = libraries.export(out, True)
     except Unsupported as reason:
         raise _unusable(f"{reason}. Pass a plain, writable array, or use recv") from None
     if memory is None:

@@ -7,7 +7,7 @@ import zoneinfo
 from collections.abc import Callable
 from typing import Any
 
-from msgxfer.codec.nodes import Tag
+from msgxfer.codec.nodes import Marker
 from msgxfer.errors import quote_peer
 from msgxfer.refusal import Unsupported, cannot_rebuild
 
@@ -39,20 +39,20 @@ def _load_zone(key: str) -> zoneinfo.ZoneInfo:
     )
 
 
-SPLIT: dict[type, tuple[Tag, Callable[[Any], tuple[object, ...]]]] = {
-    dt.date: (Tag.DATE, _day),
-    dt.time: (Tag.TIME, _clock),
-    dt.datetime: (Tag.DATETIME, lambda value: _day(value) + _clock(value)),
-    dt.timedelta: (Tag.TIMEDELTA, lambda value: (value.days, value.seconds, value.microseconds)),
-    dt.timezone: (Tag.TIMEZONE, lambda value: value.__getinitargs__()),
-    zoneinfo.ZoneInfo: (Tag.ZONE, _zone_key),
+SPLIT: dict[type, tuple[Marker, Callable[[Any], tuple[object, ...]]]] = {
+    dt.date: (Marker.DATE, _day),
+    dt.time: (Marker.TIME, _clock),
+    dt.datetime: (Marker.DATETIME, lambda value: _day(value) + _clock(value)),
+    dt.timedelta: (Marker.TIMEDELTA, lambda value: (value.days, value.seconds, value.microseconds)),
+    dt.timezone: (Marker.TIMEZONE, lambda value: value.__getinitargs__()),
+    zoneinfo.ZoneInfo: (Marker.ZONE, _zone_key),
 }
 
-JOIN: dict[Tag, Callable[..., object]] = {
-    Tag.DATE: lambda year, month, day: dt.date(year, month, day),
-    Tag.TIME: lambda *fields: dt.time(*fields[:-1], fold=fields[-1]),
-    Tag.DATETIME: lambda *fields: dt.datetime(*fields[:-1], fold=fields[-1]),
-    Tag.TIMEDELTA: dt.timedelta,
-    Tag.TIMEZONE: dt.timezone,
-    Tag.ZONE: _load_zone,
+JOIN: dict[Marker, Callable[..., object]] = {
+    Marker.DATE: lambda year, month, day: dt.date(year, month, day),
+    Marker.TIME: lambda *fields: dt.time(*fields[:-1], fold=fields[-1]),
+    Marker.DATETIME: lambda *fields: dt.datetime(*fields[:-1], fold=fields[-1]),
+    Marker.TIMEDELTA: dt.timedelta,
+    Marker.TIMEZONE: dt.timezone,
+    Marker.ZONE: _load_zone,
 }

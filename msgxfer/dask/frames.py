@@ -53,7 +53,6 @@ def pack(frames: Sequence[Any], shard_size: int) -> tuple[object, int]:
                 arrays.append(np.frombuffer(view, _BYTE))
     packed = msgpack.packb(table)
     if not arrays:
-        # A lone array takes msgxfer's quickest path.
         return np.frombuffer(packed, _BYTE), len(packed)
     return [packed, *arrays], len(packed) + sum(array.nbytes for array in arrays)
 

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from typing import Any
 
-from msgxfer.arrays.strided import address_of
+from msgxfer.arrays.memory import address_of
 from msgxfer.errors import DeviceError
 from msgxfer.gpu import cuda, pinned, workers
 from msgxfer.gpu.gate import Gate

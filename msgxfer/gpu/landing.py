@@ -8,10 +8,10 @@ from msgxfer.gpu import copies, cuda, pinned
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import Run, flat_array
 from msgxfer.gpu.source import DeviceSource
-from msgxfer.payload import Part, Target
+from msgxfer.payload import Landing, Part, Target
 
 
-class DeviceLanding:
+class DeviceLanding(Landing):
     """Fills non-empty stretches in turn. Nothing is written to a run before the gate has opened.
 
     Bytes for a run are gathered in a chunk, whose copy starts when it is full. If a copy fails,
@@ -27,10 +27,12 @@ class DeviceLanding:
         gate: Gate,
         serves: Callable[[Target], bool],
         build: Callable[[bool], object],
+        on_close: Callable[[], None] | None = None,
     ) -> None:
         """Raises DeviceError."""
         self._serves = serves
         self._build = build
+        self._on_close = on_close
         self._stretches = stretches
         self._gate = gate
         self._index = 0
@@ -150,6 +152,8 @@ class DeviceLanding:
         copies.stop_all(self._copies)
         self._stretches = ()
         self._chunk = self._device_window = None
+        if self._on_close is not None:
+            self._on_close()
 
     def _contents_of(self, run: Run, landed: int, waiting: list[copies.Copy]) -> list[Part]:
         copied = waiting[0].start if waiting else landed

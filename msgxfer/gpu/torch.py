@@ -5,34 +5,30 @@ from typing import Any
 
 import numpy as np
 
-from msgxfer.arrays.base import Exported
-from msgxfer.arrays.torch import TorchLibrary, spec_of
+from msgxfer.arrays import torch as host_tensors
 from msgxfer.gpu.cuda import Place
 from msgxfer.gpu.cupy import require_cupy
-from msgxfer.gpu.layout import DeviceArray, packed_strides
-from msgxfer.header import Form, Shape
+from msgxfer.gpu.layout import DeviceArray
+from msgxfer.header import Frame
 
 
-def export(tensor: Any) -> Exported:
-    """`tensor` has passed `arrays.torch.check`."""
-    spec = spec_of(tensor.dtype)
+def describe(tensor: Any) -> tuple[str, DeviceArray]:
     require_cupy()
     array = _on_gpu(tensor.detach(), sys.modules["torch"].cuda.current_stream(tensor.device))
-    return Exported("torch", spec, f"cuda:{array.device}", array)
+    return f"cuda:{array.device}", array
 
 
-def empty(form: Form, shape: Shape, place: Place) -> tuple[object, DeviceArray]:
+def empty(frame: Frame, place: Place) -> tuple[object, DeviceArray]:
     """An uninitialised tensor from PyTorch's own allocator."""
-    dtype = TorchLibrary().public_dtype(form.dtype)
+    dtype = host_tensors.type_named(frame.form.dtype).dtype
     torch = sys.modules["torch"]
     if not torch.cuda.is_available():
         raise RuntimeError("the installed torch can't use CUDA")
     stream = torch.cuda.default_stream(place.device) if place.stream is None else place.stream
     device = torch.device("cuda", stream.device_index)
-    is_c = form.order == "C"
-    strides = packed_strides(shape, 1) if is_c else packed_strides(shape[::-1], 1)[::-1]
+    strides = host_tensors.strides_of(frame.shape, frame.form.is_fortran)
     with torch.cuda.stream(stream):
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        tensor = torch.empty_strided(frame.shape, strides, dtype=dtype, device=device)
     return tensor, _on_gpu(tensor, stream)
 
 

@@ -1,5 +1,6 @@
 cimport cython
 
+from msgxfer.payload cimport Target
 from msgxfer.protocol.controls cimport Controls
 from msgxfer.protocol.incoming cimport Incoming
 from msgxfer.protocol.operation cimport Operation
@@ -8,7 +9,7 @@ from msgxfer.protocol.operation cimport Operation
 cdef class Receive(Operation):
     cdef readonly long long number
     cdef readonly bytes tag
-    cdef readonly object target
+    cdef readonly Target target
     cdef public Incoming message
     cdef public object refusal
     cdef public bint committed
@@ -29,7 +30,7 @@ cdef class Inbox:
     cpdef Receive post(self, bytes tag, target)
     cpdef bint is_ready(self, Receive receive)
     cpdef take(self, Receive receive)
-    cpdef bint has_nothing_for(self, bytes tag)
+    cpdef bint is_first_in_line(self, bytes tag)
     cpdef bint is_sated(self)
     cpdef admit(self, bytes tag, long long cost)
     cpdef release(self, long long cost)

@@ -148,12 +148,13 @@ class Inbox:
             if not waiting:
                 del self._probes[probe.tag]
 
-    def has_nothing_for(self, tag: bytes) -> bool:
-        """Whether a new receive is sure to get the next message that arrives with this tag."""
-        return (
-            not (self._unpaired or self._probes or self.peer_blocked or self.ended)
-            and tag not in self._messages
-        )
+    def is_first_in_line(self, tag: bytes | None) -> bool:
+        """Whether nothing that is queued could match a new receive, or come before it."""
+        if self.peer_blocked or self.ended or self._is_stale or None in self._unpaired:
+            return False
+        if tag is None:
+            return not self._unclaimed
+        return not (tag in self._unpaired or tag in self._messages or tag in self._probes)
 
     def is_sated(self) -> bool:
         """Whether to read no further until the woken callers have run.
@@ -382,7 +383,7 @@ class Inbox:
 def _describe(tag: bytes, nbytes: int, plan: Plan | None) -> MessageInfo:
     if plan is None:
         return MessageInfo(decode_tag(tag), nbytes, None, None, None)
-    return MessageInfo(decode_tag(tag), nbytes, plan.shape, plan.dtype, plan.device)
+    return MessageInfo(decode_tag(tag), nbytes, *plan.describe())
 
 
 def _age(entry: Receive | Incoming) -> int:

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable
 
 from msgxfer.codec.landings import HostLanding
-from msgxfer.codec.moved import MovedLanding
 from msgxfer.errors import BufferMismatch, DeviceError
 from msgxfer.gpu.landing import DeviceLanding
 from msgxfer.payload import Landing, Plan, Target
@@ -31,7 +30,7 @@ class Incoming:
         self.cancelled_copies = 0
         # Why the payload couldn't be kept. The rest of it is read and dropped.
         self.failure: Exception | None = None
-        self._borrowed = False
+        self._borrowed = self._is_moved = False
 
     def is_for(self, target: Target) -> bool:
         return self.landing is not None and self.landing.serves(target)
@@ -41,7 +40,7 @@ class Incoming:
         if self.failure is not None or self.complete or self.filled > _REDIRECT_BYTES:
             return None
         old = self.landing
-        if isinstance(old, MovedLanding) or self.is_for(target):
+        if self._is_moved or self.is_for(target):
             return None
         try:
             new = self.plan.land(target)
@@ -67,11 +66,12 @@ class Incoming:
                 self.fail(error)
 
     def land_moved(self, moved: Moved) -> None:
+        self._is_moved = True
         if moved.failure is not None:
             self.fail(moved.failure)
             return
         try:
-            self.landing = MovedLanding(self.plan, moved.frames)
+            self.landing = self.plan.land_around(moved.frames)
         except MemoryError as error:
             self.fail(error)
 

@@ -11,14 +11,14 @@ from typing import Any, Protocol
 import msgpack
 import numpy as np
 
-from msgxfer import plain
-from msgxfer.arrays.strided import BYTE, Array, overlaps_itself
+from msgxfer.arrays.base import BYTE, Array
+from msgxfer.arrays.strided import overlaps_itself
 from msgxfer.channels.segments import NO_DESCRIPTOR, Segment, segment_of
-from msgxfer.codec.moved import SharedFrame
 from msgxfer.errors import ProtocolError
 from msgxfer.frames import encode_frames, parts_of
 from msgxfer.gpu.layout import DeviceArray
-from msgxfer.header import MAX_DIMENSIONS, MSGPACK_ERRORS, pack_small
+from msgxfer.header import MAX_DIMENSIONS
+from msgxfer.packing import MSGPACK_ERRORS, Packer
 from msgxfer.payload import Part
 from msgxfer.protocol import records
 
@@ -57,7 +57,9 @@ class Move:
         return REFERENCE_OVERHEAD * len(self._references)
 
     def record(self) -> bytes:
-        return records.control(records.MOVED, b"", 0, pack_small(self._references))
+        packer = Packer(records.MAX_BODY_BYTES)
+        packer.literal(tuple(self._references))
+        return records.control(records.MOVED, b"", 0, packer.packed())
 
     def parts(self, *, is_moved: bool) -> list[Part]:
         contents = self._others if is_moved else self._contents
@@ -89,11 +91,7 @@ class Move:
 
 def encode_move(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Part], int, Move | None]:
     """Like `frames.encode`. If there is a Move, it has the parts."""
-    contents: list[Any]
-    if (header := plain.header_of(obj)) is not None:
-        contents, nbytes = [obj], obj.nbytes
-    else:
-        header, contents, nbytes = encode_frames(obj, allow_pickle)
+    header, contents, nbytes = encode_frames(obj, allow_pickle)
     move = Move(contents)
     # GPU arrays are ordered after their streams now, which a Move would put off.
     if move.segments and DeviceArray not in map(type, contents):
@@ -110,7 +108,7 @@ class Moved:
         references = _parse_short(body) if len(body) <= _CACHED_BYTES else _parse(body)
         self.nbytes = sum([reference.nbytes for reference in references])
         self.surcharge = REFERENCE_OVERHEAD * len(references)
-        self.frames: dict[int, SharedFrame] = {}
+        self.frames: dict[int, Array] = {}
         self.failure: OSError | None = None
         try:
             segments = courier.take()
@@ -120,12 +118,7 @@ class Moved:
         for reference in references:
             if reference.segment >= len(segments) or reference.frame in self.frames:
                 raise ProtocolError("a reference repeats a frame, or names no segment")
-            self.frames[reference.frame] = SharedFrame(reference.view(segments[reference.segment]))
-
-    def only_flat_frame(self) -> Array | None:
-        """The memory of the first frame, if that is all that was moved and it is contiguous."""
-        frame = self.frames.get(0) if len(self.frames) == 1 else None
-        return frame.items if frame is not None and frame.items.flags.c_contiguous else None
+            self.frames[reference.frame] = reference.view(segments[reference.segment])
 
 
 class _Reference:

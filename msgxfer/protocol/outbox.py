@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from msgxfer.errors import ProtocolError
-from msgxfer.header import SINGLE_PREFIX
+from msgxfer.header import is_single
 from msgxfer.payload import Part, Source
 from msgxfer.protocol import records
 from msgxfer.protocol.controls import Controls
@@ -172,7 +172,7 @@ class Outbox:
 
     def _offer(self, outgoing: Outgoing) -> None:
         header = outgoing.header
-        if not header.startswith(SINGLE_PREFIX):
+        if not is_single(header):
             header = b""
         self._offered[outgoing.tag] = outgoing
         body = records.offer_body(outgoing.number, header)

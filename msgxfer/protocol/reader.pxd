@@ -1,12 +1,12 @@
 cimport cython
 
-from msgxfer cimport plain
+from msgxfer.packing cimport little_endian_at
+from msgxfer.payload cimport Plan, Target
 from msgxfer.protocol cimport records
 from msgxfer.protocol.inbox cimport Inbox
 from msgxfer.protocol.incoming cimport Incoming
 
-cdef long long _CATCH_ROUNDS, _MESSAGE, _MOVED, _READ_LIMIT, _MAX_TAG_BYTES, _MAX_HEADER_BYTES, _MAX_BODY_BYTES
-cdef object _unpack_prefix
+cdef long long _MOST_READS, _PREFIX_BYTES, _MESSAGE, _MOVED, _READ_LIMIT, _MAX_TAG_BYTES, _MAX_HEADER_BYTES, _MAX_BODY_BYTES
 
 @cython.final
 cdef class Reader:
@@ -21,7 +21,7 @@ cdef class Reader:
     cdef long long _max_message_size, _count, _chunk_left, _cost, _nbytes, _header_left
     cdef bint _has_prefix
     cdef long long _kind, _tag_size, _body_size, _header_size, _value
-    cdef bytes _tag, _last_prefix
+    cdef bytes _tag
     cdef Incoming _message
 
     cpdef bint step(self)
@@ -32,24 +32,28 @@ cdef class Reader:
         nbytes=cython.longlong,
         found=bytes,
         header=bytes,
-        layout=plain.Layout,
+        lead=bytes,
+        message=Incoming,
+        is_wanted=bint,
     )
-    cpdef catch(self, bytes tag, double patience, out=*)
+    cpdef Incoming read_for(self, bytes tag, Target target, double patience)
     @cython.locals(raw=bytes)
-    cdef bint _read_prefix(self)
+    cpdef bint read_prefix(self)
     cdef _parse_prefix(self, bytes raw)
     @cython.locals(size=cython.longlong)
     cdef _check_message(self)
     cdef bytes _gather(self, long long count)
     @cython.locals(size=cython.longlong)
     cdef _begin(self, bytes tag)
-    cdef _count_caught(self, long long nbytes)
-    cdef _plan(self, bytes header)
+    @cython.locals(plan=Plan, nbytes=cython.longlong)
+    cdef Plan _plan(self, bytes header)
     cdef _read_body(self, bytes header_part, long long body_size)
     @cython.locals(message=Incoming)
-    cdef _arrive(self, plan, long long chunk_size)
-    @cython.locals(filled=cython.longlong, rounds=cython.longlong, count=cython.longlong)
-    cdef long long _fill(self, array, long long nbytes, double patience)
-    @cython.locals(count=cython.longlong)
+    cdef Incoming _new_message(self, Plan plan, long long chunk_size)
+    cdef _arrive(self, Incoming message)
+    cdef bint _fill(self, Incoming message, double patience)
     cdef bint _read_payload(self)
+    @cython.locals(count=cython.longlong)
+    cdef bint _land(self, Incoming message)
     cdef _complete(self, Incoming message)
+    cdef _end_message(self)

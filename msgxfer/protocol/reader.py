@@ -1,16 +1,13 @@
 """Reads records off the wire, checks them, and lands their payloads."""
 
 from collections.abc import Callable
-from typing import Any
 
-import numpy.typing as npt
-
-from msgxfer import plain
 from msgxfer.errors import ProtocolError
 from msgxfer.frames import read_plan
 from msgxfer.header import MAX_HEADER_BYTES
 from msgxfer.options import MAX_SIZE
-from msgxfer.payload import Plan
+from msgxfer.packing import little_endian_at
+from msgxfer.payload import Plan, Target
 from msgxfer.protocol import records
 from msgxfer.protocol.inbox import Inbox
 from msgxfer.protocol.incoming import Incoming
@@ -20,18 +17,17 @@ from msgxfer.protocol.moves import Courier, Moved
 from msgxfer.protocol.wire import READ_LIMIT, Wire
 from msgxfer.tags import MAX_ENCODED_TAG_BYTES, decode_tag
 
-# Bounds how long a peer that trickles bytes can hold a caught array's reader.
-_CATCH_ROUNDS = 64
+# Bounds how long a peer that trickles bytes can hold up `read_for`.
+_MOST_READS = 64
 
 # Local copies, which the compiled module keeps as C integers.
+_PREFIX_BYTES = records.PREFIX_BYTES
 _MESSAGE = records.MESSAGE
 _MOVED = records.MOVED
 _READ_LIMIT = READ_LIMIT
 _MAX_TAG_BYTES = MAX_ENCODED_TAG_BYTES
 _MAX_HEADER_BYTES = MAX_HEADER_BYTES
 _MAX_BODY_BYTES = records.MAX_BODY_BYTES
-
-_unpack_prefix = records.PREFIX.unpack
 
 
 class Reader:
@@ -57,7 +53,6 @@ class Reader:
         self._count = 0
         # The record being read: its prefix, the tag and header bytes after that, its payload.
         self._has_prefix = False
-        self._last_prefix = b""
         self._kind = self._tag_size = self._body_size = self._header_size = self._value = 0
         self._gathered = bytearray()
         self._chunk_left = 0
@@ -77,7 +72,7 @@ class Reader:
             return True
         if self._chunk_left:
             return not self.stalled and self._read_payload()
-        if not self._read_prefix():
+        if not self.read_prefix():
             return False
         kind, tag_size, body_size = self._kind, self._tag_size, self._body_size
         if kind == records.MESSAGE:
@@ -116,47 +111,38 @@ class Reader:
     def between_messages(self) -> bool:
         return not self.in_message and not self._has_prefix and self._moved is None
 
-    def catch(self, tag: bytes, patience: float, out: Any = None) -> npt.NDArray[Any] | bool:
-        """The shortcut for a receive that nothing is ahead of: skip the inbox's queues.
+    def read_for(self, tag: bytes | None, target: Target, patience: float) -> Incoming | None:
+        """Read the record whose prefix has come, for a receive that is first in line.
 
-        Returns the array if the next record is a whole plain array with this tag. Otherwise it
-        leaves what it read to `step`, and returns whether there was anything. `out`, if given,
-        is a writable plain array.
+        A whole message for the host needs no place in the inbox's queues then, and is returned.
+        Anything else is left as `step` would leave it, with nothing in `target`.
         """
-        if not self._read_prefix():
-            return False
-        if self._kind == _MOVED and not (self.step() and self._read_prefix()):
-            return True
-        tag_size, header_size = self._tag_size, self._header_size
-        if self._kind != _MESSAGE or self._body_size != header_size + self._value:
-            return True
+        if self._kind == _MOVED and not (self.step() and self.read_prefix()):
+            return None
+        tag_size, header_size, nbytes = self._tag_size, self._header_size, self._value
+        if self._kind != _MESSAGE or self._body_size != header_size + nbytes:
+            return None
         lead = self._gather(tag_size + header_size)
         if lead is None:
-            return True
+            return None
         self._has_prefix = False
         found, header = (lead[:tag_size], lead[tag_size:]) if tag_size else (b"", lead)
-        if found != tag:
+        if tag is None or found != tag:
             decode_tag(found)
         self._begin(found)
-        nbytes = self._nbytes
-        layout = plain.layout_of(header) if found == tag else None
-        if self._moved is not None:
-            return self._catch_moved(header, layout if out is None else None)
-        if layout is None or layout.nbytes != nbytes or not layout.fits(out):
-            self._arrive(self._plan(header), nbytes)
-            return True
-        self._header_left = 0
-        array = layout.allocate() if out is None else out
-        filled = self._fill(array, nbytes, patience)
-        if filled < nbytes:
-            if out is not None:
-                # The inbox knows of no receive yet, so it can't be given the caller's memory.
-                array = layout.allocate()
-                array.data.cast("B")[:filled] = out.data.cast("B")[:filled]
-            self._arrive_in(array, filled, layout.plan)
-            return True
-        self._count_caught(nbytes)
-        return array
+        message = self._new_message(self._plan(header), nbytes)
+        is_wanted = self._inbox.is_first_in_line(found) if tag is None else found == tag
+        if is_wanted and message.plan.fits_host(target):
+            message.land_for(target)
+            if message.is_for(target) and self._fill(message, patience):
+                self._end_message()
+                self._inbox.count_received(message.plan.nbytes)
+                self._inbox.release(message.cost)
+                return message
+            # The inbox knows of no receive yet, so it can't be given the caller's memory.
+            message.leave_out()
+        self._arrive(message)
+        return None
 
     def resume(self) -> None:
         self.stalled = False
@@ -173,32 +159,14 @@ class Reader:
             self.lane.on_withdrawal()
         self._inbox.withdraw(message, self._cost)
 
-    def _catch_moved(self, header: bytes, layout: Any) -> npt.NDArray[Any] | bool:
-        plan = self._plan(header)
-        assert self._moved is not None
-        memory = None if layout is None or self._nbytes else self._moved.only_flat_frame()
-        if memory is None:
-            self._arrive(plan, self._nbytes)
-            return True
-        self._moved = None
-        self.bytes_moved += plan.nbytes
-        self._count_caught(plan.nbytes)
-        array: npt.NDArray[Any] = layout.view(memory)
-        return array
-
-    def _count_caught(self, nbytes: int) -> None:
-        self.in_message = False
-        self._inbox.count_received(nbytes)
-        self._inbox.release(self._cost)
-
-    def _read_prefix(self) -> bool:
+    def read_prefix(self) -> bool:
+        """Whether the next record's prefix has come."""
         if self._has_prefix:
             return True
-        raw = self._wire.read(records.PREFIX_BYTES)
+        raw = self._wire.read(_PREFIX_BYTES)
         if raw is None:
             return False
-        if raw != self._last_prefix:
-            self._parse_prefix(raw)
+        self._parse_prefix(raw)
         if self._kind == _MESSAGE:
             self._check_message()
         else:
@@ -216,11 +184,13 @@ class Reader:
         return True
 
     def _parse_prefix(self, raw: bytes) -> None:
-        self._kind, self._tag_size, self._body_size, self._header_size, value = _unpack_prefix(raw)
+        self._kind, self._tag_size = little_endian_at(raw, 0, 2), little_endian_at(raw, 2, 2)
+        self._body_size = little_endian_at(raw, 4, 4)
+        self._header_size = little_endian_at(raw, 8, 4)
+        value = little_endian_at(raw, 12, 8)
         if value > MAX_SIZE:
             raise ProtocolError(f"a record has the impossible value {value}")
         self._value = value
-        self._last_prefix = raw
 
     def _check_message(self) -> None:
         size = self._header_size + self._value
@@ -297,56 +267,53 @@ class Reader:
             if self._header:
                 header_part = b"".join((self._header, header_part))
                 self._header.clear()
-            self._arrive(self._plan(header_part), payload_size)
+            self._arrive(self._new_message(self._plan(header_part), payload_size))
         if self._chunk_left and not self._inbox.is_sated():
             self._read_payload()
 
-    def _arrive(self, plan: Plan, chunk_size: int) -> None:
+    def _new_message(self, plan: Plan, chunk_size: int) -> Incoming:
         self._count += 1
         message = Incoming(self._count, self._tag, plan, self._cost)
         if self._moved is not None:
             message.land_moved(self._moved)
         self._message = message
         self._chunk_left = chunk_size
+        return message
+
+    def _arrive(self, message: Incoming) -> None:
         self._inbox.arrive(message)
-        if not self._nbytes:
+        if message.filled == self._nbytes:
             message.land_anywhere()
             self._complete(message)
 
-    def _fill(self, array: npt.NDArray[Any], nbytes: int, patience: float) -> int:
-        filled = rounds = 0
-        while filled < nbytes and rounds < _CATCH_ROUNDS:
-            rounds += 1
-            count = self._wire.read_into(array, filled, nbytes)
-            if not count and not (patience and self._wire.spin(True, False, patience)):
+    def _fill(self, message: Incoming, patience: float) -> bool:
+        """Read the rest of the record into a host landing, and return whether all of it came."""
+        for _ in range(_MOST_READS):
+            if not self._chunk_left:
                 break
-            filled += count
-        return filled
-
-    def _arrive_in(self, array: npt.NDArray[Any], filled: int, plan: Plan) -> None:
-        self._arrive(plan, self._nbytes - filled)
-        message = self._message
-        assert message is not None
-        landing = message.landing = plan.adopt(array)
-        if filled:
-            landing.window()
-            landing.advance(filled)
-            message.filled = filled
+            if not (self._land(message) or (patience and self._wire.spin(True, False, patience))):
+                break
+        return not self._chunk_left
 
     def _read_payload(self) -> bool:
         message = self._message
         assert message is not None
+        if not self._land(message):
+            return False
+        if message.filled == self._nbytes:
+            self._complete(message)
+        return True
+
+    def _land(self, message: Incoming) -> bool:
         window = message.window(self._retry)
         if window is None:
             self.stalled = True
             return False
-        count = self._wire.read_into(window, 0, min(len(window), self._chunk_left))
+        count = self._wire.read_into(window, min(len(window), self._chunk_left))
         if not count:
             return False
         message.advance(count, False)
         self._chunk_left -= count
-        if message.filled == self._nbytes:
-            self._complete(message)
         return True
 
     def _read_lane_record(self, kind: int) -> None:
@@ -371,11 +338,14 @@ class Reader:
         return bool(has_moved)
 
     def _complete(self, message: Incoming) -> None:
+        self._end_message()
+        self._inbox.complete(message)
+
+    def _end_message(self) -> None:
         self.in_message = False
         if self._moved is not None:
             self.bytes_moved += self._moved.nbytes
         self._message = self._moved = None
-        self._inbox.complete(message)
 
     def _read_moved(self, body: bytes) -> None:
         if self.in_message or self._moved is not None:

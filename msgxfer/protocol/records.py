@@ -3,6 +3,7 @@
 import struct
 
 from msgxfer.errors import ProtocolError
+from msgxfer.packing import Packer
 from msgxfer.tags import MAX_ENCODED_TAG_BYTES
 
 MESSAGE = 1
@@ -33,6 +34,7 @@ PREFIX = struct.Struct("<HHIIQ")
 PREFIX_BYTES = PREFIX.size
 
 MAX_BODY_BYTES = 4 * 2**20
+_MAX_RECORD_BYTES = PREFIX_BYTES + MAX_ENCODED_TAG_BYTES + MAX_BODY_BYTES
 _MESSAGE_OVERHEAD = 1024
 
 _OFFER_ID = struct.Struct("<Q")
@@ -46,6 +48,19 @@ _WITH_VALUE = frozenset(
 def cost_of(size: int) -> int:
     """The credit that a message takes, given the size of its header and payload together."""
     return size + (size >> 6) + _MESSAGE_OVERHEAD
+
+
+def message_start(tag: bytes, header: bytes, nbytes: int) -> bytes:
+    """All but the payload of a MESSAGE record that holds a whole message."""
+    packer = Packer(_MAX_RECORD_BYTES)
+    packer.little_endian(MESSAGE, 2)
+    packer.little_endian(len(tag), 2)
+    packer.little_endian(len(header) + nbytes, 4)
+    packer.little_endian(len(header), 4)
+    packer.little_endian(nbytes, 8)
+    packer.raw(tag)
+    packer.raw(header)
+    return packer.packed()
 
 
 def control(kind: int, tag: bytes = b"", value: int = 0, body: bytes = b"") -> bytes:

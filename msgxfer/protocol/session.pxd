@@ -18,8 +18,8 @@ cdef class Session:
     cdef readonly set awaited_sends
     cdef bint _end_queued
 
-    cpdef send(self, bytes tag, bytes header, parts, long long nbytes)
-    cpdef send_flat(self, bytes tag, bytes header, payload, long long nbytes)
+    @cython.locals(remaining=cython.longlong)
+    cpdef send(self, bytes tag, bytes header, list parts, long long nbytes)
     cpdef bint is_sending(self)
     cpdef bint has_writing_to_do(self)
     cpdef bint write(self)

@@ -13,7 +13,7 @@ from msgxfer.protocol.loans import Borrower, Lender, Pipes
 from msgxfer.protocol.moves import Courier, Move
 from msgxfer.protocol.outbox import Outbox, Outgoing
 from msgxfer.protocol.reader import Reader
-from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous, Wire
+from msgxfer.protocol.wire import CHUNK_BYTES, Wire
 from msgxfer.protocol.writer import Writer
 
 
@@ -68,12 +68,14 @@ class Session:
 
     def send(self, tag: bytes, header: bytes, parts: list[Part], nbytes: int) -> Outgoing | None:
         """Start a send. None means that it has left already."""
-        if not parts:
-            return self.send_flat(tag, header, b"", 0)
-        if len(parts) == 1 and isinstance(parts[0], memoryview):
-            return self.send_flat(tag, header, parts[0], nbytes)
+        remaining = self.writer.send_at_once(tag, header, parts, nbytes)
+        if not remaining:
+            return None
         outgoing = Outgoing(tag, header, parts, nbytes)
-        self.outbox.add(outgoing)
+        if remaining > 0:
+            self.writer.continue_with(outgoing)
+        else:
+            self.outbox.add(outgoing)
         return outgoing
 
     def send_moved(self, tag: bytes, header: bytes, move: Move, nbytes: int) -> Outgoing | None:
@@ -83,20 +85,6 @@ class Session:
         self.outbox.add(outgoing)
         self.writer.step()
         return None if outgoing.done and outgoing.error is None else outgoing
-
-    def send_flat(
-        self, tag: bytes, header: bytes, payload: Contiguous, nbytes: int
-    ) -> Outgoing | None:
-        remaining = self.writer.send_at_once(tag, header, payload, nbytes)
-        if not remaining:
-            return None
-        parts: list[Part] = [memoryview(payload).cast("B")] if nbytes else []  # type: ignore[arg-type]
-        outgoing = Outgoing(tag, header, parts, nbytes)
-        if remaining > 0:
-            self.writer.continue_with(outgoing)
-        else:
-            self.outbox.add(outgoing)
-        return outgoing
 
     def cancel_send(self, outgoing: Outgoing) -> None:
         if self.writer.current is outgoing:

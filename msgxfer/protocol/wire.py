@@ -1,15 +1,13 @@
 """The byte stream that the protocol runs over."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
-
-import numpy.typing as npt
+from typing import Protocol, TypeAlias
 
 READ_LIMIT = 8192
 # A little over 1 MiB, so that a round payload and its header make one record.
 CHUNK_BYTES = 2**20 + 4096
 
-Contiguous: TypeAlias = bytes | memoryview | npt.NDArray[Any]
+Contiguous: TypeAlias = bytes | memoryview
 
 
 class StreamEnded(Exception):
@@ -33,8 +31,8 @@ class Wire(Protocol):
     def read(self, count: int) -> bytes | None:
         """Return exactly `count` bytes, at most READ_LIMIT, or None if they aren't all there."""
 
-    def read_into(self, buffer: Contiguous, start: int, stop: int) -> int:
-        """Fill what it can of the bytes from `start` to `stop`, and return how many."""
+    def read_into(self, place: memoryview, count: int) -> int:
+        """Fill what it can of the first `count` bytes of `place`, and return how many."""
 
     def spin(self, reading: bool, writing: bool, seconds: float) -> bool:
         """Poll for at most `seconds`, and return whether a read or a write can go on."""

@@ -16,14 +16,13 @@ cdef class Writer:
     cdef readonly long long messages_sent, bytes_sent, bytes_moved
     cdef readonly object promised
     cdef object _wire, _retry, _parts
-    cdef bytes _last_header, _last_tag, _last_lead
     cdef public object courier
     cdef Outbox _outbox
     cdef Controls _controls
     cdef long long _unqueued, _moved, _chunk_bytes
 
     @cython.locals(size=cython.longlong, count=cython.longlong, remaining=cython.longlong, lead=bytes)
-    cpdef long long send_at_once(self, bytes tag, bytes header, payload, long long nbytes)
+    cpdef long long send_at_once(self, bytes tag, bytes header, list parts, long long nbytes)
     cpdef bint idle(self)
     cpdef bint has_work(self)
     cpdef bint step(self)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from msgxfer.payload import Part
 from msgxfer.protocol import records
@@ -15,7 +16,6 @@ from msgxfer.transfer import queue_piece
 
 # Well under the kernel's limit on the buffers of one sendmsg.
 _CHUNK_BUFFERS = 256
-_REMEMBERED_LEAD_BYTES = 512
 
 _pack_prefix = records.PREFIX.pack
 
@@ -50,11 +50,10 @@ class Writer:
         self._parts: deque[Part] = deque()
         self._unqueued = 0
         self._moved = 0
-        self._last_header = self._last_tag = self._last_lead = b""
         # Whether the current message's payload takes the lane, and is yet to be committed.
         self._by_lane = False
 
-    def send_at_once(self, tag: bytes, header: bytes, payload: Contiguous, nbytes: int) -> int:
+    def send_at_once(self, tag: bytes, header: bytes, parts: list[Any], nbytes: int) -> int:
         """Write a one-record message if nothing is ahead of it.
 
         Returns how many of its bytes remain: 0 if it has left, and -1 if it hasn't begun.
@@ -65,16 +64,14 @@ class Writer:
         cost = records.cost_of(size)
         if size > self._chunk_bytes or cost > outbox.credit or outbox.queues or not self.idle():
             return -1
-        if self.lane is not None and nbytes >= LANE_FROM_BYTES:
+        if len(parts) > _CHUNK_BUFFERS or (self.lane is not None and nbytes >= LANE_FROM_BYTES):
             return -1
+        for part in parts:
+            if type(part) is not memoryview:
+                return -1
         outbox.credit -= cost
-        # The caches of headers and tags hand out the same objects each time.
-        lead = self._last_lead
-        if header is not self._last_header or tag is not self._last_tag:
-            lead = _pack_prefix(records.MESSAGE, len(tag), size, len(header), nbytes) + tag + header
-            if len(lead) <= _REMEMBERED_LEAD_BYTES:
-                self._last_header, self._last_tag, self._last_lead = header, tag, lead
-        buffers: list[Contiguous] = [lead, payload]
+        lead = records.message_start(tag, header, nbytes)
+        buffers: list[Contiguous] = [lead, *parts]
         count = self._wire.write(buffers)
         remaining = len(lead) + nbytes - count
         if remaining:
@@ -140,7 +137,7 @@ class Writer:
         outgoing = self.current
         assert outgoing is not None
         if self.backlog:
-            self.backlog = [b"".join([memoryview(buffer) for buffer in self.backlog])]  # type: ignore[arg-type]
+            self.backlog = [b"".join(self.backlog)]
         if not self.in_last_record():
             self._controls.add(records.WITHDRAW)
         else:
@@ -312,8 +309,7 @@ class Writer:
 def _after(buffers: list[Contiguous], count: int) -> list[Contiguous]:
     """What is left of `buffers` without their first `count` bytes."""
     for index, buffer in enumerate(buffers):
-        size = len(buffer) if isinstance(buffer, bytes) else buffer.nbytes
-        if count < size:
-            return [memoryview(buffer).cast("B")[count:], *buffers[index + 1 :]]  # type: ignore[arg-type]
-        count -= size
+        if count < len(buffer):
+            return [memoryview(buffer)[count:], *buffers[index + 1 :]]
+        count -= len(buffer)
     return []

@@ -164,26 +164,26 @@ cdef class RingPair:
         self.copy_out(PyBytes_AS_STRING(data), count, count)
         return data
 
-    def read_into(self, buffer, uint64_t start, uint64_t stop):
+    def read_into(self, place, uint64_t count):
         cdef Py_buffer view
-        cdef uint64_t position = start
-        cdef uint64_t count
+        cdef uint64_t position = 0
+        cdef uint64_t step
         self.check_mapped()
-        PyObject_GetBuffer(buffer, &view, PyBUF_WRITABLE)
+        PyObject_GetBuffer(place, &view, PyBUF_WRITABLE)
         try:
-            if start > stop or stop > <uint64_t>view.len:
+            if count > <uint64_t>view.len:
                 raise ValueError("the range is outside the buffer")
-            while position < stop:
-                count = min(self.available(1), stop - position, <uint64_t>STEP)
-                if count == 0:
+            while position < count:
+                step = min(self.available(1), count - position, <uint64_t>STEP)
+                if step == 0:
                     break
-                self.copy_out(<char *>view.buf + position, count, view.len - position)
-                position += count
+                self.copy_out(<char *>view.buf + position, step, view.len - position)
+                position += step
         finally:
             PyBuffer_Release(&view)
-        if position == start:
+        if not position:
             self.starve(1)
-        return position - start
+        return position
 
     def spin(self, bint reading, bint writing, double seconds):
         cdef double deadline = clock() + seconds

@@ -86,15 +86,14 @@ class SocketStream:
             self._bursts.read()
         return self._ahead[start : start + count]
 
-    def read_into(self, buffer: Contiguous, start: int, stop: int) -> int:
-        view = memoryview(buffer).cast("B")  # type: ignore[arg-type]
+    def read_into(self, place: memoryview, count: int) -> int:
         first = self._ahead_start
-        count = min(len(self._ahead) - first, stop - start)
-        if count:
-            view[start : start + count] = self._ahead[first : first + count]
+        if first < len(self._ahead):
+            count = min(len(self._ahead) - first, count)
+            place[:count] = self._ahead[first : first + count]
             self._ahead_start = first + count
         else:
-            count = self._receive_into(view[start:stop])
+            count = self._receive_into(place[:count])
         self._starved = not count
         if not count and self._bursts is not None:
             self._bursts.starved()
@@ -154,7 +153,7 @@ class SocketStream:
 
     def _send(self, buffers: Sequence[Contiguous]) -> int:
         try:
-            count = self._socket.sendmsg(buffers, (), _NO_SIGPIPE)  # type: ignore[arg-type]
+            count = self._socket.sendmsg(buffers, (), _NO_SIGPIPE)
         except BlockingIOError:
             return 0
         except OSError as error:

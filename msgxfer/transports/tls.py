@@ -130,8 +130,7 @@ def _batch(buffers: Sequence[Contiguous]) -> memoryview:
     views: list[memoryview] = []
     room = _BATCH_BYTES
     for buffer in buffers:
-        view = memoryview(buffer)  # type: ignore[arg-type]
-        if view.nbytes and room:
-            views.append(view.cast("B")[:room])
+        if buffer and room:
+            views.append(memoryview(buffer)[:room])
             room -= len(views[-1])
     return views[0] if len(views) == 1 else memoryview(b"".join(views))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from msgxfer import frames
-from msgxfer.codec.nodes import Tag
+from msgxfer.codec.nodes import Marker
 from msgxfer.errors import ProtocolError, SerializationError
 
 from .golden import MESSAGES, STORED
@@ -23,7 +23,7 @@ FIRST_FRAME = msgpack.ExtType(0, b"\0")
 
 
 def objects(*items):
-    return tagged(Tag.OBJECT_ARRAY, "|O", [len(items)], "C", False, items)
+    return tagged(Marker.OBJECT_ARRAY, "|O", [len(items)], "C", False, items)
 
 
 def tree_header(forms=(FORM,), number=0, size=8, shapes=((1,),), structure=None):
@@ -82,7 +82,12 @@ BROKEN_CONTENTS = [
     tree_header(
         [["inner", "<i8", "C", "cpu"]],
         structure=tagged(
-            Tag.OBJECT_RECORDS, OBJECT_OVER_INTEGER, [1], "C", False, [objects(None), FIRST_FRAME]
+            Marker.OBJECT_RECORDS,
+            OBJECT_OVER_INTEGER,
+            [1],
+            "C",
+            False,
+            [objects(None), FIRST_FRAME],
         ),
     ),
     *(tree_header(shapes=shapes) for shapes in ([[2]], [[0]], [], [1], [[1], [1]], [["1"]])),
@@ -90,13 +95,13 @@ BROKEN_CONTENTS = [
     tree_header(structure=msgpack.ExtType(0, b"\x01")),
     bare_header(msgpack.ExtType(1, b"\x00")),
     bare_header(msgpack.Timestamp(0)),
-    bare_header(tagged(Tag.TUPLE)[0]),
-    bare_header([0, *tagged(Tag.TUPLE)]),
-    bare_header(tagged(Tag.DATE, 2020, 13, 1)),
-    bare_header(tagged(Tag.INTEGER, [1])),
-    bare_header(tagged(Tag.SCALAR, "|O", bytes(8))),
-    bare_header(tagged(Tag.OBJECT_ARRAY, "|O", [2**40], "C", False, [])),
-    bare_header(tagged(Tag.OBJECT_RECORDS, record(["a", "|O", 0]), [2**40], "C", False, [1])),
+    bare_header(tagged(Marker.TUPLE)[0]),
+    bare_header([0, *tagged(Marker.TUPLE)]),
+    bare_header(tagged(Marker.DATE, 2020, 13, 1)),
+    bare_header(tagged(Marker.INTEGER, [1])),
+    bare_header(tagged(Marker.SCALAR, "|O", bytes(8))),
+    bare_header(tagged(Marker.OBJECT_ARRAY, "|O", [2**40], "C", False, [])),
+    bare_header(tagged(Marker.OBJECT_RECORDS, record(["a", "|O", 0]), [2**40], "C", False, [1])),
 ]
 
 
@@ -115,14 +120,15 @@ def test_build_refuses(header):
         single_header("<float9_future", [1], 8),
         single_header("<M8[0s]", [1], 8),
         bare_header(tagged(99, 1)),
-        bare_header(tagged(Tag.ZONE, "../../etc/passwd")),
-        bare_header(tagged(Tag.ZONE, "Nowhere/Town")),
+        bare_header(tagged(Marker.ZONE, "../../etc/passwd")),
+        bare_header(tagged(Marker.ZONE, "Nowhere/Town")),
     ],
     ids=range(7),
 )
 def test_the_unknown_fails_only_its_own_message(header):
     plan = frames.read_plan(header)
-    assert plan.dtype is not None or plan.shape is None
+    shape, dtype, _ = plan.describe()
+    assert dtype is not None or shape is None
     landing = queued(header, bytes(plan.nbytes))
     with pytest.raises(SerializationError, match="can't rebuild"):
         landing.build(False)
@@ -135,12 +141,12 @@ def test_a_chain_of_object_arrays_too_long_to_free_is_refused():
 
 
 def test_a_short_message_cannot_ask_for_much_memory():
-    copies = [tagged(Tag.INTEGER, FIRST_FRAME)] * 1000
+    copies = [tagged(Marker.INTEGER, FIRST_FRAME)] * 1000
     header = tree_header([["bytes", "|u1", "C", "cpu"]], 0, 2**16, [[2**16]], copies)
     with pytest.raises(SerializationError, match="copied from one frame"):
         queued(header, bytes(2**16)).build(False)
     padded = record(["o", "|O", 0], itemsize=2**30)
-    header = bare_header(tagged(Tag.OBJECT_RECORDS, padded, [1], "C", False, [objects(None)]))
+    header = bare_header(tagged(Marker.OBJECT_RECORDS, padded, [1], "C", False, [objects(None)]))
     with pytest.raises(SerializationError, match="padding"):
         queued(header).build(False)
 
@@ -208,7 +214,7 @@ print(sorted(set(sys.modules) - before))
 def test_other_messages_import_nothing():
     stored = {name: parts for name, parts in STORED.items() if name != "tensor"}
     for key in ("Europe/Paris", "Nowhere/Town"):
-        stored[key] = [bare_header(tagged(Tag.ZONE, key)).hex()]
+        stored[key] = [bare_header(tagged(Marker.ZONE, key)).hex()]
     command = [sys.executable, "-c", NEW_MODULES]
     assert subprocess.check_output(command, input=json.dumps(stored), text=True) == "[]\n"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from msgxfer import frames
-from msgxfer.codec.nodes import Tag
+from msgxfer.codec.nodes import Marker
 
 from .golden import MESSAGES, STORED
 from .support import assert_same, queued
@@ -62,4 +62,4 @@ def test_msgpack_without_its_extension_reads_and_writes_the_same():
 def test_the_manual_lists_every_tag():
     page = (ROOT / "docs" / "header-format.md").read_text()
     rows = re.findall(r"^\| (\d+) \| `([A-Z_]+)`", page, re.MULTILINE)
-    assert {name: int(code) for code, name in rows} == {tag.name: tag.value for tag in Tag}
+    assert {name: int(code) for code, name in rows} == {tag.name: tag.value for tag in Marker}

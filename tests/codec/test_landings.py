@@ -31,26 +31,18 @@ def peak_bytes(action):
 @pytest.mark.parametrize(
     ("message", "expected"),
     [
-        (np.ones((2, 3)), (48, (2, 3), np.float64, "cpu", True)),
-        (np.ones((2, 3))[:, ::2], (32, (2, 2), np.float64, "cpu", True)),
-        (np.ones((2, 3)).T, (48, (3, 2), np.float64, "cpu", False)),
-        (np.ones(2, ">i4"), (8, (2,), np.dtype(">i4"), "cpu", False)),
-        (b"abc", (3, None, None, None, False)),
-        ([np.ones(2)], (16, None, None, None, False)),
+        (np.ones((2, 3)), (48, (2, 3), np.float64, "cpu")),
+        (np.ones((2, 3))[:, ::2], (32, (2, 2), np.float64, "cpu")),
+        (np.ones((2, 3)).T, (48, (3, 2), np.float64, "cpu")),
+        (np.ones(2, ">i4"), (8, (2,), np.dtype(">i4"), "cpu")),
+        (b"abc", (3, None, None, None)),
+        ([np.ones(2)], (16, None, None, None)),
     ],
     ids=range(6),
 )
 def test_what_a_plan_says(message, expected):
     plan = plan_of(message)
-    assert (plan.nbytes, plan.shape, plan.dtype, plan.device, plan.plain) == expected
-
-
-def test_adopting_an_array():
-    sent, memory = np.arange(6).reshape(2, 3), np.empty((2, 3), int)
-    landing = plan_of(sent).adopt(memory)
-    fill(landing, frames.encode(sent, False)[1])
-    assert landing.serves(frames.make_target(None, None))
-    assert landing.build(False) is memory and np.array_equal(memory, sent)
+    assert (plan.nbytes, *plan.describe()) == expected
 
 
 VIEWS = {

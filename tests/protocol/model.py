@@ -13,7 +13,7 @@ from msgxfer.errors import BufferMismatch, ConnectionLost, EndpointClosed
 from msgxfer.frames import encode, make_target
 from msgxfer.protocol.session import Ending
 from msgxfer.protocol.wire import StreamEnded
-from msgxfer.tags import encode_tag
+from msgxfer.tags import decode_tag, encode_tag
 from msgxfer.transfer import Transfer
 from tests.protocol.wires import MemoryWire, Pipe, make_session
 from tests.support.data import pattern
@@ -124,18 +124,23 @@ class Side:
         # The call goes on to look at its message, which may be after a turn of the loop.
         operation.woken = True
 
-    def catch(self, tag, out_size, patience):
-        """The start of a receive, which is cancelled at once if the shortcut brings nothing."""
-        session, key = self.session, encode_tag(tag)
-        if not (session.reader.between_messages() and session.inbox.has_nothing_for(key)):
+    def take_next(self, tag, out_size, patience):
+        """The start of a receive, which is cancelled at once if its message isn't the next."""
+        session, key = self.session, None if tag == ANY else encode_tag(tag)
+        if not (session.reader.between_messages() and session.inbox.is_first_in_line(key)):
             return
-        out = np.zeros(out_size, np.uint8) if out_size else None
+        out = np.zeros(out_size, np.uint8) if out_size and tag != ANY else None
         with self._reading():
-            caught = session.reader.catch(key, patience, out)
-            if isinstance(caught, np.ndarray):
-                assert out is None or caught is out
-                assert not any(call.tag == tag for call in self.receives)
-                self._got(key, caught)
+            message = None
+            if session.reader.read_prefix():
+                message = session.reader.read_for(key, make_target(out, None), patience)
+            if message is not None:
+                found, obj = decode_tag(message.tag), message.landing.build(False)
+                assert tag in (ANY, found) and (out is None or obj is out)
+                for call in self.receives:
+                    assert call.tag != found, "an earlier receive was passed over"
+                    assert call.tag != ANY or call.operation.message is not None
+                self._got(message.tag, obj)
         self._let_go_of(out)
 
     def probe(self, tag):

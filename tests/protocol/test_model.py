@@ -32,7 +32,7 @@ INDICES = range(4)
 STEPS = {
     "send": (60, TAGS, SIZES, [False, False, True]),
     "receive": (50, [*TAGS, ANY], OUT_SIZES),
-    "catch": (80, TAGS, OUT_SIZES, [0.0, 1e-6]),
+    "take_next": (80, [*TAGS, ANY], OUT_SIZES, [0.0, 1e-6]),
     "probe": (10, TAGS),
     "cancel_send": (20, INDICES),
     "cancel_receive": (25, INDICES),
@@ -67,7 +67,7 @@ class TwoSessions(RuleBasedStateMachine):
     def send(self, step):
         self._do(*step)
 
-    @rule(step=_steps("receive", "catch", "probe"))
+    @rule(step=_steps("receive", "take_next", "probe"))
     def receive(self, step):
         self._do(*step)
 

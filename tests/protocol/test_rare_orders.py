@@ -20,13 +20,13 @@ def carry(sender, receiver):
 
 
 @pytest.mark.parametrize("out_size", [0, 100, 8])
-def test_a_catch_that_finds_only_part_of_its_message(out_size):
+def test_a_receive_that_finds_only_part_of_the_next_message(out_size):
     for arrived, patience in itertools.product(range(150), [0.0, 1e-6]):
         connection, sender, receiver = connect(2**20)
         for _ in range(2):
             sender.send(7, 100, halting=False)
         receiver.deliver(arrived)
-        receiver.catch(7, out_size, patience)
+        receiver.take_next(7, out_size, patience)
         connection.drain()
 
 

@@ -37,8 +37,7 @@ class MemoryWire:
         room = 0 if self.inward.ended else self.outward.room()
         count = 0
         for buffer in buffers:
-            piece = _flat(buffer)
-            piece = piece[: min(len(piece), room - count)]
+            piece = buffer[: min(len(buffer), room - count)]
             self.outward.in_flight += piece
             count += len(piece)
         self.written += count
@@ -48,11 +47,10 @@ class MemoryWire:
         assert count <= READ_LIMIT
         return self._take(count) if self._has(count) else None
 
-    def read_into(self, buffer, start, stop):
-        view = _flat(buffer)
-        assert 0 <= start < stop <= len(view)
-        data = self._take(stop - start) if self._has(1) else b""
-        view[start : start + len(data)] = data
+    def read_into(self, place, count):
+        assert 0 < count <= len(place)
+        data = self._take(count) if self._has(1) else b""
+        place[: len(data)] = data
         return len(data)
 
     def spin(self, reading, writing, seconds):
@@ -80,8 +78,3 @@ def make_session(wire, window, peer_window, retry=lambda: None, **options):
         retry=retry,
         **{"max_message_size": 2**30} | options,
     )
-
-
-def _flat(buffer):
-    view = memoryview(buffer)
-    return view.cast("B") if view.nbytes else memoryview(b"")

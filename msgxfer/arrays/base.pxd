@@ -1,0 +1,25 @@
+cimport cython
+
+from msgxfer.arrays.memory cimport address_of, array_in, empty, fill, is_contiguous, numeric_code
+from msgxfer.header cimport Form, Frame, check_size
+
+@cython.final
+cdef class Exported:
+    cdef readonly object library, dtype, device, data
+    cdef public object on_write
+
+cpdef Exported export(array, library)
+cpdef order_of(array)
+cpdef bint is_flat(array)
+cpdef aligned_empty(Py_ssize_t nbytes)
+
+cdef class Library:
+    cpdef wrap(self, array, spec)
+    cpdef allocate(self, Py_ssize_t nbytes)
+    cpdef adopt(self, Frame frame, memory)
+    @cython.locals(form=Form)
+    cpdef copy(self, Frame frame, source, Py_ssize_t start)
+    @cython.locals(form=Form)
+    cpdef view(self, Frame frame, memory)
+
+cdef _check(Frame frame, dtype)

@@ -1,0 +1,90 @@
+"""Arrays and their raw memory. `memory.pyx` replaces this where it compiles, with NumPy's C API.
+
+"Flat" memory is a C-contiguous array of any dtype without references, or a buffer of bytes.
+"""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+_NUMBERS = {dtype.type: dtype.num for dtype in map(np.dtype, "?bBhHiIlLqQefdFD")}
+
+
+def numeric_code(dtype: np.dtype[Any]) -> int:
+    """The `num` of a plain, native dtype of numbers other than long doubles. Otherwise -1.
+
+    This goes by content, since an unpickled dtype is equal to NumPy's own but another object.
+    """
+    is_plain = dtype.isnative and dtype.metadata is None and dtype.names is None
+    return _NUMBERS.get(dtype.type, -1) if is_plain else -1
+
+
+def is_contiguous(array: npt.NDArray[Any]) -> bool:
+    return array.flags.c_contiguous
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
+    return np.empty(shape, dtype)
+
+
+def array_in(
+    memory: Any, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> npt.NDArray[Any]:
+    """A C-ordered array in writable, flat memory, which it keeps alive."""
+    return np.ndarray(shape, dtype, memory, offset)
+
+
+def address_of(memory: Any) -> int:
+    """Where non-empty, flat memory starts."""
+    return int(np.frombuffer(memory, np.uint8).__array_interface__["data"][0])
+
+
+def memory_at(address: int, nbytes: int, owner: object) -> Any:
+    """Writable, flat memory that `owner` keeps valid. Its length is `nbytes`."""
+    if not nbytes:
+        return np.empty(0, np.uint8)
+    if not address:
+        raise ValueError("there is no memory at address 0")
+    interface = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def owner_of(memory: Any) -> Any:
+    """The owner of non-empty memory from `memory_at`, and None for an array's own."""
+    return getattr(memory.base, "owner", None)
+
+
+def prefer_huge_pages(memory: Any) -> None:
+    """Ask for what NumPy asks for its own large arrays. It takes compiled code."""
+
+
+def flat_view(memory: Any) -> memoryview:
+    """The bytes of flat memory, in place."""
+    # The buffer protocol has no format for some dtypes, and `frombuffer` asks for none.
+    return np.frombuffer(memory, np.uint8).data if _nbytes(memory) else memoryview(b"")
+
+
+def flat_bytes(memory: Any) -> bytes:
+    return bytes(flat_view(memory))
+
+
+def fill(destination: Any, source: Any, start: int) -> None:
+    """Fill flat memory with the bytes that other flat memory has from `start` on."""
+    if nbytes := _nbytes(destination):
+        flat_view(destination)[:] = flat_view(source)[start : start + nbytes]
+
+
+def scalar_bytes(scalar: np.generic) -> bytes:
+    """For a scalar whose dtype has a `numeric_code`."""
+    return scalar.tobytes()
+
+
+def scalar_from(data: bytes, dtype: np.dtype[Any]) -> object:
+    """The inverse of `scalar_bytes`."""
+    return np.frombuffer(data, dtype)[0]
+
+
+def _nbytes(memory: Any) -> int:
+    return memory.nbytes if isinstance(memory, np.ndarray) else len(memory)

@@ -1,0 +1,21 @@
+cimport cython
+
+from msgxfer.arrays.memory cimport scalar_from
+from msgxfer.header cimport Tree
+from msgxfer.packing cimport Hooks, unpack
+
+cdef dict _MARKERS, _JOIN
+cdef object _TUPLE, _PICKLE
+cdef int _FRAME_REFERENCE, _VALUE_REFERENCE
+
+cdef class _Decoder(Hooks):
+    cdef list _frames, _kept, _heights, open_markers
+    cdef dict _copied
+    cdef bint _allow_pickle
+
+    cpdef extension(self, int code, Py_ssize_t index)
+    cpdef marked(self, marker, tuple items)
+    cdef _copy_only_once(self, fields)
+
+@cython.locals(decoder=_Decoder)
+cpdef decode(Tree tree, list frames, bint allow_pickle)

@@ -1,0 +1,35 @@
+cimport cython
+
+from msgxfer.arrays.memory cimport flat_view
+from msgxfer.codec.targets cimport Destination
+from msgxfer.payload cimport Landing, Plan, Target
+
+cdef class HostPlan(Plan):
+    cpdef assemble(self, list memories, bint allow_pickle)
+
+@cython.final
+cdef class SharedFrame:
+    cdef object _items
+
+cdef class HostLanding(Landing):
+    cdef HostPlan _plan
+    cdef Destination _into
+    cpdef bint settled(self)
+    cpdef bint serves(self, Target target)
+    cpdef close(self)
+
+cdef class FlatLanding(HostLanding):
+    cdef list _memories
+    cdef object _result
+    cdef Py_ssize_t _index, _filled, _size
+    cpdef window(self)
+    cpdef advance(self, Py_ssize_t count)
+    cpdef build(self, bint allow_pickle)
+    @cython.locals(memories=list)
+    cdef _pass_shared(self)
+
+cdef class StridedLanding(HostLanding):
+    cdef object _array, _scratch, _pieces, _piece, _piece_count, _filled
+    cpdef window(self)
+    cpdef advance(self, Py_ssize_t count)
+    cpdef build(self, bint allow_pickle)

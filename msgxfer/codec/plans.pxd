@@ -1,0 +1,46 @@
+cimport cython
+
+from msgxfer.arrays.base cimport Exported, Library, is_flat
+from msgxfer.arrays.memory cimport empty
+from msgxfer.codec.decoder cimport decode
+from msgxfer.codec.landings cimport FlatLanding, HostPlan, SharedFrame
+from msgxfer.codec.libraries cimport library_of
+from msgxfer.codec.targets cimport Destination
+from msgxfer.header cimport Form, Frame, Tree, is_single, read_single
+from msgxfer.payload cimport Landing, Target
+
+cdef class BasePlan(HostPlan):
+    cdef long long _large_from
+
+    cpdef Landing land(self, Target target)
+    cpdef assemble(self, list memories, bint allow_pickle)
+    @cython.locals(frame=Frame, run=cython.longlong, is_small=bint)
+    cdef list _allocate(self, list frames, dict shared)
+    @cython.locals(frame=Frame, library=Library, start=Py_ssize_t, end=Py_ssize_t)
+    cdef list _take_values(self, list memories)
+    cdef list _frames(self, bint with_shapes)
+    cdef Landing _land_on_host(self)
+    cdef Landing _land_in(self, Destination target)
+    cdef _join(self, list values, bint allow_pickle)
+
+cpdef BasePlan read_plan(bytes header)
+cdef _allocate_run(Py_ssize_t nbytes)
+
+cdef class SinglePlan(BasePlan):
+    cdef Frame _frame
+
+    cdef list _frames(self, bint with_shapes)
+    @cython.locals(frame=Frame, form=Form)
+    cdef Landing _land_on_host(self)
+    cdef Landing _land_in(self, Destination target)
+    cdef _join(self, list values, bint allow_pickle)
+    @cython.locals(frame=Frame, form=Form)
+    cdef _fitted(self, Exported memory)
+
+cdef class TreePlan(BasePlan):
+    cdef Tree _tree
+
+    cdef list _frames(self, bint with_shapes)
+    cdef Landing _land_on_host(self)
+    cdef Landing _land_in(self, Destination target)
+    cdef _join(self, list values, bint allow_pickle)

@@ -1,0 +1,20 @@
+cimport cython
+
+from msgxfer.arrays cimport base
+from msgxfer.arrays.base cimport Exported
+from msgxfer.arrays.memory cimport is_contiguous
+from msgxfer.codec cimport libraries
+from msgxfer.payload cimport Target
+
+cdef class Destination(Target):
+    cdef readonly Exported memory
+    cdef readonly object gate, current
+    cpdef note_write(self)
+
+cdef Destination _ANYWHERE, _HOST
+
+cpdef Destination make_target(out, device)
+cpdef Destination host_target(device)
+@cython.locals(memory=Exported)
+cdef Destination _in_out(out)
+cdef Exported _export(out)

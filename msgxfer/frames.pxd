@@ -1,0 +1,12 @@
+cimport cython
+
+from msgxfer.arrays.base cimport is_flat
+from msgxfer.arrays.memory cimport flat_view
+from msgxfer.codec.encoder cimport Encoder
+
+cdef Py_ssize_t _TINY_FRAME
+
+@cython.locals(encoder=Encoder)
+cpdef tuple encode(obj, bint allow_pickle)
+@cython.locals(parts=list, start=Py_ssize_t, end=Py_ssize_t)
+cpdef list parts_of(list contents)

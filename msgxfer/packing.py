@@ -1,0 +1,143 @@
+"""Writing and reading msgpack a value at a time. `packing.pyx` replaces this where it compiles.
+
+Both must give the same bytes and values, and refuse the same input.
+"""
+
+from typing import Any
+
+import msgpack
+
+# Lone surrogates are legal in a Python string, and file names have them.
+TEXT_ERRORS = "surrogatepass"
+MSGPACK_ERRORS = (ValueError, TypeError, RecursionError, msgpack.UnpackException)
+
+_INDEX_BYTES = 3
+
+
+class Full(Exception):
+    """A packer would pass its limit."""
+
+
+class Packer:
+    """Gathers at most `limit` bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._data = bytearray()
+        # The default buffer is large enough to be mapped and unmapped each time.
+        options: Any = {"unicode_errors": TEXT_ERRORS, "buf_size": 256}
+        self._msgpack = msgpack.Packer(**options)
+
+    @property
+    def size(self) -> int:
+        return len(self._data)
+
+    def atom(self, value: Any, too_long: int) -> bool:
+        """Write the value and return True, if msgpack has exactly its type and it is short."""
+        kind = type(value)
+        if kind is int:
+            fits = -(2**63) <= value < 2**64
+        elif kind is str or kind is bytes:
+            fits = len(value) < too_long
+        else:
+            fits = kind is float or kind is bool or value is None
+        if fits:
+            self.raw(self._msgpack.pack(value))
+        return bool(fits)
+
+    def literal(self, value: Any) -> None:
+        """Write an atom of any length, or a tuple of them as an array."""
+        self.raw(self._msgpack.pack(value))
+
+    def array(self, count: int) -> None:
+        self.raw(self._msgpack.pack_array_header(count))
+
+    def map(self, count: int) -> None:
+        self.raw(self._msgpack.pack_map_header(count))
+
+    def binary(self, length: int) -> None:
+        """Begin a bin. Its bytes must follow."""
+        width = 1 if length < 2**8 else 2 if length < 2**16 else 4
+        self.raw(bytes([0xC4 + width // 2]) + length.to_bytes(width))
+
+    def marker(self, code: int) -> None:
+        """Write an extension with no data."""
+        self.raw(bytes([0xC7, 0, code]))
+
+    def reference(self, code: int, index: int) -> None:
+        """Write an extension whose data is a big-endian index of up to three bytes."""
+        self.literal(msgpack.ExtType(code, index.to_bytes((index.bit_length() + 7) // 8 or 1)))
+
+    def little_endian(self, value: int, width: int) -> None:
+        self.raw(value.to_bytes(width, "little"))
+
+    def raw(self, data: bytes | bytearray) -> None:
+        if len(self._data) + len(data) > self._limit:
+            raise Full
+        self._data += data
+
+    def extend(self, other: "Packer") -> None:
+        self.raw(other._data)
+
+    def packed(self) -> bytes:
+        return bytes(self._data)
+
+
+class Hooks:
+    """Gives extensions their meaning. Those that become a `marker_type` can lead an array."""
+
+    marker_type: type
+
+    def extension(self, code: int, index: int) -> object:
+        raise NotImplementedError
+
+    def marked(self, marker: Any, items: tuple[Any, ...]) -> object:
+        """The value of an array that has `items` after its marker."""
+        raise NotImplementedError
+
+
+def little_endian_at(data: bytes, start: int, width: int) -> int:
+    return int.from_bytes(data[start : start + width], "little")
+
+
+def boundaries(data: bytes, start: int, count: int) -> tuple[int, ...]:
+    """Where each of `count` values begins, and the last one ends. Raises MSGPACK_ERRORS.
+
+    Nothing is built, so this shows cheaply that the lengths which the values claim are real.
+    """
+    reader = msgpack.Unpacker(max_buffer_size=len(data))
+    reader.feed(memoryview(data)[start:])
+    found = [start]
+    for _ in range(count):
+        reader.skip()
+        found.append(start + reader.tell())
+    return tuple(found)
+
+
+def unpack_literal(data: bytes, start: int, stop: int) -> Any:
+    """The atoms and tuples between two `boundaries`. Raises MSGPACK_ERRORS."""
+    return msgpack.unpackb(
+        memoryview(data)[start:stop],
+        use_list=False,
+        unicode_errors=TEXT_ERRORS,
+        max_map_len=0,
+        max_ext_len=0,
+    )
+
+
+def unpack(data: bytes, start: int, stop: int, hooks: Hooks) -> Any:
+    """The value between two `boundaries`. Raises MSGPACK_ERRORS, or what a hook does."""
+
+    def array(items: list[Any]) -> object:
+        if items and type(items[0]) is hooks.marker_type:
+            return hooks.marked(items[0], tuple(items[1:]))
+        return items
+
+    return msgpack.unpackb(
+        memoryview(data)[start:stop],
+        ext_hook=lambda code, index: hooks.extension(code, int.from_bytes(index)),
+        list_hook=array,
+        strict_map_key=False,
+        unicode_errors=TEXT_ERRORS,
+        max_ext_len=_INDEX_BYTES,
+    )

@@ -1,0 +1,17 @@
+cdef class Target:
+    cdef readonly object out, device
+    cdef readonly bint is_on_host
+
+cdef class Landing:
+    cpdef window(self)
+    cpdef advance(self, Py_ssize_t count)
+    cpdef bint settled(self)
+    cpdef bint serves(self, Target target)
+    cpdef build(self, bint allow_pickle)
+    cpdef close(self)
+
+cdef class Plan:
+    cdef readonly long long nbytes
+    cdef readonly object foreign_device
+    cpdef bint fits_host(self, Target target)
+    cpdef Landing land(self, Target target)
