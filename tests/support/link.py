@@ -48,6 +48,7 @@ class Link:
         """Return an endpoint, and the `Child` that runs `program(ep, parent, *args)` as its peer.
 
         The child's endpoint is closed when the program returns. Both ends get the options.
+        Nothing that the test sends is taken in before the program's first `await`.
         """
         if child_listens:
             child = self.child(_accept_and_run, self.transport, options, program, args)
@@ -60,6 +61,7 @@ class Link:
             async with asyncio.timeout(30):
                 ep = await self.accept(listener)
         assert ep.transport == self.transport.name
+        child.tell()
         await child.hear()
         child.tell()
         return ep, child
@@ -70,8 +72,10 @@ class Link:
 
 async def _run_once_both_are_ready(ep, parent, program, args):
     # A program may block its loop at once, which must not hold up the other end's handshake.
-    parent.tell()
     await parent.hear()
+    parent.tell()
+    # A turning loop would take in the test's first messages before the program has set itself up.
+    parent.block()
     return await program(ep, parent, *args)
 
 
