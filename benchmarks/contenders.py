@@ -32,11 +32,12 @@ class Contender:
     open: Callable[[Side], AbstractAsyncContextManager[Link]]
     env: Mapping[str, str] = field(default_factory=dict)
     largest_size: float = math.inf
+    launch: Callable[..., tuple[Any, Any]] = run_pair
 
-    def run(self, server: Work, client: Work, *, one_core: bool = False) -> tuple[Any, Any]:
+    def run(self, server: Work, client: Work, **options: Any) -> tuple[Any, Any]:
         """Connect two fresh processes, and return what `server` and `client` return."""
         program = partial(_work_on_link, self.open, server, client)
-        return run_pair(program, env=self.env, one_core=one_core)
+        return self.launch(program, env=self.env, **options)
 
 
 async def _work_on_link(
