@@ -1,8 +1,10 @@
 """The ping-pong that most scenarios time."""
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import is_dataclass
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -27,11 +29,23 @@ def touch_free_memory(nbytes: int) -> None:
 
 
 def check_equal(received: Any, sent: Any) -> None:
-    if isinstance(sent, dict):
-        for key, value in sent.items():
-            check_equal(received[key], value)
-    elif received.dtype != sent.dtype or not np.array_equal(received, sent):
+    if not _is_same(received, sent):
         raise AssertionError("what arrived differs from what was sent")
+
+
+def _is_same(received: Any, sent: Any) -> bool:
+    """Whether types, dtypes, shapes and values all match, at every depth."""
+    if type(received) is not type(sent):
+        return False
+    if isinstance(sent, list | tuple):
+        return len(received) == len(sent) and all(map(_is_same, received, sent))
+    if isinstance(sent, dict):
+        return _is_same(list(received.items()), list(sent.items()))
+    if hasattr(sent, "dtype"):
+        return received.dtype == sent.dtype and np.array_equal(received, sent)
+    if is_dataclass(sent):
+        return _is_same(vars(received), vars(sent))
+    return bool(received == sent)
 
 
 def plan_trips(seconds: float, seconds_per_trip: float) -> int:
@@ -41,9 +55,14 @@ def plan_trips(seconds: float, seconds_per_trip: float) -> int:
 async def echo_batches(link: Link, *, move: bool = False) -> None:
     """Echo batches of messages. Each starts with its length, so no message needs a look."""
     send, recv = partial(link.send, move=True) if move else link.send, link.recv
-    while count := int((await recv())[0]):
+    async for count in batch_lengths(link):
         for _ in range(count):
             await send(await recv())
+
+
+async def batch_lengths(link: Link) -> AsyncIterator[int]:
+    while count := int((await link.recv())[0]):
+        yield count
 
 
 async def start_batch(link: Link, count: int) -> None:
@@ -51,17 +70,33 @@ async def start_batch(link: Link, count: int) -> None:
     await link.send(np.array([count]))
 
 
-async def time_batch(link: Link, message: Any, count: int) -> Any:
-    """Bounce `message`, and return half of each round trip in seconds."""
+async def prepare_batch(link: Link, messages: Sequence[Any], count: int) -> list[Any]:
+    """Announce a batch, and return what to send in it: `messages` in turn, again and again."""
+    batch = list(islice(cycle(messages), count))
     await start_batch(link, count)
+    return batch
+
+
+def finish_batch(marks: Sequence[float], last_reply: Any, last_message: Any) -> Any:
+    """Check the last reply, and return half of each round trip in seconds."""
+    check_equal(last_reply, last_message)
+    return np.diff(marks) / 2
+
+
+async def time_series(link: Link, messages: Sequence[Any], count: int) -> Any:
+    """Bounce `messages` in turn, and return half of each round trip in seconds."""
     send, recv, clock = link.send, link.recv, time.perf_counter
+    batch = await prepare_batch(link, messages, count)
     marks = [clock()]
-    for _ in range(count):
+    for message in batch:
         await send(message)
         reply = await recv()
         marks.append(clock())
-    check_equal(reply, message)
-    return np.diff(marks) / 2
+    return finish_batch(marks, reply, message)
+
+
+async def time_batch(link: Link, message: Any, count: int) -> Any:
+    return await time_series(link, [message], count)
 
 
 async def time_messages(

@@ -12,9 +12,9 @@ from .report import Row
 from .settings import Settings
 
 
-def make_dict() -> dict[str, Any]:
+def make_dict(seed: int = 0) -> dict[str, Any]:
     """Like a small model's weights: 20 shapes, from 64 B to 1,280 B."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     return {f"layer{n}.weight": rng.random((1 + n % 20, 16), np.float32) for n in range(200)}
 
 
