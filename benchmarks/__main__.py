@@ -15,10 +15,12 @@ import msgxfer
 from msgxfer.cli.units import parse_seconds, parse_sizes
 
 from . import (
+    blocking_peers,
     dask_cluster,
     dask_comm,
     fan_in,
     memory,
+    messages,
     move,
     pingpong,
     small_arrays,
@@ -47,11 +49,22 @@ SCENARIOS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "dask-rechunk": dask_cluster.run_rechunk,
     "dask-tasks": dask_cluster.run_tasks,
 }
-PACKAGES = ("numpy", "ucxx-cu12", "pyzmq", "distributed", "mpi4py", "mpich", "uvloop")
+PEERS = list(dict.fromkeys([*pingpong.PEERS, *blocking_peers.PEERS]))
+PACKAGES = (
+    "numpy",
+    "torch",
+    "ucxx-cu12",
+    "pyzmq",
+    "distributed",
+    "mpi4py",
+    "mpich",
+    "iceoryx2",
+    "uvloop",
+)
 
 
 def parse_arguments() -> argparse.Namespace:
-    docs = {"pingpong": pingpong.__doc__}
+    docs = {"pingpong": pingpong.__doc__, "messages": messages.__doc__}
     docs |= {n: run.__doc__ or sys.modules[run.__module__].__doc__ for n, run in SCENARIOS.items()}
     listing = "\n".join(f"  {name:<14}{str(doc).splitlines()[0]}" for name, doc in docs.items())
     parser = argparse.ArgumentParser(
@@ -65,7 +78,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--quick", action="store_true", help="one short round instead of three")
     add("--path", choices=PATHS, help="only this path")
     add("--sizes", type=parse_sizes, default=pingpong.SIZES, help="for pingpong, as in 8,64K")
-    add("--peers", nargs="*", choices=pingpong.PEERS, default=pingpong.PEERS, help="for pingpong")
+    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="for pingpong and messages")
     add("--rounds", type=int, help="default: 3")
     add("--seconds", type=parse_seconds, help="of timing, per figure and round (default: 0.25)")
     add("--uvloop", action="store_true", help="run every asyncio contender on uvloop")
@@ -115,16 +128,23 @@ def main() -> int:
     print(", ".join(f"{key} {value}" for key, value in machine.items()), end="\n\n", flush=True)
 
     times: pingpong.Times = {}
+    message_times: messages.Times = {}
 
     def run_pingpong(settings: Settings) -> Iterable[Row]:
         times.update(pingpong.measure(settings))
         pingpong.print_times(times, settings.sizes)
         return pingpong.judge(times)
 
+    def run_messages(settings: Settings) -> Iterable[Row]:
+        message_times.update(messages.measure(settings))
+        messages.print_times(message_times)
+        return messages.judge(message_times, settings.paths)
+
+    scenarios = {"pingpong": run_pingpong, "messages": run_messages, **SCENARIOS}
     rows, failed = [], []
     for name in args.scenarios:
         try:
-            new_rows = list(SCENARIOS.get(name, run_pingpong)(settings))
+            new_rows = list(scenarios[name](settings))
         except MeasurementFailed as error:
             print(f"{name} failed: {error}\n", file=sys.stderr)
             failed.append(name)
@@ -136,7 +156,12 @@ def main() -> int:
     summary = f"{verdicts.count(True)} targets met, {verdicts.count(False)} missed"
     print(summary + (f"; not measured: {', '.join(failed)}" if failed else ""))
     if args.json:
-        results = {"machine": machine, "pingpong_us": times, "failed": failed}
+        results = {
+            "machine": machine,
+            "pingpong_us": times,
+            "messages_us": message_times,
+            "failed": failed,
+        }
         args.json.write_text(json.dumps({**results, "rows": [r.to_json() for r in rows]}, indent=1))
     if args.plot and times:
         from . import plot
