@@ -1,4 +1,4 @@
-"""Two processes bounce arrays back and forth, checked and timed.
+"""Two processes bounce arrays, dicts and tuples back and forth, checked and timed.
 
 python examples/ping_pong.py                        both sides, over shared memory and TCP
 python examples/ping_pong.py --file image.npy       the same, with your own array
@@ -12,20 +12,21 @@ import statistics
 import sys
 import time
 import tokenize
+from typing import Any
 
 import numpy as np
 
 import msgxfer
 
-SECONDS_PER_ARRAY = 0.3
+SECONDS_PER_MESSAGE = 0.3
 FEWEST_TRIPS = 5
-ROW = "{:>28} {:>12} {:>12} {:>10}"
+ROW = "{:>32} {:>12} {:>12} {:>10}"
 
 
 async def echo(endpoint: msgxfer.Endpoint) -> None:
-    """The server's side. It is never told what dtype or shape to expect."""
-    async for array in endpoint:
-        await endpoint.send(array)
+    """The server's side. It is never told what type, dtype or shape to expect."""
+    async for message in endpoint:
+        await endpoint.send(message)
 
 
 async def run_server(address: str) -> None:
@@ -34,39 +35,49 @@ async def run_server(address: str) -> None:
         await listener.serve_forever()
 
 
-async def bounce(endpoint: msgxfer.Endpoint, array: np.ndarray) -> float:
+async def bounce(endpoint: msgxfer.Endpoint, name: str, message: Any) -> float:
     """The client's side. Returns the median one-way time, in seconds."""
-    await endpoint.send(array)
-    check(await endpoint.recv(), array)
+    await endpoint.send(message)
+    first_reply = await endpoint.recv()
 
     times: list[float] = []
-    deadline = time.perf_counter() + SECONDS_PER_ARRAY
+    deadline = time.perf_counter() + SECONDS_PER_MESSAGE
     while (start := time.perf_counter()) < deadline or len(times) < FEWEST_TRIPS:
-        await endpoint.send(array)
+        await endpoint.send(message)
         reply = await endpoint.recv()
         times.append(time.perf_counter() - start)
-    check(reply, array)
+    if not (is_same(first_reply, message) and is_same(reply, message)):
+        raise RuntimeError(f"the message came back changed: {name}")
     return statistics.median(times) / 2
 
 
-def check(reply: np.ndarray, array: np.ndarray) -> None:
-    same_kind = (reply.dtype, reply.shape) == (array.dtype, array.shape)
-    if not same_kind or reply.tobytes("A") != array.tobytes("A"):  # As bytes, since NaN != NaN.
-        raise RuntimeError(f"the {array.dtype} array of shape {array.shape} came back changed")
+def is_same(reply: Any, sent: Any) -> bool:
+    if type(reply) is not type(sent):
+        return False
+    if isinstance(sent, dict):
+        return is_same(tuple(reply.items()), tuple(sent.items()))
+    if isinstance(sent, tuple):
+        return len(reply) == len(sent) and all(map(is_same, reply, sent))
+    if isinstance(sent, np.ndarray):
+        same_kind = (reply.dtype, reply.shape) == (sent.dtype, sent.shape)
+        return same_kind and reply.tobytes("A") == sent.tobytes("A")  # As bytes, since NaN != NaN.
+    return reply == sent
 
 
-async def run_client(address: str, arrays: list[np.ndarray]) -> None:
+async def run_client(address: str, messages: dict[str, Any]) -> None:
     async with msgxfer.connect(address) as endpoint:
         print(f"Over {endpoint.transport}:")
-        print(ROW.format("array", "bytes", "one way, us", "MB/s"))
-        for array in arrays:
-            seconds = await bounce(endpoint, array)
-            figures = f"{seconds * 1e6:,.1f}", f"{array.nbytes / seconds / 1e6:,.1f}"
-            print(ROW.format(f"{array.dtype} {array.shape}", f"{array.nbytes:,}", *figures))
-    print("Every array came back with the same dtype, shape and values.\n", flush=True)
+        print(ROW.format("message", "one way, us", "bytes", "MB/s"))
+        for name, message in messages.items():
+            seconds = await bounce(endpoint, name, message)
+            volume = "-", "-"
+            if isinstance(message, np.ndarray):
+                volume = f"{message.nbytes:,}", f"{message.nbytes / seconds / 1e6:,.1f}"
+            print(ROW.format(name, f"{seconds * 1e6:,.1f}", *volume))
+    print("Every message came back with the same types, dtypes, shapes and values.\n", flush=True)
 
 
-async def run_both(arrays: list[np.ndarray]) -> None:
+async def run_both(messages: dict[str, Any]) -> None:
     server = await asyncio.create_subprocess_exec(
         sys.executable, __file__, "server", "127.0.0.1:0", stdout=asyncio.subprocess.PIPE
     )
@@ -77,25 +88,33 @@ async def run_both(arrays: list[np.ndarray]) -> None:
         address = greeting.decode().split()[-1]
         # A bare address would pick the best path by itself. A scheme insists on one.
         try:
-            await run_client(f"shm://{address}", arrays)
+            await run_client(f"shm://{address}", messages)
         except msgxfer.ConnectError as error:
             print(f"Shared memory is unavailable: {error}\n")
-        await run_client(f"tcp://{address}", arrays)
+        await run_client(f"tcp://{address}", messages)
     finally:
         if server.returncode is None:
             server.terminate()
         await server.wait()
 
 
-def sample_arrays() -> list[np.ndarray]:
+def by_description(*arrays: np.ndarray) -> dict[str, Any]:
+    return {f"{array.dtype} {array.shape}": array for array in arrays}
+
+
+def sample_messages() -> dict[str, Any]:
     rng = np.random.default_rng()
-    return [
+    return {
+        "dict of scalars": {"step": 1200, "loss": 0.25, "done": False, "phase": "train"},
+        "dict of a frame and its time": {"frame": rng.random(64, np.float32), "t": time.time()},
+        "tuple of an environment step": (rng.random(17), np.float32(1), False, True, {"lives": 3}),
+    } | by_description(
         rng.random(1),
         rng.integers(-1000, 1000, (2, 1024), np.int16),
         rng.random((128, 128), np.float32),
         rng.integers(0, 256, (512, 512, 4), np.uint8),
         rng.random((4096, 4096), np.float32),
-    ]
+    )
 
 
 def load_array(path: str) -> np.ndarray:
@@ -117,7 +136,7 @@ def main() -> None:
     )
     parser.add_argument("side", nargs="?", choices=["server", "client"], help="default: both")
     parser.add_argument("address", nargs="?", default="127.0.0.1:7000", help="default: %(default)s")
-    parser.add_argument("--file", help="a .npy file to bounce instead of the sample arrays")
+    parser.add_argument("--file", help="a .npy file to bounce instead of the samples")
     args = parser.parse_intermixed_args()
 
     if args.side == "server":
@@ -125,8 +144,8 @@ def main() -> None:
             parser.error("--file is for the client")
         program = run_server(args.address)
     else:
-        arrays = sample_arrays() if args.file is None else [load_array(args.file)]
-        program = run_client(args.address, arrays) if args.side else run_both(arrays)
+        messages = sample_messages() if args.file is None else by_description(load_array(args.file))
+        program = run_client(args.address, messages) if args.side else run_both(messages)
     try:
         asyncio.run(program)
     except (msgxfer.Error, RuntimeError) as error:

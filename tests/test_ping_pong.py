@@ -14,7 +14,7 @@ from tests.support import commands
 from tests.support.commands import complaint_of, output_of, run
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "ping_pong.py"
-CHECKED = "Every array came back with the same dtype, shape and values."
+CHECKED = "Every message came back with the same types, dtypes, shapes and values."
 
 
 def sizes_by_transport(output):
@@ -22,8 +22,8 @@ def sizes_by_transport(output):
     sizes = {}
     for transport, table in tables:
         rows = [line.replace(",", "").split()[-3:] for line in table.splitlines()]
-        assert all(float(microseconds) > 0 for _, microseconds, _ in rows)
-        sizes[transport] = [int(nbytes) for nbytes, _, _ in rows]
+        assert all(float(microseconds) > 0 for microseconds, _, _ in rows)
+        sizes[transport] = [None if nbytes == "-" else int(nbytes) for _, nbytes, _ in rows]
     return sizes
 
 
@@ -39,9 +39,11 @@ def npy_file(tmp_path):
     return tmp_path / "grid.npy"
 
 
-def test_with_no_arguments_it_times_every_size_on_both_transports():
-    sizes = [8, 4 << 10, 64 << 10, 1 << 20, 64 << 20]
-    assert sizes_by_transport(output_of(run(EXAMPLE))) == {"shm": sizes, "tcp": sizes}
+def test_with_no_arguments_it_times_every_message_on_both_transports():
+    output = output_of(run(EXAMPLE))
+    sizes = [None, None, None, 8, 4 << 10, 64 << 10, 1 << 20, 64 << 20]
+    assert sizes_by_transport(output) == {"shm": sizes, "tcp": sizes}
+    assert (output.count("dict of"), output.count("tuple of")) == (4, 2)
 
 
 def test_without_the_compiled_core_it_says_so_and_uses_tcp(tmp_path, npy_file):
@@ -106,15 +108,36 @@ def test_a_client_names_the_address_where_nobody_listens(npy_file):
         assert address in complaint_of(run(EXAMPLE, "client", address, "--file", npy_file))
 
 
+async def complaint_about_echo(change, *arguments):
+    async def bad_echo(endpoint):
+        with contextlib.suppress(msgxfer.ConnectionLost):
+            async for message in endpoint:
+                await endpoint.send(change(message))
+
+    done = await commands.run_against(bad_echo, EXAMPLE, *arguments, "client")
+    assert CHECKED not in done.stdout
+    return complaint_of(done)
+
+
 @pytest.mark.parametrize(
     "change", [np.negative, np.ravel, lambda a: a.view("i8")], ids=["values", "shape", "dtype"]
 )
 async def test_a_changed_array_is_noticed(npy_file, change):
-    async def bad_echo(endpoint):
-        with contextlib.suppress(msgxfer.ConnectionLost):
-            async for array in endpoint:
-                await endpoint.send(change(array))
+    assert "came back changed" in await complaint_about_echo(change, "--file", npy_file)
 
-    done = await commands.run_against(bad_echo, EXAMPLE, "--file", npy_file, "client")
-    assert "came back changed" in complaint_of(done)
-    assert CHECKED not in done.stdout
+
+CHANGED_CONTAINERS = {
+    "extra key": (dict, lambda m: {**m, "extra": 1}),
+    "int for bool": (dict, lambda m: {**m, "done": 0} if "done" in m else m),
+    "dtype": (dict, lambda m: {**m, "frame": m["frame"].astype("f8")} if "frame" in m else m),
+    "list for tuple": (tuple, list),
+    "shorter": (tuple, lambda m: m[:-1]),
+    "nested value": (tuple, lambda m: (*m[:-1], {"lives": 2})),
+}
+
+
+@pytest.mark.parametrize("how", CHANGED_CONTAINERS)
+async def test_a_changed_dict_or_tuple_is_noticed(how):
+    kind, change = CHANGED_CONTAINERS[how]
+    complaint = await complaint_about_echo(lambda m: change(m) if type(m) is kind else m)
+    assert f"came back changed: {kind.__name__}" in complaint
