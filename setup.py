@@ -42,9 +42,8 @@ def find_extensions():
             [str(path)],
             include_dirs=[str(path.parent), numpy.get_include()],
             define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-            # Debug information doubles the time to compile, and so does optimising code that
-            # mostly calls the interpreter.
-            extra_compile_args=["-g0", *(["-O1"] if path.suffix == ".py" else [])],
+            # Debug information doubles the time to compile.
+            extra_compile_args=["-g0", "-O2", "-fno-plt"],
         )
         for path in sorted(sources)
     ]

@@ -1,14 +1,14 @@
 cimport cython
 
 from msgxfer.frames cimport encode
+from msgxfer.intrinsics cimport get_ident, monotonic
 from msgxfer.pacing cimport Pacer, SpinPolicy
-from msgxfer.payload cimport Target
-from msgxfer.protocol.incoming cimport Incoming
+from msgxfer.payload cimport Landing, Target
 from msgxfer.protocol.operation cimport Operation
 from msgxfer.protocol.session cimport Session
 from msgxfer.tags cimport encode_tag
 
-cdef object _running_loop, _get_ident
+cdef object _running_loop
 
 @cython.final
 cdef class Driver:
@@ -17,7 +17,8 @@ cdef class Driver:
     cdef public bint is_inherited
     cdef public object loss, on_change
     cdef readonly list end_waiters
-    cdef object _wire, _send_timers, _thread, __weakref__
+    cdef object _wire, _send_timers, __weakref__
+    cdef unsigned long _thread
     cdef long long _peer_max_message_size
     cdef bint _may_send_pickle, _is_active, _is_due, _has_returning_caller
     cdef Pacer _pacer
@@ -29,7 +30,7 @@ cdef class Driver:
     @cython.locals(key=bytes, header=bytes, nbytes=cython.longlong)
     cpdef start_send(self, obj, tag, bint may_move)
     @cython.locals(now=double)
-    cpdef Incoming take_next(self, bytes key, Target target)
+    cpdef Landing take_next(self, bytes key, Target target)
     cdef _check_caller_quickly(self)
     cpdef bint is_overdue(self)
     cpdef bint work_for(self, Operation operation)

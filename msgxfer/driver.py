@@ -8,19 +8,17 @@ loop is bounded by a deadline, and is always followed by `_on_turn`, which arms 
 import asyncio
 import contextlib
 import logging
-import threading
 from collections.abc import Awaitable, Callable
-from time import monotonic
 from typing import Any
 
 from msgxfer import buffers, forks
 from msgxfer.errors import ConnectionLost, MessageTooLarge, ProtocolError
 from msgxfer.frames import encode
 from msgxfer.handshake import Peer
+from msgxfer.intrinsics import get_ident, monotonic
 from msgxfer.options import Options
 from msgxfer.pacing import SpinPolicy, pacer_of
-from msgxfer.payload import Target
-from msgxfer.protocol.incoming import Incoming
+from msgxfer.payload import Landing, Target
 from msgxfer.protocol.moves import encode_move
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.outbox import Outgoing
@@ -33,7 +31,6 @@ from msgxfer.transports.stream import Stream
 logger = logging.getLogger("msgxfer")
 
 _running_loop = asyncio._get_running_loop
-_get_ident = threading.get_ident
 
 
 class Driver:
@@ -65,7 +62,7 @@ class Driver:
         self._is_active = False
         self._is_due = False
         self._has_returning_caller = False
-        self._thread = _get_ident()
+        self._thread = get_ident()
         self._deadline = 0.0
         self._send_timers = SendTimers(self.loop, self.session, self.nudge)
         forks.in_child(self, _disown)
@@ -136,8 +133,8 @@ class Driver:
         # In a send and receive loop the receive should be the one to yield, with its place held.
         return monotonic() > self._deadline + self._pacer.share
 
-    def take_next(self, key: bytes | None, target: Target) -> Incoming | None:
-        """Return the next message, if it fits a record and the host, and comes within a spin."""
+    def take_next(self, key: bytes | None, target: Target) -> Landing | None:
+        """Land the next message, if it fits a record and the host, and comes within a spin."""
         self._check_caller_quickly()
         self.activate()
         session = self.session
@@ -154,13 +151,13 @@ class Driver:
                     return None
                 if not reader.read_prefix():
                     return None
-            message = reader.read_for(key, target, self._spin.patience())
+            landing = reader.read_for(key, target, self._spin.patience())
         except BaseException as error:
             self.fail(error)
             return None
         if session.controls.pending:
             self.flush()
-        return message
+        return landing
 
     def flush(self) -> None:
         """Write what is waiting, such as credit, since the caller may not turn the loop soon."""
@@ -276,9 +273,9 @@ class Driver:
 
     def _check_caller_quickly(self) -> None:
         # Asking for the running loop takes a system call, so that is done once a turn.
-        if not self._is_active or self.is_inherited or _get_ident() != self._thread:
+        if not self._is_active or self.is_inherited or get_ident() != self._thread:
             self.check_caller()
-            self._thread = _get_ident()
+            self._thread = get_ident()
 
     def _look_for_close(self) -> None:
         """Read a little, so that a send after a pause finds out if the peer has closed."""

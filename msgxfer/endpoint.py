@@ -19,12 +19,14 @@ from msgxfer.options import Options
 from msgxfer.protocol.inbox import MessageInfo
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.outbox import Outgoing
-from msgxfer.receiver import NOT_YET, Receiver
+from msgxfer.receiver import ANY_TAG, NOT_YET, Receiver
 from msgxfer.tags import Tag, encode_tag
 from msgxfer.transports.stream import Stream
 from msgxfer.transports.tls import TlsStream
 
 _Out = TypeVar("_Out")
+
+_ANYWHERE = host_target(None)
 
 
 @dataclass(frozen=True)
@@ -123,15 +125,15 @@ class Endpoint:
 
     async def recv(self, tag: Tag = None, *, device: str | None = None) -> Any:
         """Return the next message with this tag. Cancelling the call loses nothing."""
-        key = encode_tag(tag)
-        message = self._receiver.receive_now(key, host_target(device))
+        target = _ANYWHERE if device is None else host_target(device)
+        message = self._receiver.receive_now(tag, target)
         if message is NOT_YET:
-            return await self._receiver.receive(key, make_target(None, device))
+            return await self._receiver.receive(encode_tag(tag), make_target(None, device))
         return message
 
     async def recv_any(self, *, device: str | None = None) -> tuple[Any, Any]:
         """Return `(tag, message)` for the message of any tag that first began to arrive."""
-        tagged: tuple[Any, Any] = self._receiver.receive_now(None, host_target(device))
+        tagged: tuple[Any, Any] = self._receiver.receive_now(ANY_TAG, host_target(device))
         if tagged is NOT_YET:
             tagged = await self._receiver.receive(None, make_target(None, device))
         return tagged
@@ -144,9 +146,9 @@ class Endpoint:
         """
         if out is None:
             raise BufferMismatch("out is None: give an array or a writable buffer, or use recv")
-        key, target = encode_tag(tag), make_target(out, None)
-        if self._receiver.receive_now(key, target) is NOT_YET:
-            await self._receiver.receive(key, target)
+        target = make_target(out, None)
+        if self._receiver.receive_now(tag, target) is NOT_YET:
+            await self._receiver.receive(encode_tag(tag), target)
         return out
 
     async def probe(self, tag: Tag = None) -> MessageInfo:

@@ -35,21 +35,30 @@ __all__ = [
 
 _TINY_FRAME = 4096
 
+_spare_encoder: Encoder | None = None
+
 
 def encode(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Part], int]:
     """Return the header, the payload in parts, and its length.
 
     Raises SerializationError or DeviceError.
     """
-    encoder = Encoder(allow_pickle, _TINY_FRAME)
-    header = encoder.encode(obj)
-    return header, parts_of(encoder.contents) if encoder.nbytes else [], encoder.nbytes
+    global _spare_encoder
+    # No other thread runs within this statement. A call that finds none makes its own.
+    encoder, _spare_encoder = _spare_encoder, None
+    if encoder is None:
+        encoder = Encoder(_TINY_FRAME)
+    encoded = encoder.encode(obj, allow_pickle)
+    _spare_encoder = encoder
+    contents = encoded[1]
+    if not contents or (len(contents) == 1 and type(contents[0]) is bytes):
+        return encoded
+    return encoded[0], parts_of(contents), encoded[2]
 
 
 def encode_frames(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Content], int]:
     """Like `encode`, but with each frame's own memory, which `parts_of` makes into parts."""
-    encoder = Encoder(allow_pickle, 0)
-    return encoder.encode(obj), encoder.contents, encoder.nbytes
+    return Encoder(0).encode(obj, allow_pickle)
 
 
 def parts_of(contents: list[Any]) -> list[Part]:
@@ -57,16 +66,15 @@ def parts_of(contents: list[Any]) -> list[Part]:
     gate = None
     copied = end = 0
     while end < len(contents):
-        # Neighbouring copies become one part, and neighbouring GPU arrays share their chunks.
         start, content = end, contents[end]
         kind = type(content)
         end += 1
-        while kind in (bytes, DeviceArray) and end < len(contents) and type(contents[end]) is kind:
-            end += 1
         if kind is bytes:
-            if joined := content if end == start + 1 else b"".join(contents[start:end]):
-                parts.append(flat_view(joined))
+            parts.append(content)
         elif kind is DeviceArray:
+            # Neighbours share their chunks.
+            while end < len(contents) and type(contents[end]) is DeviceArray:
+                end += 1
             gate = gate or Gate(_on_gpu(contents))
             parts += sources_for(contents[start:end], gate)
         elif not content.nbytes:

@@ -1,52 +1,75 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from msgxfer.packing cimport Packer, boundaries, little_endian_at, unpack_literal
+from msgxfer.packing cimport Packer, end_of, little_endian_at, unpack_literal
 
-cdef dict _written_forms, _single_forms, _tree_forms, _BIN_PREFIX_BYTES
+cdef dict _written_forms, _single_forms, _tree_forms
 cdef bytes _SINGLE_PREFIX, _TREE_PREFIX, _BARE_PREFIX
-cdef int _NUMBER_BYTES, _SIZE_BYTES
+cdef int _PREFIX_BYTES, _NUMBER_BYTES, _SIZE_BYTES, _BIN8, _BIN32, _CACHED_FORM_BYTES
+cdef long long _MAX_HEADER_BYTES, _MAX_SINGLE_BYTES, _MAX_FRAMES, _MAX_DIMENSIONS
+cdef object _MAX_PAYLOAD_BYTES
 
 @cython.final
+@cython.no_gc
 cdef class Form:
     cdef readonly object library, dtype, order, device, numeric
     cdef readonly bint is_fortran, is_on_host
+    cdef readonly Py_ssize_t itemsize
     cdef bytes packed
 
+cdef Form _last_single_form
+cdef tuple _last_tree_forms
+
+@cython.final
+@cython.no_gc
+@cython.freelist(64)
 cdef class Frame:
-    cdef public Form form
+    cdef readonly Form form
     cdef readonly tuple shape
     cdef readonly long long nbytes
+    cdef Py_ssize_t checked_for
 
 @cython.locals(form=Form, packer=Packer)
 cpdef Form form_of(library, dtype, order, device)
-cpdef Packer new_packer()
-@cython.locals(packer=Packer)
-cpdef bytes pack_single(Frame frame)
-@cython.locals(packer=Packer)
-cpdef bytes pack_tree(list frames, Packer structure)
-@cython.locals(frame=Frame, numbers=dict)
-cdef _pack_table(Packer packer, list frames)
-cpdef count_items(shape)
-cpdef check_size(Frame frame, itemsize)
-cpdef bint is_single(bytes header)
-@cython.locals(form=Form, form_at=Py_ssize_t, shape_at=Py_ssize_t)
-cpdef Frame read_single(bytes header)
 
 @cython.final
+cdef class Writer:
+    cdef readonly Packer structure
+    cdef readonly list forms
+    cdef Packer _sizes, _shapes, _header
+
+    cpdef add_frame(self, Form form, tuple shape, long long nbytes)
+    cpdef clear(self)
+    @cython.locals(form=Form)
+    cpdef bytes single(self, long long nbytes)
+    cpdef bytes tree(self)
+    @cython.locals(form=Form, numbers=dict, count=Py_ssize_t)
+    cdef _pack_table(self, Packer packer)
+
+cpdef count_items(shape)
+cpdef check_size(Frame frame, Py_ssize_t itemsize)
+cpdef bint is_single(bytes header)
+@cython.locals(form=Form, shape_at=Py_ssize_t, size_at=Py_ssize_t)
+cpdef Frame read_single(bytes header)
+@cython.locals(form=Form)
+cdef Form _single_form(bytes header)
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
 cdef class Tree:
     cdef readonly bytes header
     cdef readonly object foreign_device
     cdef readonly long long nbytes
     cdef readonly Py_ssize_t frame_count, structure_at
-    cdef Py_ssize_t _forms_end, _numbers_at, _sizes_at, _shapes_at
+    cdef Py_ssize_t _numbers_at, _sizes_at, _shapes_at
 
     @cython.locals(forms=tuple, index=Py_ssize_t)
     cpdef list frames(self, bint with_shapes)
     @cython.locals(
+        packed=bytes,
+        forms=tuple,
         numbers_at=Py_ssize_t,
-        sizes_at=Py_ssize_t,
-        shapes_at=Py_ssize_t,
         count=Py_ssize_t,
         index=Py_ssize_t,
         room=uint64_t,
@@ -56,9 +79,8 @@ cdef class Tree:
     cdef _read_table(self)
     cdef Py_ssize_t _form_number(self, Py_ssize_t index) except -1
     cdef uint64_t _size(self, Py_ssize_t index) except? 0xDEAD
-    cdef tuple _forms(self)
 
-cdef tuple _find_fields(bytes header, Py_ssize_t count)
-cdef _literal(bytes header, Py_ssize_t start, Py_ssize_t stop)
-@cython.locals(size=Py_ssize_t)
+cdef tuple _forms_of(bytes header)
+cdef _check_end(bytes header, Py_ssize_t last_field_at)
+@cython.locals(first=int, size=Py_ssize_t)
 cdef Py_ssize_t _column_length(bytes header, Py_ssize_t start, Py_ssize_t stop, int width) except -1

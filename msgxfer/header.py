@@ -12,13 +12,7 @@ import msgpack
 import numpy as np
 
 from msgxfer.errors import ProtocolError
-from msgxfer.packing import (
-    MSGPACK_ERRORS,
-    Packer,
-    boundaries,
-    little_endian_at,
-    unpack_literal,
-)
+from msgxfer.packing import MSGPACK_ERRORS, Packer, end_of, little_endian_at, unpack_literal
 from msgxfer.refusal import Refusal
 
 VERSION = 1
@@ -36,10 +30,17 @@ _SINGLE_PREFIX = bytes([0x95, VERSION, _SINGLE])
 _TREE_PREFIX = bytes([0x97, VERSION, _TREE])
 _BARE_PREFIX = bytes([0x93, VERSION, _BARE])
 
-# The first bytes of a bin, and how long its whole prefix is after each.
-_BIN_PREFIX_BYTES = {0xC4: 2, 0xC5: 3, 0xC6: 5}
+_PREFIX_BYTES = 3
+_BIN8, _BIN32 = 0xC4, 0xC6
 _NUMBER_BYTES = 4
 _SIZE_BYTES = 8
+
+# Local copies, which the compiled module keeps as C values.
+_MAX_HEADER_BYTES = MAX_HEADER_BYTES
+_MAX_SINGLE_BYTES = MAX_SINGLE_BYTES
+_MAX_PAYLOAD_BYTES = MAX_PAYLOAD_BYTES
+_MAX_FRAMES = MAX_FRAMES
+_MAX_DIMENSIONS = MAX_DIMENSIONS
 
 _MAX_NAME = 64
 _CACHED_FORMS = 128
@@ -74,7 +75,8 @@ class Form:
         self.is_on_host = device == "cpu"
         # Set only for the common case that needs no adapter: a NumPy array of numbers.
         self.numeric: np.dtype[Any] | None = NUMERIC.get(dtype) if library == "numpy" else None
-        # Set only by `form_of`, since a receiver has no use for it.
+        self.itemsize = 0 if self.numeric is None else self.numeric.itemsize
+        # Its bytes in a header, where they are worth keeping.
         self.packed = b""
 
 
@@ -85,12 +87,16 @@ class Frame:
         self.form = form
         self.shape = shape
         self.nbytes = nbytes
+        # The size of an item for which the shape is known to fit.
+        self.checked_for = -1
 
 
 # Forms repeat however much the values and shapes change, so recent ones are kept.
 _written_forms: dict[object, Form] = {}
 _single_forms: dict[bytes, Form] = {}
 _tree_forms: dict[bytes, tuple[Form, ...]] = {}
+_last_single_form: Form | None = None
+_last_tree_forms: tuple[bytes, tuple[Form, ...]] | None = None
 
 
 def _remember(cache: dict[Any, Any], key: object, value: object, packed: bytes) -> None:
@@ -115,58 +121,73 @@ def form_of(library: str, dtype: DtypeSpec, order: Order, device: str) -> Form:
     return form
 
 
-def new_packer() -> Packer:
-    return Packer(MAX_HEADER_BYTES)
+class Writer:
+    """Gathers one header after another: the frames, and the structure that refers to them."""
 
+    def __init__(self) -> None:
+        self.structure = Packer(MAX_HEADER_BYTES)
+        self.forms: list[Form] = []
+        self._sizes = Packer(MAX_HEADER_BYTES)
+        self._shapes = Packer(MAX_HEADER_BYTES)
+        self._header = Packer(MAX_HEADER_BYTES)
 
-def pack_single(frame: Frame) -> bytes:
-    """The header of a message that is one frame and nothing else."""
-    packer = new_packer()
-    packer.raw(_SINGLE_PREFIX)
-    packer.raw(frame.form.packed)
-    packer.literal(frame.shape)
-    packer.literal(frame.nbytes)
-    return packer.packed()
+    def add_frame(self, form: Form, shape: Shape, nbytes: int) -> None:
+        self.forms.append(form)
+        self._sizes.little_endian(nbytes, _SIZE_BYTES)
+        self._shapes.literal(shape)
 
+    def clear(self) -> None:
+        del self.forms[:]
+        self.structure.clear()
+        self._sizes.clear()
+        self._shapes.clear()
+        self._header.clear()
 
-def pack_tree(frames: list[Frame], structure: Packer) -> bytes:
-    """The header of any other message."""
-    packer = new_packer()
-    if frames:
-        packer.raw(_TREE_PREFIX)
-        _pack_table(packer, frames)
-    else:
-        packer.raw(_BARE_PREFIX)
-    packer.extend(structure)
-    return packer.packed()
+    def single(self, nbytes: int) -> bytes | None:
+        """The header of a message that is one frame and nothing else, unless that is too long."""
+        packer, form = self._header, self.forms[0]
+        packer.raw(_SINGLE_PREFIX)
+        packer.raw(form.packed)
+        packer.extend(self._shapes)
+        packer.literal(nbytes)
+        return packer.packed() if packer.size <= _MAX_SINGLE_BYTES else None
 
+    def tree(self) -> bytes:
+        """The header of any other message."""
+        packer = self._header
+        packer.clear()
+        if self.forms:
+            packer.raw(_TREE_PREFIX)
+            self._pack_table(packer)
+        else:
+            packer.raw(_BARE_PREFIX)
+        packer.extend(self.structure)
+        return packer.packed()
 
-def _pack_table(packer: Packer, frames: list[Frame]) -> None:
-    count = len(frames)
-    if count > MAX_FRAMES:
-        raise Refusal(
-            f"it has {count} frames, and the limit is {MAX_FRAMES}. "
-            "Stack small arrays into one, or split the message"
-        )
-    numbers: dict[bytes, int] = {}
-    for frame in frames:
-        numbers.setdefault(frame.form.packed, len(numbers))
-    packer.array(len(numbers))
-    for packed in numbers:
-        packer.raw(packed)
-        if packer.size - len(_TREE_PREFIX) > MAX_FORMS_BYTES:
+    def _pack_table(self, packer: Packer) -> None:
+        count = len(self.forms)
+        if count > MAX_FRAMES:
             raise Refusal(
-                f"describing its dtypes takes over {MAX_FORMS_BYTES} bytes. Split the message"
+                f"it has {count} frames, and the limit is {MAX_FRAMES}. "
+                "Stack small arrays into one, or split the message"
             )
-    packer.binary(_NUMBER_BYTES * count)
-    for frame in frames:
-        packer.little_endian(numbers[frame.form.packed], _NUMBER_BYTES)
-    packer.binary(_SIZE_BYTES * count)
-    for frame in frames:
-        packer.little_endian(frame.nbytes, _SIZE_BYTES)
-    packer.array(count)
-    for frame in frames:
-        packer.literal(frame.shape)
+        numbers: dict[bytes, int] = {}
+        for form in self.forms:
+            numbers.setdefault(form.packed, len(numbers))
+        packer.array(len(numbers))
+        for packed in numbers:
+            packer.raw(packed)
+            if packer.size - _PREFIX_BYTES > MAX_FORMS_BYTES:
+                raise Refusal(
+                    f"describing its dtypes takes over {MAX_FORMS_BYTES} bytes. Split the message"
+                )
+        packer.binary(_NUMBER_BYTES * count)
+        for form in self.forms:
+            packer.little_endian(numbers[form.packed] if len(numbers) > 1 else 0, _NUMBER_BYTES)
+        packer.binary(_SIZE_BYTES * count)
+        packer.extend(self._sizes)
+        packer.array(count)
+        packer.extend(self._shapes)
 
 
 def oversized() -> Refusal:
@@ -189,23 +210,32 @@ def unreadable(error: Exception) -> ProtocolError:
 
 def count_items(shape: Any) -> int:
     """Check a shape, and return its product."""
-    if (type(shape) is not tuple and type(shape) is not list) or len(shape) > MAX_DIMENSIONS:
+    lengths = tuple(shape) if type(shape) is list else shape
+    if type(lengths) is not tuple or len(lengths) > _MAX_DIMENSIONS:
         raise malformed("a shape is not a short array")
-    count = 1
-    for length in shape:
+    count = None
+    for length in lengths:
         if type(length) is not int or length < 0:
             raise malformed("a shape holds something other than a length")
-        count *= length
-    return count
+        count = length if count is None else count * length
+    return 1 if count is None else count
 
 
 def check_size(frame: Frame, itemsize: int) -> None:
-    shape = frame.shape
-    if count_items(shape) * itemsize != frame.nbytes:
-        raise malformed(f"shape {shape} doesn't fit a frame of {frame.nbytes} bytes")
+    if frame.checked_for == itemsize:
+        return
+    shape, nbytes = frame.shape, frame.nbytes
+    count = count_items(shape)
+    if nbytes:
+        fits = itemsize > 0 and nbytes % itemsize == 0 and count == nbytes // itemsize
+    else:
+        fits = not (itemsize and count)
+    if not fits:
+        raise malformed(f"shape {shape} doesn't fit a frame of {nbytes} bytes")
     # NumPy refuses these too, although they are empty.
-    if not frame.nbytes and math.prod(filter(None, shape)) * max(itemsize, 1) >= 2**63:
+    if not nbytes and math.prod(filter(None, shape)) * max(itemsize, 1) >= 2**63:
         raise malformed(f"shape {shape} is too large")
+    frame.checked_for = itemsize
 
 
 def is_single(header: bytes) -> bool:
@@ -214,16 +244,20 @@ def is_single(header: bytes) -> bool:
 
 def read_single(header: bytes) -> Frame:
     """Check a header for which `is_single` holds."""
-    if len(header) > MAX_SINGLE_BYTES:
+    if len(header) > _MAX_SINGLE_BYTES:
         raise malformed(f"it describes one frame in over {MAX_SINGLE_BYTES} bytes")
-    form_at, shape_at, size_at, end = _find_fields(header, 3)
-    packed = header[form_at:shape_at]
-    form = _single_forms.get(packed)
-    if form is None:
-        form = _read_form(_literal(header, form_at, shape_at))
-        _remember(_single_forms, packed, form, packed)
-    shape, nbytes = _literal(header, shape_at, size_at), _literal(header, size_at, end)
-    if type(nbytes) is not int or not 0 <= nbytes <= MAX_PAYLOAD_BYTES:
+    try:
+        form = _last_single_form
+        if form is None or not header.startswith(form.packed, _PREFIX_BYTES):
+            form = _single_form(header)
+        shape_at = _PREFIX_BYTES + len(form.packed)
+        size_at = end_of(header, shape_at)
+        _check_end(header, size_at)
+        shape = unpack_literal(header, shape_at, size_at)
+        nbytes = unpack_literal(header, size_at, len(header))
+    except MSGPACK_ERRORS as error:
+        raise unreadable(error) from None
+    if type(nbytes) is not int or nbytes < 0 or nbytes > _MAX_PAYLOAD_BYTES:
         raise malformed("a frame's size is out of range")
     if type(shape) is not tuple:
         raise malformed("a shape is not a short array")
@@ -231,8 +265,21 @@ def read_single(header: bytes) -> Frame:
     if form.numeric is None:
         count_items(shape)
     else:
-        check_size(frame, form.numeric.itemsize)
+        check_size(frame, form.itemsize)
     return frame
+
+
+def _single_form(header: bytes) -> Form:
+    global _last_single_form
+    packed = header[_PREFIX_BYTES : end_of(header, _PREFIX_BYTES)]
+    form = _single_forms.get(packed)
+    if form is None:
+        form = _read_form(unpack_literal(packed, 0, len(packed)))
+        form.packed = packed
+        _remember(_single_forms, packed, form, packed)
+    if len(packed) <= _CACHED_FORM_BYTES:
+        _last_single_form = form
+    return form
 
 
 class Tree:
@@ -243,25 +290,32 @@ class Tree:
         is_bare = header.startswith(_BARE_PREFIX)
         if not is_bare and not header.startswith(_TREE_PREFIX):
             raise _unknown_prefix(header[:3])
-        if len(header) > MAX_HEADER_BYTES:
+        if len(header) > _MAX_HEADER_BYTES:
             raise malformed(f"it is over {MAX_HEADER_BYTES} bytes long")
         self.header = header
         self.nbytes = 0
         self.frame_count = 0
+        self.structure_at = _PREFIX_BYTES
         # A device other than the host on which one of the frames left.
         self.foreign_device: str | None = None
-        if is_bare:
-            self.structure_at = _find_fields(header, 1)[0]
-        else:
-            self._read_table()
+        try:
+            if not is_bare:
+                self._read_table()
+            _check_end(header, self.structure_at)
+        except MSGPACK_ERRORS as error:
+            raise unreadable(error) from None
 
     def frames(self, with_shapes: bool) -> list[Frame]:
         """Shapes cost the most. Whether each fits its frame is the caller's to check."""
         frames: list[Frame] = []
         if not self.frame_count:
             return frames
-        header, forms = self.header, self._forms()
-        shapes = _literal(header, self._shapes_at, self.structure_at) if with_shapes else None
+        header, forms = self.header, _forms_of(self.header)[1]
+        try:
+            start, stop = self._shapes_at, self.structure_at
+            shapes = unpack_literal(header, start, stop) if with_shapes else None
+        except MSGPACK_ERRORS as error:
+            raise unreadable(error) from None
         if with_shapes and (type(shapes) is not tuple or len(shapes) != self.frame_count):
             raise malformed("its frame table is ragged")
         for index in range(self.frame_count):
@@ -273,15 +327,17 @@ class Tree:
 
     def _read_table(self) -> None:
         header = self.header
-        _, numbers_at, sizes_at, shapes_at, structure_at, _ = _find_fields(header, 5)
-        self._forms_end, self._shapes_at, self.structure_at = numbers_at, shapes_at, structure_at
-        forms = self._forms()
+        packed, forms = _forms_of(header)
+        numbers_at = _PREFIX_BYTES + len(packed)
+        sizes_at = end_of(header, numbers_at)
+        shapes_at = self._shapes_at = end_of(header, sizes_at)
+        self.structure_at = end_of(header, shapes_at)
         count = self.frame_count = _column_length(header, numbers_at, sizes_at, _NUMBER_BYTES)
         if count != _column_length(header, sizes_at, shapes_at, _SIZE_BYTES):
             raise malformed("its frame table is ragged")
         self._numbers_at = sizes_at - count * _NUMBER_BYTES
         self._sizes_at = shapes_at - count * _SIZE_BYTES
-        room = MAX_PAYLOAD_BYTES
+        room = _MAX_PAYLOAD_BYTES
         for index in range(count):
             if self._form_number(index) >= len(forms):
                 raise malformed("its frame table refers to a form that isn't there")
@@ -303,37 +359,35 @@ class Tree:
     def _size(self, index: int) -> int:
         return little_endian_at(self.header, self._sizes_at + index * _SIZE_BYTES, _SIZE_BYTES)
 
-    def _forms(self) -> tuple[Form, ...]:
-        if self._forms_end - 3 > MAX_FORMS_BYTES:
-            raise malformed(f"its forms take over {MAX_FORMS_BYTES} bytes")
-        packed = self.header[3 : self._forms_end]
-        forms = _tree_forms.get(packed)
-        if forms is None:
-            forms = _read_forms(packed)
-            _remember(_tree_forms, packed, forms, packed)
-        return forms
+
+def _forms_of(header: bytes) -> tuple[bytes, tuple[Form, ...]]:
+    """A tree's forms, packed and read."""
+    global _last_tree_forms
+    last = _last_tree_forms
+    if last is not None and header.startswith(last[0], _PREFIX_BYTES):
+        return last
+    end = end_of(header, _PREFIX_BYTES)
+    if end - _PREFIX_BYTES > MAX_FORMS_BYTES:
+        raise malformed(f"its forms take over {MAX_FORMS_BYTES} bytes")
+    packed = header[_PREFIX_BYTES:end]
+    forms = _tree_forms.get(packed)
+    if forms is None:
+        forms = _read_forms(packed)
+        _remember(_tree_forms, packed, forms, packed)
+    if len(packed) <= _CACHED_FORM_BYTES:
+        _last_tree_forms = packed, forms
+    return packed, forms
 
 
-def _find_fields(header: bytes, count: int) -> tuple[int, ...]:
-    try:
-        found = boundaries(header, 3, count)
-    except MSGPACK_ERRORS as error:
-        raise unreadable(error) from None
-    if found[count] != len(header):
+def _check_end(header: bytes, last_field_at: int) -> None:
+    if end_of(header, last_field_at) != len(header):
         raise malformed("bytes follow its end")
-    return found
-
-
-def _literal(header: bytes, start: int, stop: int) -> Any:
-    try:
-        return unpack_literal(header, start, stop)
-    except MSGPACK_ERRORS as error:
-        raise unreadable(error) from None
 
 
 def _column_length(header: bytes, start: int, stop: int, width: int) -> int:
-    size = stop - start - _BIN_PREFIX_BYTES.get(header[start], stop - start)
-    if not 0 < size <= MAX_FRAMES * width or size % width:
+    first = header[start]
+    size = stop - start - 1 - (1 << first - _BIN8) if _BIN8 <= first <= _BIN32 else 0
+    if not 0 < size <= _MAX_FRAMES * width or size % width:
         raise malformed("a column of the frame table is not a run of integers")
     return size // width
 
@@ -351,10 +405,7 @@ def _read_form(fields: Any) -> Form:
 
 
 def _read_forms(packed: bytes) -> tuple[Form, ...]:
-    try:
-        forms = msgpack.unpackb(packed, list_hook=_form_or_forms, max_map_len=0, max_ext_len=0)
-    except MSGPACK_ERRORS as error:
-        raise unreadable(error) from None
+    forms = msgpack.unpackb(packed, list_hook=_form_or_forms, max_map_len=0, max_ext_len=0)
     if type(forms) is not tuple:
         raise malformed("the forms are not an array of forms")
     return forms

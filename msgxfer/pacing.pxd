@@ -1,5 +1,7 @@
 cimport cython
 
+from msgxfer.intrinsics cimport monotonic
+
 cdef double _SLICE, _SHORTEST_SHARE, _CROWDED_LAG, _TRIAL_FACTOR, _WAKING_FACTOR, _COLD_FACTOR
 cdef double _SECONDS_PER_BYTE, _MOST_READING_FACTOR
 

@@ -3,7 +3,8 @@
 import weakref
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Sized
-from time import monotonic
+
+from msgxfer.intrinsics import monotonic
 
 # How long the endpoints of one loop may work between two of its turns, together.
 _SLICE = 1e-3

@@ -3,6 +3,7 @@
 Both must give the same bytes and values, and refuse the same input.
 """
 
+import io
 from typing import Any
 
 import msgpack
@@ -11,7 +12,12 @@ import msgpack
 TEXT_ERRORS = "surrogatepass"
 MSGPACK_ERRORS = (ValueError, TypeError, RecursionError, msgpack.UnpackException)
 
+# The marker of a tuple, which is too common to be left to a hook.
+TUPLE = 2
+
+_TUPLE_MARKER = msgpack.ExtType(TUPLE, b"")
 _INDEX_BYTES = 3
+_KEPT_BYTES = 2**16
 
 
 class Full(Exception):
@@ -24,9 +30,7 @@ class Packer:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._data = bytearray()
-        # The default buffer is large enough to be mapped and unmapped each time.
-        options: Any = {"unicode_errors": TEXT_ERRORS, "buf_size": 256}
-        self._msgpack = msgpack.Packer(**options)
+        self._msgpack = _new_msgpack_packer()
 
     @property
     def size(self) -> int:
@@ -34,16 +38,17 @@ class Packer:
 
     def atom(self, value: Any, too_long: int) -> bool:
         """Write the value and return True, if msgpack has exactly its type and it is short."""
-        kind = type(value)
-        if kind is int:
-            fits = -(2**63) <= value < 2**64
-        elif kind is str or kind is bytes:
-            fits = len(value) < too_long
-        else:
-            fits = kind is float or kind is bool or value is None
-        if fits:
-            self.raw(self._msgpack.pack(value))
-        return bool(fits)
+        if fits := _is_atom(value, too_long):
+            self.literal(value)
+        return fits
+
+    def atoms(self, container: Any, too_long: int) -> bool:
+        """Like `atom`, for an exact list, tuple or dict of nothing but atoms."""
+        items = (*container, *container.values()) if type(container) is dict else container
+        if not all(_is_atom(item, too_long) for item in items):
+            return False
+        self.literal((_TUPLE_MARKER, *container) if type(container) is tuple else container)
+        return True
 
     def literal(self, value: Any) -> None:
         """Write an atom of any length, or a tuple of them as an array."""
@@ -82,6 +87,27 @@ class Packer:
     def packed(self) -> bytes:
         return bytes(self._data)
 
+    def clear(self) -> None:
+        """Start again, keeping only a little memory."""
+        if len(self._data) > _KEPT_BYTES:
+            self._msgpack = _new_msgpack_packer()
+        self._data.clear()
+
+
+def _new_msgpack_packer() -> msgpack.Packer:
+    # The default buffer is large enough to be mapped and unmapped each time.
+    options: Any = {"unicode_errors": TEXT_ERRORS, "buf_size": 256}
+    return msgpack.Packer(**options)
+
+
+def _is_atom(value: Any, too_long: int) -> bool:
+    kind = type(value)
+    if kind is int:
+        return bool(-(2**63) <= value < 2**64)
+    if kind is str or kind is bytes:
+        return len(value) < too_long
+    return kind is float or kind is bool or value is None
+
 
 class Hooks:
     """Gives extensions their meaning. Those that become a `marker_type` can lead an array."""
@@ -100,22 +126,20 @@ def little_endian_at(data: bytes, start: int, width: int) -> int:
     return int.from_bytes(data[start : start + width], "little")
 
 
-def boundaries(data: bytes, start: int, count: int) -> tuple[int, ...]:
-    """Where each of `count` values begins, and the last one ends. Raises MSGPACK_ERRORS.
+def end_of(data: bytes, start: int) -> int:
+    """Where the value that begins at `start` ends. Raises MSGPACK_ERRORS.
 
-    Nothing is built, so this shows cheaply that the lengths which the values claim are real.
+    Nothing is built, so this shows cheaply that the lengths which the value claims are real.
     """
-    reader = msgpack.Unpacker(max_buffer_size=len(data))
-    reader.feed(memoryview(data)[start:])
-    found = [start]
-    for _ in range(count):
-        reader.skip()
-        found.append(start + reader.tell())
-    return tuple(found)
+    stream = io.BytesIO(data)
+    stream.seek(start)
+    reader = msgpack.Unpacker(stream, max_buffer_size=len(data))
+    reader.skip()
+    return start + reader.tell()
 
 
 def unpack_literal(data: bytes, start: int, stop: int) -> Any:
-    """The atoms and tuples between two `boundaries`. Raises MSGPACK_ERRORS."""
+    """The atoms and tuples from `start` to its `end_of`. Raises MSGPACK_ERRORS."""
     return msgpack.unpackb(
         memoryview(data)[start:stop],
         use_list=False,
@@ -126,7 +150,7 @@ def unpack_literal(data: bytes, start: int, stop: int) -> Any:
 
 
 def unpack(data: bytes, start: int, stop: int, hooks: Hooks) -> Any:
-    """The value between two `boundaries`. Raises MSGPACK_ERRORS, or what a hook does."""
+    """The value from `start` to its `end_of`. Raises MSGPACK_ERRORS, or what a hook does."""
 
     def array(items: list[Any]) -> object:
         if items and type(items[0]) is hooks.marker_type:

@@ -7,12 +7,14 @@ Every tuple needs one, which alone makes a list of tuples slower than pickle.
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.dict cimport PyDict_Next
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.list cimport PyList_New, PyList_SET_ITEM
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.pyport cimport PY_SSIZE_T_MAX
-from cpython.ref cimport Py_INCREF
+from cpython.ref cimport Py_INCREF, PyObject
+from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from cpython.unicode cimport PyUnicode_AsEncodedString, PyUnicode_DecodeUTF8
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint32_t, uint64_t
@@ -21,6 +23,7 @@ from libc.string cimport memcmp, memcpy
 from msgpack import UnpackException
 
 cdef extern from "Python.h":
+    const bint PY_LITTLE_ENDIAN
     bint PyUnicode_IS_COMPACT_ASCII(object)
     Py_ssize_t PyUnicode_GET_LENGTH(object)
     void *PyUnicode_DATA(object)
@@ -33,8 +36,12 @@ cdef enum:
     # As in msgpack's own unpacker.
     MAX_NESTING = 1024
     TIMESTAMP = -1
+    TUPLE_CODE = 2
+    KEPT_BYTES = 1 << 17
     KEY_SLOTS = 1024
     LONGEST_KEY = 48
+
+TUPLE = TUPLE_CODE
 
 
 class Full(Exception):
@@ -53,6 +60,33 @@ cdef class Packer:
             PyMem_Free(self.data)
 
     cpdef bint atom(self, value, Py_ssize_t too_long) except -1:
+        return self.put_atom(value, too_long)
+
+    cpdef bint atoms(self, container, Py_ssize_t too_long) except -1:
+        # No Python code runs in here, so the container can't change.
+        cdef Py_ssize_t start = self.size, index = 0, count
+        cdef PyObject *key
+        cdef PyObject *item
+        cdef bint fits = True
+        if type(container) is dict:
+            self.map(len(<dict>container))
+            while fits and PyDict_Next(container, &index, &key, &item):
+                fits = self.put_atom(<object>key, too_long) and self.put_atom(<object>item, too_long)
+        elif type(container) is tuple or type(container) is list:
+            count = PySequence_Fast_GET_SIZE(container)
+            self.array(count + (type(container) is tuple))
+            if type(container) is tuple:
+                self.put(0xC7, TUPLE_CODE, 2)
+            while fits and index < count:
+                fits = self.put_atom(<object>PySequence_Fast_GET_ITEM(container, index), too_long)
+                index += 1
+        else:
+            fits = False
+        if not fits:
+            self.size = start
+        return fits
+
+    cdef inline bint put_atom(self, value, Py_ssize_t too_long) except -1:
         cdef double number
         cdef uint64_t bits = 0
         if type(value) is str:
@@ -81,7 +115,7 @@ cdef class Packer:
             self.array(len(<tuple>value))
             for item in <tuple>value:
                 self.literal(item)
-        elif not self.atom(value, PY_SSIZE_T_MAX):
+        elif not self.put_atom(value, PY_SSIZE_T_MAX):
             raise TypeError(f"msgpack has no form for this {type(value).__name__}")
 
     cpdef array(self, Py_ssize_t count):
@@ -116,6 +150,9 @@ cdef class Packer:
     cpdef little_endian(self, uint64_t value, int width):
         cdef unsigned char *place = self.claim(width)
         cdef int index
+        if PY_LITTLE_ENDIAN and width == 8:
+            memcpy(place, &value, 8)
+            return
         for index in range(width):
             place[index] = value >> 8 * index
 
@@ -130,6 +167,16 @@ cdef class Packer:
 
     cpdef bytes packed(self):
         return PyBytes_FromStringAndSize(<char *>self.data, self.size)
+
+    cpdef clear(self):
+        self.size = 0
+        if self.capacity > KEPT_BYTES:
+            PyMem_Free(self.data)
+            self.data = self.small
+            self.capacity = sizeof(self.small)
+
+    cdef unsigned char *room_for(self, Py_ssize_t count) except NULL:
+        return self.claim(count)
 
     cdef inline unsigned char *claim(self, Py_ssize_t count) except NULL:
         if count > self.capacity - self.size:
@@ -191,7 +238,7 @@ cdef class Packer:
             self.put(0xD3, number, 8)
         return True
 
-    cdef int put_text(self, text) except -1:
+    cdef inline int put_text(self, text) except -1:
         cdef const void *source
         cdef Py_ssize_t length
         if PyUnicode_IS_COMPACT_ASCII(text):
@@ -209,6 +256,7 @@ cdef class Packer:
         return 0
 
 
+@cython.no_gc
 cdef class Hooks:
     cpdef extension(self, int code, Py_ssize_t index):
         raise NotImplementedError
@@ -221,21 +269,18 @@ cpdef uint64_t little_endian_at(bytes data, Py_ssize_t start, int width) except?
     cdef Cursor cursor = cursor_in(data, start, start + width)
     cdef uint64_t value = 0
     cdef int index
+    if PY_LITTLE_ENDIAN and width == 8:
+        memcpy(&value, cursor.at, 8)
+        return value
     for index in range(width):
         value |= <uint64_t>cursor.at[index] << 8 * index
     return value
 
 
-cpdef tuple boundaries(bytes data, Py_ssize_t start, Py_ssize_t count):
+cpdef Py_ssize_t end_of(bytes data, Py_ssize_t start) except -1:
     cdef Cursor cursor = cursor_in(data, start, len(data))
-    cdef const unsigned char *first = cursor.at
-    cdef tuple found = PyTuple_New(count + 1)
-    cdef Py_ssize_t index
-    for index in range(count + 1):
-        if index:
-            skip(&cursor, 0)
-        set_in_tuple(found, index, start + (cursor.at - first))
-    return found
+    skip(&cursor, 1, 0)
+    return len(data) - (cursor.end - cursor.at)
 
 
 cpdef unpack_literal(bytes data, Py_ssize_t start, Py_ssize_t stop):
@@ -248,6 +293,9 @@ cpdef unpack(bytes data, Py_ssize_t start, Py_ssize_t stop, Hooks hooks):
 
 
 # All of a peer's bytes are read through `take`, which keeps within the cursor.
+
+cdef unsigned char[3] TUPLE_MARKER = [0xC7, 0, TUPLE_CODE]
+
 
 cdef struct Cursor:
     const unsigned char *at
@@ -333,17 +381,29 @@ cdef inline int check_container(Cursor *cursor, uint64_t count, int depth) excep
     return 0
 
 
-cdef int skip(Cursor *cursor, int depth) except -1:
+cdef int skip(Cursor *cursor, uint64_t count, int depth) except -1:
     cdef Head head
     cdef uint64_t _index
-    read_head(cursor, &head)
-    if head.family >= ARRAY:
-        check_container(cursor, head.number, depth)
-        for _index in range(head.number << (head.family == MAP)):
-            skip(cursor, depth + 1)
-    elif head.family >= TEXT:
-        take(cursor, head.number + (head.family == EXTENSION))
+    for _index in range(count):
+        if cursor.at < cursor.end and SIZE_OF[cursor.at[0]]:
+            take(cursor, SIZE_OF[cursor.at[0]])
+            continue
+        read_head(cursor, &head)
+        if head.family >= ARRAY:
+            check_container(cursor, head.number, depth)
+            skip(cursor, head.number << (head.family == MAP), depth + 1)
+        elif head.family >= TEXT:
+            take(cursor, head.number + (head.family == EXTENSION))
     return 0
+
+
+# The size of each value that its first byte settles, and otherwise 0.
+cdef unsigned char[256] SIZE_OF = list([
+    *[1] * 0x80, *[0] * 0x20, *range(1, 33),  # Small integers, containers, short strings.
+    1, 0, 1, 1, 0, 0, 0, 0, 0, 0, 5, 9, 2, 3, 5, 9,
+    2, 3, 5, 9, 3, 4, 6, 10, 18, 0, 0, 0, 0, 0, 0, 0,
+    *[1] * 0x20,
+])
 
 
 cdef read_value(Cursor *cursor, Hooks hooks, int depth, bint is_key):
@@ -395,6 +455,9 @@ cdef read_array(Cursor *cursor, Hooks hooks, int depth, Py_ssize_t count):
         return read_tuple(cursor, hooks, depth, count)
     if not count:
         return []
+    if cursor.end - cursor.at >= 3 and not memcmp(cursor.at, TUPLE_MARKER, 3):
+        take(cursor, 3)
+        return read_tuple(cursor, hooks, depth, count - 1)
     item = read_value(cursor, hooks, depth, False)
     if type(item) is hooks.marker_type:
         return hooks.marked(item, read_tuple(cursor, hooks, depth, count - 1))

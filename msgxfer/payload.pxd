@@ -1,3 +1,5 @@
+cimport cython
+
 cdef class Target:
     cdef readonly object out, device
     cdef readonly bint is_on_host
@@ -10,8 +12,10 @@ cdef class Landing:
     cpdef build(self, bint allow_pickle)
     cpdef close(self)
 
+@cython.no_gc
 cdef class Plan:
     cdef readonly long long nbytes
     cdef readonly object foreign_device
     cpdef bint fits_host(self, Target target)
     cpdef Landing land(self, Target target)
+    cpdef Landing land_bytes(self, bytes data, Py_ssize_t start)

@@ -5,7 +5,7 @@ let it move that run in pieces, without knowing about strides, dtypes or devices
 methods waits: one that can't go on yet returns None or False, and `notify` says when to retry.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeAlias
 
 
@@ -28,8 +28,12 @@ class Source(Protocol):
         """Stop reading the array for good. Can be repeated."""
 
 
-Part: TypeAlias = memoryview | Source
-"""A run of payload bytes. A memoryview is flat, of format "B", and not empty."""
+Part: TypeAlias = bytes | memoryview | Source
+"""A run of payload bytes, never an empty one. A memoryview is flat, and of format "B"."""
+
+
+def sliceable(parts: Iterable[Part]) -> list[memoryview | Source]:
+    return [memoryview(part) if isinstance(part, bytes) else part for part in parts]
 
 
 class Target:
@@ -101,6 +105,10 @@ class Plan:
 
         Raises BufferMismatch, DeviceError or MemoryError.
         """
+        raise NotImplementedError
+
+    def land_bytes(self, data: bytes, start: int) -> Landing:
+        """A full landing in host memory, for a payload that is the end of `data`."""
         raise NotImplementedError
 
     def land_around(self, shared: dict[int, Any]) -> Landing:

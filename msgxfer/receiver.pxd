@@ -2,8 +2,8 @@ cimport cython
 
 from msgxfer.driver cimport Driver
 from msgxfer.payload cimport Landing, Target
-from msgxfer.protocol.incoming cimport Incoming
 from msgxfer.protocol.session cimport Session
+from msgxfer.tags cimport encode_tag
 
 @cython.final
 cdef class Receiver:
@@ -11,6 +11,6 @@ cdef class Receiver:
     cdef Session _session
     cdef bint _allow_pickle
 
-    @cython.locals(message=Incoming)
-    cpdef receive_now(self, bytes key, Target target)
-    cdef _result(self, bytes key, Incoming message, Landing landing)
+    @cython.locals(key=bytes, landing=Landing)
+    cpdef receive_now(self, tag, Target target)
+    cdef _result(self, bytes key, bytes tag, Landing landing)

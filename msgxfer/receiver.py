@@ -13,13 +13,14 @@ from msgxfer.payload import Landing, Target
 from msgxfer.protocol.inbox import MessageInfo, Receive
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.operation import Operation
-from msgxfer.tags import decode_tag
+from msgxfer.tags import decode_tag, encode_tag
 from msgxfer.transfer import Transfer
 
 # How long to copy a message to its target between two turns of the loop.
 _FIRST_RUN_SECONDS = 500e-6
 
 NOT_YET = object()
+ANY_TAG = object()
 
 
 class Receiver:
@@ -28,12 +29,13 @@ class Receiver:
         self._session = driver.session
         self._allow_pickle = allow_pickle
 
-    def receive_now(self, key: bytes | None, target: Target | None) -> Any:
+    def receive_now(self, tag: object, target: Target | None) -> Any:
         """Like `receive`, without the event loop. NOT_YET means that `receive` has to go on."""
+        key = None if tag is ANY_TAG else encode_tag(tag)
         if target is None or not target.is_on_host:
             return NOT_YET
-        message = self._driver.take_next(key, target)
-        return NOT_YET if message is None else self._result(key, message, message.landing)
+        landing = self._driver.take_next(key, target)
+        return NOT_YET if landing is None else self._result(key, self._session.reader.tag, landing)
 
     async def receive(self, key: bytes | None, target: Target) -> Any:
         """Return the next message with this tag, or if `key` is None, any tag and its message."""
@@ -65,7 +67,14 @@ class Receiver:
         if session.controls.pending:
             driver.activate()
             driver.flush()
-        return self._result(key, message, landing)
+        if landing is None:
+            dropped = SerializationError(
+                f"a message of {message.plan.nbytes} bytes from {session.peer} "
+                f"had to be dropped: {_describe(message.failure)}"
+            )
+            dropped.tag = decode_tag(message.tag)
+            raise dropped from message.failure
+        return self._result(key, message.tag, landing)
 
     async def probe(self, key: bytes) -> MessageInfo:
         driver, inbox = self._driver, self._session.inbox
@@ -121,24 +130,18 @@ class Receiver:
         notify(partial(_wake_from_any_thread, self._driver.loop, waiter))
         await sleeper
 
-    def _result(self, key: bytes | None, message: Incoming, landing: Landing | None) -> Any:
+    def _result(self, key: bytes | None, tag: bytes, landing: Landing) -> Any:
         try:
-            if landing is None:
-                raise SerializationError(
-                    f"a message of {message.plan.nbytes} bytes from {self._session.peer} "
-                    f"had to be dropped: {_describe(message.failure)}"
-                ) from message.failure
             obj = landing.build(self._allow_pickle)
         except SerializationError as error:
-            error.tag = decode_tag(message.tag)
+            error.tag = decode_tag(tag)
             raise
         except ProtocolError as error:
             self._driver.fail(error)
             raise
         finally:
-            if landing is not None:
-                landing.close()
-        return (decode_tag(message.tag), obj) if key is None else obj
+            landing.close()
+        return (decode_tag(tag), obj) if key is None else obj
 
     def _ending(self) -> Exception:
         assert self._session.receive_ending is not None

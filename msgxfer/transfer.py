@@ -3,12 +3,12 @@
 from collections import deque
 from collections.abc import Callable
 
-from msgxfer.payload import Landing, Part, Source
+from msgxfer.payload import Landing, Part, Source, sliceable
 
 _STEP_BYTES = 2**20
 
 
-def queue_piece(parts: deque[Part], source: Source, piece: memoryview) -> None:
+def queue_piece(parts: deque[memoryview | Source], source: Source, piece: memoryview) -> None:
     """Put a piece ahead of its source, which is the first part. An empty one ends the source."""
     if piece:
         parts.appendleft(piece)
@@ -19,7 +19,7 @@ def queue_piece(parts: deque[Part], source: Source, piece: memoryview) -> None:
 
 class Transfer:
     def __init__(self, parts: list[Part], landing: Landing) -> None:
-        self._parts = deque(parts)
+        self._parts = deque(sliceable(parts))
         self._landing = landing
         self._holdup: Source | Landing = landing
 

@@ -3,6 +3,8 @@ cimport cython
 from msgxfer.arrays.memory cimport address_of, array_in, empty, fill, is_contiguous, numeric_code
 from msgxfer.header cimport Form, Frame, check_size
 
+cdef Py_ssize_t _ALIGNED_FROM, _MAX_NUMPY_DIMENSIONS
+
 @cython.final
 cdef class Exported:
     cdef readonly object library, dtype, device, data
@@ -22,4 +24,4 @@ cdef class Library:
     @cython.locals(form=Form)
     cpdef view(self, Frame frame, memory)
 
-cdef _check(Frame frame, dtype)
+cdef _check(Frame frame, Py_ssize_t itemsize)

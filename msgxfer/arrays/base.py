@@ -25,6 +25,10 @@ MAX_NUMPY_DIMENSIONS = 32 if np.__version__.startswith("1.") else 64
 LARGE_FRAME = 64 * 2**10
 """From this size up, a frame lands in its final memory. Smaller ones may be copied there."""
 
+# Local copies, which the compiled module keeps as C integers.
+_ALIGNED_FROM = ALIGNED_FROM
+_MAX_NUMPY_DIMENSIONS = MAX_NUMPY_DIMENSIONS
+
 
 class Exported:
     """A library's array, in the header's terms."""
@@ -96,11 +100,11 @@ class Library:
     def copy(self, frame: Frame, source: Memory, start: int) -> object:
         """The value of a frame whose bytes are in `source`, in memory of its own."""
         form = frame.form
-        if form.numeric is None or form.is_fortran or frame.nbytes >= ALIGNED_FROM:
+        if form.numeric is None or form.is_fortran or frame.nbytes >= _ALIGNED_FROM:
             memory = aligned_empty(frame.nbytes)
             fill(memory, source, start)
             return self.view(frame, memory)
-        _check(frame, form.numeric)
+        _check(frame, form.itemsize)
         array = empty(frame.shape, form.numeric)
         fill(array, source, start)
         return array
@@ -118,7 +122,7 @@ class Library:
         """The value of a frame in `memory`, which is its bytes, writable and aligned."""
         form = frame.form
         dtype = self.storage_dtype(form.dtype) if form.numeric is None else form.numeric
-        _check(frame, dtype)
+        _check(frame, dtype.itemsize)
         return self.wrap(np.ndarray(frame.shape, dtype, memory, 0, None, form.order), form.dtype)
 
 
@@ -127,9 +131,9 @@ class RecordLibrary(Library):
         return array.view(np.recarray)
 
 
-def _check(frame: Frame, dtype: Dtype) -> None:
-    check_size(frame, dtype.itemsize)
-    if len(frame.shape) > MAX_NUMPY_DIMENSIONS:
+def _check(frame: Frame, itemsize: int) -> None:
+    check_size(frame, itemsize)
+    if len(frame.shape) > _MAX_NUMPY_DIMENSIONS:
         raise cannot_rebuild(
             f"this version of NumPy has no arrays of {len(frame.shape)} dimensions"
         )

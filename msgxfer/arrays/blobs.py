@@ -39,6 +39,9 @@ class BlobLibrary(Library):
         return memory if self.cls is bytearray else self.copy(frame, memory, 0)
 
     def copy(self, frame: Frame, source: Memory, start: int) -> object:
+        if self.cls is bytes and type(source) is bytes:
+            whole: bytes = source
+            return whole[start : start + frame.nbytes]
         data = flat_view(source)[start : start + frame.nbytes]
         try:
             return str(data, "utf-8", TEXT_ERRORS) if self.cls is str else self.cls(data)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from msgxfer.packing import Packer
+
 _NUMBERS = {dtype.type: dtype.num for dtype in map(np.dtype, "?bBhHiIlLqQefdFD")}
 
 
@@ -23,6 +25,19 @@ def numeric_code(dtype: np.dtype[Any]) -> int:
 
 def is_contiguous(array: npt.NDArray[Any]) -> bool:
     return array.flags.c_contiguous
+
+
+def dtype_of(array: npt.NDArray[Any]) -> np.dtype[Any]:
+    return array.dtype
+
+
+def shape_of(array: npt.NDArray[Any]) -> tuple[int, ...]:
+    return array.shape
+
+
+def size_of(memory: Any) -> int:
+    """The bytes in flat memory."""
+    return memory.nbytes if isinstance(memory, np.ndarray) else len(memory)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
@@ -63,16 +78,16 @@ def prefer_huge_pages(memory: Any) -> None:
 def flat_view(memory: Any) -> memoryview:
     """The bytes of flat memory, in place."""
     # The buffer protocol has no format for some dtypes, and `frombuffer` asks for none.
-    return np.frombuffer(memory, np.uint8).data if _nbytes(memory) else memoryview(b"")
+    return np.frombuffer(memory, np.uint8).data if size_of(memory) else memoryview(b"")
 
 
-def flat_bytes(memory: Any) -> bytes:
-    return bytes(flat_view(memory))
+def append_to(packer: Packer, memory: Any) -> None:
+    packer.raw(bytes(flat_view(memory)))
 
 
 def fill(destination: Any, source: Any, start: int) -> None:
     """Fill flat memory with the bytes that other flat memory has from `start` on."""
-    if nbytes := _nbytes(destination):
+    if nbytes := size_of(destination):
         flat_view(destination)[:] = flat_view(source)[start : start + nbytes]
 
 
@@ -84,7 +99,3 @@ def scalar_bytes(scalar: np.generic) -> bytes:
 def scalar_from(data: bytes, dtype: np.dtype[Any]) -> object:
     """The inverse of `scalar_bytes`."""
     return np.frombuffer(data, dtype)[0]
-
-
-def _nbytes(memory: Any) -> int:
-    return memory.nbytes if isinstance(memory, np.ndarray) else len(memory)

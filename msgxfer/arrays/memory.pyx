@@ -7,6 +7,7 @@ from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_FillInfo, PyBuffer_Release, P
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.memoryview cimport PyMemoryView_FromObject
 from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.string cimport memcpy
 
 cdef extern from "numpy/arrayobject.h":
@@ -34,6 +35,12 @@ cdef enum:
     MAX_DIMENSIONS = 64
     HUGE_PAGE = 2 << 20
 
+# NumPy's own dtypes, which live for good.
+cdef PyObject *BUILTIN_DTYPES[32]
+for number in (*range(np.NPY_CDOUBLE + 1), np.NPY_FLOAT16):
+    builtin = np.PyArray_DescrFromType(number)
+    BUILTIN_DTYPES[<int>number] = <PyObject *>builtin
+
 
 cdef struct Extent:
     char *start
@@ -42,6 +49,7 @@ cdef struct Extent:
 
 
 @cython.final
+@cython.freelist(8)
 cdef class Span:
     """Offers bytes that its owner keeps valid. That is much quicker than NumPy's own buffers."""
 
@@ -68,13 +76,19 @@ cdef Extent extent_of(memory) except *:
     cdef Py_buffer view
     cdef Extent extent
     cdef np.ndarray array
+    cdef int axis
     if type(memory) is Span:
         return (<Span>memory).extent
+    if type(memory) is bytes:
+        return Extent(<char *><bytes>memory, len(<bytes>memory), True)
     if np.PyArray_Check(memory):
         array = <np.ndarray>memory
         if not np.PyArray_IS_C_CONTIGUOUS(array):
             raise ValueError("the array is not contiguous")
-        return Extent(array.data, np.PyArray_NBYTES(array), not np.PyArray_ISWRITEABLE(array))
+        extent.size = np.PyArray_ITEMSIZE(array)
+        for axis in range(array.ndim):
+            extent.size *= array.shape[axis]
+        return Extent(array.data, extent.size, not np.PyArray_ISWRITEABLE(array))
     PyObject_GetBuffer(memory, &view, PyBUF_SIMPLE)
     extent = Extent(<char *>view.buf, view.len, view.readonly)
     PyBuffer_Release(&view)
@@ -98,6 +112,8 @@ cpdef int numeric_code(dtype) except -2:
     cdef int code = descriptor.type_num
     if not (0 <= code <= np.NPY_CDOUBLE or code == np.NPY_FLOAT16) or code == np.NPY_LONGDOUBLE:
         return -1
+    if <PyObject *>descriptor == BUILTIN_DTYPES[code]:
+        return code
     if np.PyDataType_METADATA(descriptor) != NULL or np.PyDataType_HASFIELDS(descriptor):
         return -1
     if descriptor.typeobj != np.PyArray_DescrFromType(code).typeobj:
@@ -107,6 +123,25 @@ cpdef int numeric_code(dtype) except -2:
 
 cpdef bint is_contiguous(array) except -1:
     return np.PyArray_IS_C_CONTIGUOUS(<np.ndarray?>array)
+
+
+cpdef dtype_of(array):
+    return (<np.ndarray?>array).descr
+
+
+cpdef tuple shape_of(array):
+    cdef np.ndarray checked = <np.ndarray?>array
+    cdef tuple shape = PyTuple_New(checked.ndim)
+    cdef int axis
+    for axis in range(checked.ndim):
+        length = <object>checked.shape[axis]
+        Py_INCREF(length)
+        PyTuple_SET_ITEM(shape, axis, length)
+    return shape
+
+
+cpdef Py_ssize_t size_of(memory) except -1:
+    return extent_of(memory).size
 
 
 cpdef empty(tuple shape, dtype):
@@ -153,9 +188,9 @@ cpdef flat_view(memory):
     return PyMemoryView_FromObject(memory)
 
 
-cpdef bytes flat_bytes(memory):
+cpdef append_to(Packer packer, memory):
     cdef Extent extent = extent_of(memory)
-    return PyBytes_FromStringAndSize(extent.start, extent.size)
+    memcpy(packer.room_for(extent.size), extent.start, extent.size)
 
 
 cpdef fill(destination, source, Py_ssize_t start):

@@ -5,14 +5,16 @@ from msgxfer.header cimport Tree
 from msgxfer.packing cimport Hooks, unpack
 
 cdef dict _MARKERS, _JOIN
-cdef object _TUPLE, _PICKLE
+cdef object _TUPLE, _SCALAR, _PICKLE
 cdef int _FRAME_REFERENCE, _VALUE_REFERENCE
 
+@cython.no_gc
 cdef class _Decoder(Hooks):
     cdef list _frames, _kept, _heights, open_markers
     cdef dict _copied
-    cdef bint _allow_pickle
+    cdef bint _allow_pickle, has_markers
 
+    cdef _prepare_for_markers(self)
     cpdef extension(self, int code, Py_ssize_t index)
     cpdef marked(self, marker, tuple items)
     cdef _copy_only_once(self, fields)

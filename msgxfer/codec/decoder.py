@@ -10,7 +10,7 @@ from msgxfer.arrays.memory import scalar_from
 from msgxfer.codec import composites, nodes, pickling, registry, times
 from msgxfer.codec.nodes import KEPT, Marker
 from msgxfer.errors import quote_peer
-from msgxfer.header import MAX_DEPTH, NUMERIC, DtypeSpec, Tree, malformed
+from msgxfer.header import MAX_DEPTH, NUMERIC, Tree, malformed
 from msgxfer.packing import Hooks, unpack
 from msgxfer.refusal import cannot_rebuild, too_new
 
@@ -18,6 +18,7 @@ from msgxfer.refusal import cannot_rebuild, too_new
 _FRAME_REFERENCE = nodes.FRAME_REFERENCE
 _VALUE_REFERENCE = nodes.VALUE_REFERENCE
 _TUPLE = Marker.TUPLE
+_SCALAR = Marker.SCALAR
 _PICKLE = Marker.PICKLE
 
 _MARKERS = {int(marker): marker for marker in Marker}
@@ -52,13 +53,6 @@ def _integer(data: bytes) -> int:
     return int.from_bytes(data, signed=True)
 
 
-def _scalar(spec: DtypeSpec, data: bytes) -> object:
-    dtype = NUMERIC.get(spec)
-    if dtype is None or type(data) is not bytes or len(data) != dtype.itemsize:
-        return composites.read_scalar(spec, data)
-    return scalar_from(data, dtype)
-
-
 def _registered(name: str, state: object, attributes: dict[str, object]) -> object:
     if type(name) is not str or type(attributes) is not dict:
         raise malformed("a registered value has no name, or no map of attributes")
@@ -80,7 +74,7 @@ _JOIN: dict[Marker, Callable[..., object]] = {
     Marker.ORDERED_DICT: _ordered_dict,
     Marker.INTEGER: _integer,
     Marker.COMPLEX: complex,
-    Marker.SCALAR: _scalar,
+    Marker.SCALAR: composites.read_scalar,
     Marker.REGISTERED: _registered,
     Marker.PICKLE: pickling.unpickle,
     **times.JOIN,
@@ -91,9 +85,13 @@ _JOIN: dict[Marker, Callable[..., object]] = {
 class _Decoder(Hooks):
     def __init__(self, frames: list[object], allow_pickle: bool) -> None:
         self.marker_type = Marker
-        self.open_markers: list[Marker] = []
+        self.has_markers = False
         self._frames = frames
         self._allow_pickle = allow_pickle
+
+    def _prepare_for_markers(self) -> None:
+        self.has_markers = True
+        self.open_markers: list[Marker] = []
         # References can chain object arrays far deeper than the header nests, and NumPy frees
         # such a chain by recursion. So each kept value has a height, counted in those arrays.
         self._kept: list[tuple[object, int]] = []
@@ -103,6 +101,8 @@ class _Decoder(Hooks):
     def extension(self, code: int, index: int) -> object:
         if code == _FRAME_REFERENCE:
             return self._frames[index]
+        if not self.has_markers:
+            self._prepare_for_markers()
         if code == _VALUE_REFERENCE:
             value, height = self._kept[index]
             self._heights[-1] = max(self._heights[-1], height)
@@ -125,6 +125,10 @@ class _Decoder(Hooks):
             raise malformed("a marker is not at the start of an array")
         if marker is _TUPLE:
             return items
+        if marker is _SCALAR and len(items) == 2 and type(items[1]) is bytes:
+            dtype = NUMERIC.get(items[0])
+            if dtype is not None and len(items[1]) == dtype.itemsize:
+                return scalar_from(items[1], dtype)
         if marker in _COPIES_ITS_FIELDS:
             is_records = marker is Marker.OBJECT_RECORDS
             self._copy_only_once(list(items) + items[-1] if is_records else items)
@@ -152,6 +156,6 @@ def decode(tree: Tree, frames: list[object], allow_pickle: bool) -> object:
     """`frames` holds each frame's value. Errors other than msgxfer's own mean a bad header."""
     decoder = _Decoder(frames, allow_pickle)
     message = unpack(tree.header, tree.structure_at, len(tree.header), decoder)
-    if decoder.open_markers:
+    if decoder.has_markers and decoder.open_markers:
         raise malformed("a marker is not at the start of an array")
     return message

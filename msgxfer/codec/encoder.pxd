@@ -3,33 +3,36 @@ cimport cython
 from msgxfer cimport header
 from msgxfer.arrays cimport base
 from msgxfer.arrays.base cimport Exported, is_flat, order_of
-from msgxfer.arrays.memory cimport flat_bytes, is_contiguous, numeric_code, scalar_bytes
+from msgxfer.arrays.memory cimport (
+    append_to, dtype_of, is_contiguous, numeric_code, scalar_bytes, shape_of, size_of
+)
 from msgxfer.codec cimport libraries
-from msgxfer.header cimport Form, Frame, form_of
+from msgxfer.header cimport Form, form_of
 from msgxfer.packing cimport Packer
 
-cdef Py_ssize_t _LONG_BLOB, _SURVEY_AFTER
+cdef Py_ssize_t _LONG_BLOB, _SURVEY_AFTER, _MAX_DEPTH, _FRAME_REFERENCE
 cdef dict _NUMERIC_FORMS, _SCALAR_NAMES
 cdef object _TUPLE, _SCALAR, _REGISTERED, _ndarray
 
 @cython.final
 cdef class Encoder:
-    cdef readonly list contents
-    cdef readonly object nbytes
-    cdef bint _allow_pickle
+    cdef object _message, _nbytes
+    cdef bint _allow_pickle, _is_single
     cdef Py_ssize_t _copy_below, _kept_count, _until_survey
-    cdef Packer _packer
-    cdef list _frames, _alive, _ancestors
+    cdef header.Writer _header
+    cdef Packer _packer, _copies
+    cdef list _contents, _alive, _ancestors
     cdef dict _references
 
-    @cython.locals(single=bytes)
-    cpdef bytes encode(self, message)
+    @cython.locals(packed=bytes)
+    cpdef tuple encode(self, message, bint allow_pickle)
     cpdef value(self, value)
     cpdef inner(self, value)
     cpdef literal(self, value)
     cpdef begin(self, marker, Py_ssize_t count)
     @cython.locals(index=Py_ssize_t)
     cpdef sequence(self, marker, tuple values, step)
+    cdef bint _leaf(self, container)
     @cython.locals(ancestors=list, depth=Py_ssize_t)
     cdef _nested(self, value, bint is_inner)
     @cython.locals(is_due=bint)
@@ -38,14 +41,15 @@ cdef class Encoder:
     cdef _dict(self, mapping, step)
     @cython.locals(nbytes=Py_ssize_t)
     cdef _blob(self, blob)
-    @cython.locals(nbytes=Py_ssize_t)
+    @cython.locals(form=Form)
     cdef _array(self, array)
-    @cython.locals(frame=Frame)
+    @cython.locals(form=Form)
     cdef _inner_array(self, array)
-    @cython.locals(form=Form, nbytes=Py_ssize_t, is_on_host=bint)
+    @cython.locals(form=Form, nbytes=Py_ssize_t, is_on_host=bint, is_copyable=bint)
     cdef _exported(self, value, Exported exported)
     @cython.locals(index=Py_ssize_t)
-    cdef _frame(self, value, Form form, tuple shape, Py_ssize_t nbytes, content)
+    cdef _frame(self, value, Form form, tuple shape, Py_ssize_t nbytes, content, bint can_copy)
+    cdef _end_copies(self)
     cdef bint _refer(self, value)
     cdef _keep(self, value)
     cdef _other(self, value)

@@ -3,6 +3,7 @@
 Types are matched exactly, so that a subclass never loses what it adds.
 """
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -13,16 +14,25 @@ from msgxfer import header
 from msgxfer.arrays import base
 from msgxfer.arrays.base import LIBRARY_OF, Array, Exported, is_flat, order_of
 from msgxfer.arrays.blobs import FORM_OF
-from msgxfer.arrays.memory import flat_bytes, is_contiguous, numeric_code, scalar_bytes
+from msgxfer.arrays.memory import (
+    append_to,
+    dtype_of,
+    is_contiguous,
+    numeric_code,
+    scalar_bytes,
+    shape_of,
+    size_of,
+)
+from msgxfer.arrays.strided import flat_copy
 from msgxfer.codec import composites, libraries, nodes, pickling, registry, times
 from msgxfer.codec.nodes import FRAME_REFERENCE, VALUE_REFERENCE, Marker
 from msgxfer.gpu.layout import DeviceArray
-from msgxfer.header import MAX_DEPTH, MAX_SINGLE_BYTES, NUMERIC, Form, Frame, Shape, form_of
+from msgxfer.header import MAX_DEPTH, NUMERIC, Form, Shape, form_of
 from msgxfer.packing import TEXT_ERRORS, Full, Packer
 from msgxfer.refusal import Refusal, Unsupported, type_name
 
 Content: TypeAlias = bytes | memoryview | Array | DeviceArray
-"""A frame's data: a copy of a tiny one, flat memory, or an array to be read in C order."""
+"""Frames' data: a copy of tiny ones, flat memory, or an array to be read in C order."""
 
 # From this length up, bytes and strings are frames.
 _LONG_BLOB = 1024
@@ -38,6 +48,8 @@ _SCALAR_NAMES = {dtype.type: name for name, dtype in NUMERIC.items()}
 _TUPLE = Marker.TUPLE
 _SCALAR = Marker.SCALAR
 _REGISTERED = Marker.REGISTERED
+_MAX_DEPTH = MAX_DEPTH
+_FRAME_REFERENCE = FRAME_REFERENCE
 _ndarray = np.ndarray
 
 
@@ -63,39 +75,50 @@ def _key_step(key: object) -> str:
 
 
 class Encoder:
-    """Encodes one message. Arrays under `copy_below` bytes are copied, which is quicker."""
+    """Encodes one message after another, until one fails.
 
-    def __init__(self, allow_pickle: bool, copy_below: int) -> None:
-        self.contents: list[Content] = []
-        self.nbytes = 0
-        self._allow_pickle = allow_pickle
+    Frames under `copy_below` bytes are copied, which is quicker. Neighbours then share a content.
+    """
+
+    def __init__(self, copy_below: int) -> None:
         self._copy_below = copy_below
-        self._packer: Packer = header.new_packer()
-        self._frames: list[Frame] = []
+        self._header = header.Writer()
+        self._packer = self._header.structure
+        self._copies = Packer(sys.maxsize)
         # By id: a frame's index, or the complement of a kept value's number.
         self._references: dict[int, int] = {}
         # An id stands for its object only while that lives, and encoders make temporary ones.
         self._alive: list[object] = []
-        self._kept_count = 0
         self._ancestors: list[object] = []
-        self._until_survey = _SURVEY_AFTER
+        self._contents: list[Content] = []
+        self._message: object = None
 
-    def encode(self, message: object) -> bytes:
-        """Return the header, and set `contents` and `nbytes`. Raises SerializationError."""
+    def encode(self, message: object, allow_pickle: bool) -> tuple[bytes, list[Any], int]:
+        """Return the header, the contents and their length. Raises SerializationError."""
+        self._allow_pickle = allow_pickle
+        self._message = message
+        self._nbytes = self._kept_count = 0
+        self._until_survey = _SURVEY_AFTER
+        self._is_single = False
         try:
             if type(message) is bytes:
                 self._blob(message)
             else:
                 self.value(message)
-            if self._frames and self._alive[0] is message and type(message) is not str:
-                single = header.pack_single(self._frames[0])
-                if len(single) <= MAX_SINGLE_BYTES:
-                    return single
-            return header.pack_tree(self._frames, self._packer)
+            packed = self._header.single(self._nbytes) if self._is_single else None
+            if packed is None:
+                packed = self._header.tree()
         except Full:
             raise header.oversized().as_error() from None
         except Refusal as refusal:
             raise refusal.as_error() from refusal.__cause__
+        self._end_copies()
+        contents, self._contents, self._message = self._contents, [], None
+        self._header.clear()
+        if self._alive:
+            self._references.clear()
+            del self._alive[:]
+        return packed, contents, self._nbytes
 
     # What `nodes.Writer` describes.
 
@@ -114,7 +137,7 @@ class Encoder:
             self.begin(Marker.COMPLEX, 2)
             self.literal(value.real)
             self.literal(value.imag)
-        else:
+        elif not ((kind is dict or kind is tuple or kind is list) and self._leaf(value)):
             self._nested(value, False)
 
     def inner(self, value: Any) -> None:
@@ -148,11 +171,16 @@ class Encoder:
 
     # Containers. Only dicts are read in place, and they notice if they change meanwhile.
 
+    def _leaf(self, container: Any) -> bool:
+        """Write a container in one step, if it holds only what msgpack has."""
+        self._count(len(container))
+        return len(self._ancestors) < _MAX_DEPTH and self._packer.atoms(container, _LONG_BLOB)
+
     def _nested(self, value: Any, is_inner: bool) -> None:
         """Encode anything that may hold other values, or turn out to need pickle."""
         ancestors = self._ancestors
         depth = len(ancestors)
-        if depth >= MAX_DEPTH and (depth > MAX_DEPTH or _has_children(value)):
+        if depth >= _MAX_DEPTH and (depth > MAX_DEPTH or _has_children(value)):
             raise Refusal(f"it is nested more than {MAX_DEPTH} deep. Flatten it")
         for ancestor in ancestors:
             if ancestor is value:
@@ -193,7 +221,7 @@ class Encoder:
         """
         is_due = 0 <= self._until_survey < count
         self._until_survey -= count
-        if is_due and _expanded_size(self._ancestors[0], {}, 0) > header.MAX_HEADER_BYTES:
+        if is_due and _expanded_size(self._message, {}, 0) > header.MAX_HEADER_BYTES:
             raise Full
 
     def _dict(self, mapping: Any, step: Callable[[Any], str]) -> None:
@@ -232,25 +260,23 @@ class Encoder:
         if not self._refer(blob):
             data = blob.encode("utf-8", TEXT_ERRORS) if type(blob) is str else blob
             nbytes = len(data)
-            content = bytes(data) if nbytes < self._copy_below else memoryview(data)
-            self._frame(blob, FORM_OF[type(blob)], (nbytes,), nbytes, content)
+            content = data if nbytes < self._copy_below else memoryview(data)
+            self._frame(blob, FORM_OF[type(blob)], (nbytes,), nbytes, content, True)
 
     def _array(self, array: Array) -> None:
-        form = _NUMERIC_FORMS.get(numeric_code(array.dtype))
+        form = _NUMERIC_FORMS.get(numeric_code(dtype_of(array)))
         if form is None or not is_contiguous(array):
             self._nested(array, False)
         elif not self._refer(array):
-            nbytes = array.nbytes
-            content = flat_bytes(array) if nbytes < self._copy_below else array
-            self._frame(array, form, array.shape, nbytes, content)
+            self._frame(array, form, shape_of(array), size_of(array), array, True)
 
     def _inner_array(self, array: Array) -> None:
         if not self._refer(array):
             self._exported(array, base.export(array, libraries.INNER))
         elif (index := self._references[id(array)]) >= 0:
             # It came up earlier as a value of its own, which `device=` could move.
-            frame = self._frames[index]
-            frame.form = form_of(libraries.INNER, frame.form.dtype, frame.form.order, "cpu")
+            form = self._header.forms[index]
+            self._header.forms[index] = form_of(libraries.INNER, form.dtype, form.order, "cpu")
 
     def _exported(self, value: object, exported: Exported) -> None:
         data = exported.data
@@ -260,21 +286,33 @@ class Encoder:
         # A content's C order is the order on the wire.
         content = data.T if form.is_fortran else data
         nbytes = data.nbytes
-        if is_on_host and nbytes < self._copy_below:
-            if is_flat(content):
-                content = flat_bytes(content)
-            elif data.dtype.names is None:  # A record's padding needs more care.
-                content = content.tobytes()
-        self._frame(value, form, data.shape, nbytes, content)
+        is_copyable = is_on_host and nbytes < self._copy_below
+        if is_copyable and not is_flat(content):
+            content = flat_copy(content)
+        self._frame(value, form, data.shape, nbytes, content, is_copyable)
 
-    def _frame(self, value: object, form: Form, shape: Shape, nbytes: int, content: Any) -> None:
-        index = len(self._frames)
-        self._frames.append(Frame(form, shape, nbytes))
-        self.contents.append(content)
-        self.nbytes += nbytes
-        self._alive.append(value)
-        self._references[id(value)] = index
-        self._packer.reference(FRAME_REFERENCE, index)
+    def _frame(
+        self, value: object, form: Form, shape: Shape, nbytes: int, content: Any, can_copy: bool
+    ) -> None:
+        index = len(self._header.forms)
+        self._header.add_frame(form, shape, nbytes)
+        self._packer.reference(_FRAME_REFERENCE, index)
+        self._nbytes += nbytes
+        if can_copy and nbytes < self._copy_below:
+            append_to(self._copies, content)
+        else:
+            self._end_copies()
+            self._contents.append(content)
+        if value is self._message:
+            self._is_single = type(value) is not str
+        else:
+            self._alive.append(value)
+            self._references[id(value)] = index
+
+    def _end_copies(self) -> None:
+        if self._copies.size:
+            self._contents.append(self._copies.packed())
+            self._copies.clear()
 
     def _refer(self, value: object) -> bool:
         """Write a reference, if the value has come up before as a frame or a kept value."""
@@ -339,7 +377,8 @@ class Encoder:
         except Refusal as refusal:
             refusal.inside(f"<encoded {registration.name}>")
             raise
-        self._dict(attributes, _attribute_step)
+        if not self._leaf(attributes):
+            self._dict(attributes, _attribute_step)
 
     def _fall_back(self, value: object, reason: Unsupported) -> None:
         if not self._allow_pickle:

@@ -4,13 +4,16 @@ from msgxfer.arrays.memory cimport flat_view
 from msgxfer.codec.targets cimport Destination
 from msgxfer.payload cimport Landing, Plan, Target
 
+@cython.no_gc
 cdef class HostPlan(Plan):
+    cpdef from_bytes(self, bytes data, Py_ssize_t start, bint allow_pickle)
     cpdef assemble(self, list memories, bint allow_pickle)
 
 @cython.final
 cdef class SharedFrame:
     cdef object _items
 
+@cython.no_gc
 cdef class HostLanding(Landing):
     cdef HostPlan _plan
     cdef Destination _into
@@ -18,6 +21,13 @@ cdef class HostLanding(Landing):
     cpdef bint serves(self, Target target)
     cpdef close(self)
 
+@cython.no_gc
+cdef class BytesLanding(HostLanding):
+    cdef bytes _data
+    cdef Py_ssize_t _start
+    cpdef build(self, bint allow_pickle)
+
+@cython.no_gc
 cdef class FlatLanding(HostLanding):
     cdef list _memories
     cdef object _result
@@ -28,6 +38,7 @@ cdef class FlatLanding(HostLanding):
     @cython.locals(memories=list)
     cdef _pass_shared(self)
 
+@cython.no_gc
 cdef class StridedLanding(HostLanding):
     cdef object _array, _scratch, _pieces, _piece, _piece_count, _filled
     cpdef window(self)

@@ -21,6 +21,10 @@ class HostPlan(Plan):
         """Make the message from what landed, which empties `memories`."""
         raise NotImplementedError
 
+    def from_bytes(self, data: bytes, start: int, allow_pickle: bool) -> object:
+        """Make the message from a payload that is the end of `data`."""
+        raise NotImplementedError
+
 
 class SharedFrame:
     """A frame's items where they lie in a shared segment, as opaque values."""
@@ -62,6 +66,22 @@ class HostLanding(Landing):
         """Memory is written only through `window` and `advance`, so there is nothing to stop."""
         if self._into is not None:
             self._into.note_write()
+
+
+class BytesLanding(HostLanding):
+    """A short payload that came whole, as the end of `data`."""
+
+    def __init__(self, plan: HostPlan, data: bytes, start: int) -> None:
+        self._plan = plan
+        self._data = data
+        self._start = start
+        self._into = None
+
+    def contents(self) -> list[Part]:
+        return [self._data[self._start :]] if self._plan.nbytes else []
+
+    def build(self, allow_pickle: bool) -> object:
+        return self._plan.from_bytes(self._data, self._start, allow_pickle)
 
 
 class FlatLanding(HostLanding):

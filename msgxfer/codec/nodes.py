@@ -7,6 +7,8 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, Protocol
 
+from msgxfer import packing
+
 FRAME_REFERENCE = 0
 VALUE_REFERENCE = 1
 # A reference's index has three bytes.
@@ -14,7 +16,7 @@ MAX_KEPT = 2**24
 
 
 class Marker(IntEnum):
-    TUPLE = 2
+    TUPLE = packing.TUPLE
     SET = 3
     FROZENSET = 4
     DICT = 5

@@ -3,16 +3,21 @@ cimport cython
 from msgxfer.arrays.base cimport Exported, Library, is_flat
 from msgxfer.arrays.memory cimport empty
 from msgxfer.codec.decoder cimport decode
-from msgxfer.codec.landings cimport FlatLanding, HostPlan, SharedFrame
+from msgxfer.codec.landings cimport BytesLanding, FlatLanding, HostPlan, SharedFrame
 from msgxfer.codec.libraries cimport library_of
 from msgxfer.codec.targets cimport Destination
 from msgxfer.header cimport Form, Frame, Tree, is_single, read_single
 from msgxfer.payload cimport Landing, Target
 
+cdef long long _LARGE_FRAME, _COPY_BUDGET
+
+@cython.no_gc
 cdef class BasePlan(HostPlan):
     cdef long long _large_from
 
     cpdef Landing land(self, Target target)
+    cpdef Landing land_bytes(self, bytes data, Py_ssize_t start)
+    cpdef from_bytes(self, bytes data, Py_ssize_t start, bint allow_pickle)
     cpdef assemble(self, list memories, bint allow_pickle)
     @cython.locals(frame=Frame, run=cython.longlong, is_small=bint)
     cdef list _allocate(self, list frames, dict shared)
@@ -22,10 +27,12 @@ cdef class BasePlan(HostPlan):
     cdef Landing _land_on_host(self)
     cdef Landing _land_in(self, Destination target)
     cdef _join(self, list values, bint allow_pickle)
+    cdef _copy_from(self, bytes data, Py_ssize_t start, bint allow_pickle)
 
 cpdef BasePlan read_plan(bytes header)
 cdef _allocate_run(Py_ssize_t nbytes)
 
+@cython.no_gc
 cdef class SinglePlan(BasePlan):
     cdef Frame _frame
 
@@ -34,9 +41,11 @@ cdef class SinglePlan(BasePlan):
     cdef Landing _land_on_host(self)
     cdef Landing _land_in(self, Destination target)
     cdef _join(self, list values, bint allow_pickle)
+    cdef _copy_from(self, bytes data, Py_ssize_t start, bint allow_pickle)
     @cython.locals(frame=Frame, form=Form)
     cdef _fitted(self, Exported memory)
 
+@cython.no_gc
 cdef class TreePlan(BasePlan):
     cdef Tree _tree
 
@@ -44,3 +53,5 @@ cdef class TreePlan(BasePlan):
     cdef Landing _land_on_host(self)
     cdef Landing _land_in(self, Destination target)
     cdef _join(self, list values, bint allow_pickle)
+    @cython.locals(values=list, frame=Frame, index=Py_ssize_t)
+    cdef _copy_from(self, bytes data, Py_ssize_t start, bint allow_pickle)

@@ -20,7 +20,7 @@ from msgxfer.arrays.blobs import BlobLibrary
 from msgxfer.arrays.memory import empty
 from msgxfer.buffers import ALIGNED_FROM, allocate, allocate_aligned
 from msgxfer.codec.decoder import decode
-from msgxfer.codec.landings import FlatLanding, HostPlan, SharedFrame, StridedLanding
+from msgxfer.codec.landings import BytesLanding, FlatLanding, HostPlan, SharedFrame, StridedLanding
 from msgxfer.codec.libraries import library_of
 from msgxfer.codec.placement import Placement, landing_in
 from msgxfer.codec.targets import Destination
@@ -41,6 +41,9 @@ COPY_BUDGET = 8 * 2**20
 
 # Runs are kept short so that each can be freed as soon as its frames are copied out.
 _RUN_BYTES = 2**20
+# Local copies, which the compiled module keeps as C integers.
+_LARGE_FRAME = LARGE_FRAME
+_COPY_BUDGET = COPY_BUDGET
 _NAMED_ERRORS = (SerializationError, ProtocolError, DeviceError)
 
 
@@ -69,6 +72,9 @@ class BasePlan(HostPlan):
                 return landing
         return self._land_on_host()
 
+    def land_bytes(self, data: bytes, start: int) -> Landing:
+        return BytesLanding(self, data, start)
+
     def land_around(self, shared: dict[int, Array]) -> Landing:
         frames = self._frames(False)
         for index, items in shared.items():
@@ -79,6 +85,14 @@ class BasePlan(HostPlan):
     def assemble(self, memories: list[Memory], allow_pickle: bool) -> object:
         try:
             return self._join(self._take_values(memories), allow_pickle)
+        except _NAMED_ERRORS:
+            raise
+        except Exception as error:
+            raise _named(error) from error
+
+    def from_bytes(self, data: bytes, start: int, allow_pickle: bool) -> object:
+        try:
+            return self._copy_from(data, start, allow_pickle)
         except _NAMED_ERRORS:
             raise
         except Exception as error:
@@ -186,6 +200,9 @@ class BasePlan(HostPlan):
     def _frames(self, with_shapes: bool) -> list[Frame]:
         raise NotImplementedError
 
+    def _copy_from(self, data: bytes, start: int, allow_pickle: bool) -> object:
+        raise NotImplementedError
+
     def _land_on_host(self) -> Landing:
         raise NotImplementedError
 
@@ -227,6 +244,9 @@ class SinglePlan(BasePlan):
 
     def _join(self, values: list[object], allow_pickle: bool) -> object:
         return values[0]
+
+    def _copy_from(self, data: bytes, start: int, allow_pickle: bool) -> object:
+        return library_of(self._frame.form).copy(self._frame, data, start)
 
     def _land_on_host(self) -> Landing:
         frame = self._frame
@@ -306,8 +326,8 @@ class TreePlan(BasePlan):
         tree = self._tree = Tree(header)
         self.nbytes = tree.nbytes
         self.foreign_device = tree.foreign_device
-        self._large_from = LARGE_FRAME
-        if tree.nbytes > COPY_BUDGET:
+        self._large_from = _LARGE_FRAME
+        if tree.nbytes > _COPY_BUDGET:
             sizes = [frame.nbytes for frame in tree.frames(False) if frame.nbytes < LARGE_FRAME]
             if sum(sizes) > COPY_BUDGET:
                 self._large_from = MEDIUM_FRAME
@@ -316,6 +336,14 @@ class TreePlan(BasePlan):
         return self._tree.frames(with_shapes)
 
     def _join(self, values: list[object], allow_pickle: bool) -> object:
+        return decode(self._tree, values, allow_pickle)
+
+    def _copy_from(self, data: bytes, start: int, allow_pickle: bool) -> object:
+        values: list[Any] = self._tree.frames(True)
+        for index in range(len(values)):
+            frame = values[index]
+            values[index] = library_of(frame.form).copy(frame, data, start)
+            start += frame.nbytes
         return decode(self._tree, values, allow_pickle)
 
     def _land_on_host(self) -> Landing:

@@ -142,6 +142,9 @@ class _AttributeAccess:
         return attributes
 
     def write(self, obj: _T, attributes: Attributes) -> _T:
+        if attributes and not self._slots:
+            obj.__dict__.update(attributes)
+            return obj
         for name, value in attributes.items():
             if name in self._slots:
                 self._slots[name].__set__(obj, value)
@@ -151,7 +154,7 @@ class _AttributeAccess:
 
 
 def _check_fields(sent: Any, own: list[str]) -> None:
-    if sorted(sent) != sorted(own):
+    if sent != own and sorted(sent) != sorted(own):
         raise ValueError(f"the sender's class has the fields {sent}, but this one has {own}")
 
 

@@ -100,7 +100,6 @@ def sources_for(arrays: Sequence[DeviceArray], gate: Gate) -> list[Part]:
 
 def lead_with_gate(parts: list[Part], gate: Gate) -> None:
     """Only a message's first source is asked whether it is ready, so that must know the gate."""
-    if not isinstance(
-        next((p for p in parts if not isinstance(p, memoryview)), None), DeviceSource
-    ):
+    sources = (part for part in parts if not isinstance(part, (bytes, memoryview)))
+    if not isinstance(next(sources, None), DeviceSource):
         parts.insert(0, DeviceSource(None, gate, 0))

@@ -13,7 +13,8 @@ from msgxfer.transfer import Transfer
 
 # Up to this much is moved at once when a receive comes for a message that is half there.
 _REDIRECT_BYTES = 4 * 2**20
-_DISCARD_BYTES = 65536
+# Made in advance, since a lack of memory is the usual reason to drop a payload.
+_DISCARD = memoryview(bytearray(65536))
 
 
 class Incoming:
@@ -87,7 +88,7 @@ class Incoming:
                 return window
             except Exception as error:
                 self.fail(error)
-        return memoryview(bytearray(_DISCARD_BYTES))
+        return _DISCARD
 
     def advance(self, count: int, on_device: bool) -> None:
         """Note that `count` more bytes have come, into the landing's last window."""

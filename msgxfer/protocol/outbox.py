@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgxfer.errors import ProtocolError
 from msgxfer.header import is_single
-from msgxfer.payload import Part, Source
+from msgxfer.payload import Part, Source, sliceable
 from msgxfer.protocol import records
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.moves import Move
@@ -33,8 +33,8 @@ class Outgoing(Operation):
         self.error: BaseException | None = None
 
     def set_parts(self, parts: list[Part]) -> None:
-        self.parts = parts
-        self.sources: list[Source] = [part for part in parts if not isinstance(part, memoryview)]
+        self.parts = sliceable(parts)
+        self.sources = [part for part in self.parts if not isinstance(part, memoryview)]
 
     def take_error(self) -> BaseException:
         error, self.error = self.error, None

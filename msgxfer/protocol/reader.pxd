@@ -1,19 +1,22 @@
 cimport cython
 
+from msgxfer.codec.plans cimport read_plan
 from msgxfer.packing cimport little_endian_at
-from msgxfer.payload cimport Plan, Target
+from msgxfer.payload cimport Landing, Plan, Target
 from msgxfer.protocol cimport records
 from msgxfer.protocol.inbox cimport Inbox
 from msgxfer.protocol.incoming cimport Incoming
 
-cdef long long _MOST_READS, _PREFIX_BYTES, _MESSAGE, _MOVED, _READ_LIMIT, _MAX_TAG_BYTES, _MAX_HEADER_BYTES, _MAX_BODY_BYTES
+cdef unsigned long long _MAX_SIZE
+cdef long long _MOST_READS, _PREFIX_BYTES, _MESSAGE, _MOVED, _READ_LIMIT
+cdef long long _MAX_TAG_BYTES, _MAX_HEADER_BYTES, _MAX_BODY_BYTES
 
 @cython.final
 cdef class Reader:
     cdef public bint stalled
     cdef readonly bint in_message
     cdef public object lane, borrower
-    cdef object _wire, _on_control, _retry, _gathered, _header
+    cdef object _wire, _read, _on_control, _retry, _gathered, _header
     cdef public object courier
     cdef readonly long long bytes_moved
     cdef object _moved
@@ -21,22 +24,23 @@ cdef class Reader:
     cdef long long _max_message_size, _count, _chunk_left, _cost, _nbytes, _header_left
     cdef bint _has_prefix
     cdef long long _kind, _tag_size, _body_size, _header_size, _value
-    cdef bytes _tag
+    cdef readonly bytes tag
     cdef Incoming _message
 
     cpdef bint step(self)
     cpdef bint between_messages(self)
     @cython.locals(
         tag_size=cython.longlong,
-        header_size=cython.longlong,
+        payload_at=cython.longlong,
         nbytes=cython.longlong,
-        found=bytes,
-        header=bytes,
-        lead=bytes,
+        data=bytes,
+        plan=Plan,
+        is_whole=bint,
         message=Incoming,
         is_wanted=bint,
     )
-    cpdef Incoming read_for(self, bytes tag, Target target, double patience)
+    cpdef Landing read_for(self, bytes tag, Target target, double patience)
+    cdef Landing _hand_over(self, Plan plan, Landing landing)
     @cython.locals(raw=bytes)
     cpdef bint read_prefix(self)
     cdef _parse_prefix(self, bytes raw)

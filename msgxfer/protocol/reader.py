@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
+from msgxfer.codec.plans import read_plan
 from msgxfer.errors import ProtocolError
-from msgxfer.frames import read_plan
 from msgxfer.header import MAX_HEADER_BYTES
 from msgxfer.options import MAX_SIZE
 from msgxfer.packing import little_endian_at
-from msgxfer.payload import Plan, Target
+from msgxfer.payload import Landing, Plan, Target
 from msgxfer.protocol import records
 from msgxfer.protocol.inbox import Inbox
 from msgxfer.protocol.incoming import Incoming
@@ -24,6 +24,7 @@ _MOST_READS = 64
 _PREFIX_BYTES = records.PREFIX_BYTES
 _MESSAGE = records.MESSAGE
 _MOVED = records.MOVED
+_MAX_SIZE = MAX_SIZE
 _READ_LIMIT = READ_LIMIT
 _MAX_TAG_BYTES = MAX_ENCODED_TAG_BYTES
 _MAX_HEADER_BYTES = MAX_HEADER_BYTES
@@ -46,6 +47,7 @@ class Reader:
         self.courier: Courier | None = None
         self.bytes_moved = 0
         self._wire = wire
+        self._read = wire.read
         self._inbox = inbox
         self._max_message_size = max_message_size
         self._on_control = on_control
@@ -57,7 +59,7 @@ class Reader:
         self._gathered = bytearray()
         self._chunk_left = 0
         # The message being read. `_message` is None until its header is whole.
-        self._tag = b""
+        self.tag = b""
         self._cost = 0
         self._nbytes = 0
         self._header = bytearray()
@@ -111,38 +113,55 @@ class Reader:
     def between_messages(self) -> bool:
         return not self.in_message and not self._has_prefix and self._moved is None
 
-    def read_for(self, tag: bytes | None, target: Target, patience: float) -> Incoming | None:
+    def read_for(self, tag: bytes | None, target: Target, patience: float) -> Landing | None:
         """Read the record whose prefix has come, for a receive that is first in line.
 
-        A whole message for the host needs no place in the inbox's queues then, and is returned.
-        Anything else is left as `step` would leave it, with nothing in `target`.
+        A whole message for the host needs no place in the inbox's queues then: its full landing is
+        returned. Anything else is left as `step` would leave it, with nothing in `target`.
         """
         if self._kind == _MOVED and not (self.step() and self.read_prefix()):
             return None
-        tag_size, header_size, nbytes = self._tag_size, self._header_size, self._value
-        if self._kind != _MESSAGE or self._body_size != header_size + nbytes:
+        tag_size, nbytes = self._tag_size, self._value
+        payload_at = tag_size + self._header_size
+        if self._kind != _MESSAGE or self._body_size != self._header_size + nbytes:
             return None
-        lead = self._gather(tag_size + header_size)
-        if lead is None:
+        data = None
+        if payload_at + nbytes <= _READ_LIMIT and target.out is None and self._moved is None:
+            data = self._read(payload_at + nbytes)
+        is_whole = data is not None
+        if data is None and (data := self._gather(payload_at)) is None:
             return None
         self._has_prefix = False
-        found, header = (lead[:tag_size], lead[tag_size:]) if tag_size else (b"", lead)
-        if tag is None or found != tag:
-            decode_tag(found)
-        self._begin(found)
-        message = self._new_message(self._plan(header), nbytes)
-        is_wanted = self._inbox.is_first_in_line(found) if tag is None else found == tag
-        if is_wanted and message.plan.fits_host(target):
+        if tag is not None and tag_size == len(tag) and data.startswith(tag):
+            self._begin(tag)
+            is_wanted = True
+        else:
+            decode_tag(data[:tag_size])
+            self._begin(data[:tag_size])
+            is_wanted = tag is None and self._inbox.is_first_in_line(self.tag)
+        plan = self._plan(data[tag_size:payload_at])
+        is_wanted = is_wanted and plan.fits_host(target)
+        if is_whole and is_wanted:
+            return self._hand_over(plan, plan.land_bytes(data, payload_at))
+        message = self._new_message(plan, 0 if is_whole else nbytes)
+        if is_whole:
+            # A copy, so that a queued message doesn't hold its header twice.
+            message.landing, message.filled = plan.land_bytes(data[payload_at:], 0), nbytes
+            message.complete = True
+        elif is_wanted:
             message.land_for(target)
             if message.is_for(target) and self._fill(message, patience):
-                self._end_message()
-                self._inbox.count_received(message.plan.nbytes)
-                self._inbox.release(message.cost)
-                return message
+                return self._hand_over(plan, message.landing)
             # The inbox knows of no receive yet, so it can't be given the caller's memory.
             message.leave_out()
         self._arrive(message)
         return None
+
+    def _hand_over(self, plan: Plan, landing: Landing | None) -> Landing | None:
+        self._end_message()
+        self._inbox.count_received(plan.nbytes)
+        self._inbox.release(self._cost)
+        return landing
 
     def resume(self) -> None:
         self.stalled = False
@@ -163,7 +182,7 @@ class Reader:
         """Whether the next record's prefix has come."""
         if self._has_prefix:
             return True
-        raw = self._wire.read(_PREFIX_BYTES)
+        raw = self._read(_PREFIX_BYTES)
         if raw is None:
             return False
         self._parse_prefix(raw)
@@ -188,7 +207,7 @@ class Reader:
         self._body_size = little_endian_at(raw, 4, 4)
         self._header_size = little_endian_at(raw, 8, 4)
         value = little_endian_at(raw, 12, 8)
-        if value > MAX_SIZE:
+        if value > _MAX_SIZE:
             raise ProtocolError(f"a record has the impossible value {value}")
         self._value = value
 
@@ -223,10 +242,10 @@ class Reader:
 
     def _gather(self, count: int) -> bytes | None:
         if count <= _READ_LIMIT:
-            return self._wire.read(count) if count else b""
+            return self._read(count) if count else b""
         gathered = self._gathered
         while len(gathered) < count:
-            piece = self._wire.read(min(count - len(gathered), READ_LIMIT))
+            piece = self._read(min(count - len(gathered), READ_LIMIT))
             if piece is None:
                 return None
             gathered += piece
@@ -242,7 +261,7 @@ class Reader:
         self._cost = records.cost_of(size)
         self._inbox.admit(tag, self._cost)
         self.in_message = True
-        self._tag = tag
+        self.tag = tag
         self._nbytes = self._value
         self._header_left = self._header_size
 
@@ -273,7 +292,7 @@ class Reader:
 
     def _new_message(self, plan: Plan, chunk_size: int) -> Incoming:
         self._count += 1
-        message = Incoming(self._count, self._tag, plan, self._cost)
+        message = Incoming(self._count, self.tag, plan, self._cost)
         if self._moved is not None:
             message.land_moved(self._moved)
         self._message = message

@@ -34,7 +34,7 @@ PREFIX = struct.Struct("<HHIIQ")
 PREFIX_BYTES = PREFIX.size
 
 MAX_BODY_BYTES = 4 * 2**20
-_MAX_RECORD_BYTES = PREFIX_BYTES + MAX_ENCODED_TAG_BYTES + MAX_BODY_BYTES
+_MESSAGE = MESSAGE
 _MESSAGE_OVERHEAD = 1024
 
 _OFFER_ID = struct.Struct("<Q")
@@ -50,17 +50,18 @@ def cost_of(size: int) -> int:
     return size + (size >> 6) + _MESSAGE_OVERHEAD
 
 
-def message_start(tag: bytes, header: bytes, nbytes: int) -> bytes:
-    """All but the payload of a MESSAGE record that holds a whole message."""
-    packer = Packer(_MAX_RECORD_BYTES)
-    packer.little_endian(MESSAGE, 2)
+def message_start(packer: Packer, tag: bytes, header: bytes, nbytes: int) -> bytes:
+    """All but the payload of a MESSAGE record that holds a whole message. `packer` is empty."""
+    packer.little_endian(_MESSAGE, 2)
     packer.little_endian(len(tag), 2)
     packer.little_endian(len(header) + nbytes, 4)
     packer.little_endian(len(header), 4)
     packer.little_endian(nbytes, 8)
     packer.raw(tag)
     packer.raw(header)
-    return packer.packed()
+    start = packer.packed()
+    packer.clear()
+    return start
 
 
 def control(kind: int, tag: bytes = b"", value: int = 0, body: bytes = b"") -> bytes:

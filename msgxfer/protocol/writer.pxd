@@ -1,5 +1,6 @@
 cimport cython
 
+from msgxfer.packing cimport Packer
 from msgxfer.protocol cimport records
 from msgxfer.protocol.controls cimport Controls
 from msgxfer.protocol.outbox cimport Outbox, Outgoing
@@ -15,13 +16,14 @@ cdef class Writer:
     cdef bint _by_lane
     cdef readonly long long messages_sent, bytes_sent, bytes_moved
     cdef readonly object promised
-    cdef object _wire, _retry, _parts
+    cdef Packer _packer
+    cdef object _wire, _write, _retry, _parts
     cdef public object courier
     cdef Outbox _outbox
     cdef Controls _controls
     cdef long long _unqueued, _moved, _chunk_bytes
 
-    @cython.locals(size=cython.longlong, count=cython.longlong, remaining=cython.longlong, lead=bytes)
+    @cython.locals(size=cython.longlong, cost=cython.longlong, count=cython.longlong, remaining=cython.longlong, lead=bytes)
     cpdef long long send_at_once(self, bytes tag, bytes header, list parts, long long nbytes)
     cpdef bint idle(self)
     cpdef bint has_work(self)

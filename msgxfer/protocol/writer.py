@@ -1,10 +1,12 @@
 """Turns messages into records, and puts them on the wire."""
 
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from msgxfer.payload import Part
+from msgxfer.packing import Packer
+from msgxfer.payload import Source
 from msgxfer.protocol import records
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.lane import LANE_FROM_BYTES, LaneSender, chunk_limit
@@ -43,11 +45,13 @@ class Writer:
         self.lender: Lender | None = None
         self.courier: Courier | None = None
         self._wire = wire
+        self._write = wire.write
+        self._packer = Packer(sys.maxsize)
         self._outbox = outbox
         self._controls = controls
         self._retry = retry
         self._chunk_bytes = chunk_bytes
-        self._parts: deque[Part] = deque()
+        self._parts: deque[memoryview | Source] = deque()
         self._unqueued = 0
         self._moved = 0
         # Whether the current message's payload takes the lane, and is yet to be committed.
@@ -67,12 +71,12 @@ class Writer:
         if len(parts) > _CHUNK_BUFFERS or (self.lane is not None and nbytes >= LANE_FROM_BYTES):
             return -1
         for part in parts:
-            if type(part) is not memoryview:
+            if type(part) is not bytes and type(part) is not memoryview:
                 return -1
         outbox.credit -= cost
-        lead = records.message_start(tag, header, nbytes)
+        lead = records.message_start(self._packer, tag, header, nbytes)
         buffers: list[Contiguous] = [lead, *parts]
-        count = self._wire.write(buffers)
+        count = self._write(buffers)
         remaining = len(lead) + nbytes - count
         if remaining:
             self.backlog = _after(buffers, count)

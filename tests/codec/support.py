@@ -8,10 +8,11 @@ import numpy as np
 
 from msgxfer import frames
 from msgxfer.arrays.dtypes import has_padding
+from msgxfer.payload import sliceable
 
 
 def chunks(parts):
-    for part in parts:
+    for part in sliceable(parts):
         if isinstance(part, memoryview):
             assert (part.format, part.ndim) == ("B", 1) and len(part)
             yield part

@@ -1,9 +1,12 @@
 """NumPy's dtypes, layouts, scalars and array classes."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 from msgxfer import frames
+from msgxfer.arrays.memory import numeric_code
 from msgxfer.errors import SerializationError
 
 from .support import (
@@ -173,7 +176,7 @@ def test_ml_dtypes(name):
     array = np.arange(6).astype(scalar).reshape(2, 3)
     for message in (array, array.T, array[:, ::2], scalar(2), np.zeros(2, [("w", scalar, 2)])):
         assert_travels(message)
-    assert frames.read_plan(frames.serialize(array)[0]).dtype == array.dtype
+    assert frames.read_plan(frames.serialize(array)[0]).describe()[1] == array.dtype
 
 
 SCALARS = [
@@ -301,3 +304,11 @@ def test_an_array_that_occurs_twice_travels_once():
 def test_equal_arrays_stay_apart():
     first, second = transfer([np.ones(3), np.ones(3)])
     assert not np.shares_memory(first, second)
+
+
+@pytest.mark.parametrize("name", ["f8", "i4", "?", "c8"])
+def test_an_unpickled_dtype_is_recognised_as_a_plain_number(name):
+    array = pickle.loads(pickle.dumps(np.ones(3, name)))
+    for sent in (array, array + array):
+        assert numeric_code(sent.dtype) == np.dtype(name).num
+        assert frames.serialize(sent)[0] == frames.serialize(np.ones(3, name))[0]

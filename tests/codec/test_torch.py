@@ -100,15 +100,38 @@ def test_receiving_across_libraries():
 
 def test_the_plan_describes_a_tensor():
     plan = frames.read_plan(frames.serialize(torch.ones(2, 3).bfloat16())[0])
-    assert (plan.shape, plan.dtype, plan.device) == ((2, 3), torch.bfloat16, "cpu")
-    assert not plan.plain
+    assert plan.describe() == ((2, 3), torch.bfloat16, "cpu")
 
 
-@pytest.mark.parametrize("length", [0, 1])
-def test_a_small_tensor_can_still_grow_after_it_is_sent(length):
-    sent = torch.ones(length)
-    assert_same_tensor(transfer({"scale": sent})["scale"], sent)
-    assert sent.resize_(64).shape == (64,)
+@pytest.mark.parametrize("length", [0, 1, 5000, 100_000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sending_and_receiving_leave_a_tensor_resizable(length, dtype):
+    sent, out = torch.ones(length, dtype=dtype), torch.zeros(length, dtype=dtype)
+    received = [transfer(sent), transfer({"w": sent})["w"], transfer(sent, out=out)]
+    received += [transfer(sent.expand(2, length))[1], through_serialize(sent)]
+    for tensor in [*received, sent]:
+        assert_same_tensor(tensor, sent)
+        assert tensor.untyped_storage().resize_(0).nbytes() == 0
+
+
+@pytest.mark.parametrize("view", [np.s_[:], np.s_[::2]])
+def test_autograd_notices_that_a_saved_tensor_was_received_into(view):
+    weights = torch.ones(6, requires_grad=True)
+    loss = (weights * weights).sum()
+    out = weights.detach()[view]
+    transfer(torch.full(out.shape, 5.0), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_autograd_is_not_alarmed_by_a_send_or_a_mismatch():
+    weights = torch.ones(3, requires_grad=True)
+    loss = (weights * weights).sum()
+    transfer(weights)
+    with pytest.raises(BufferMismatch):
+        transfer(torch.ones(4), out=weights)
+    loss.backward()
+    assert weights.grad.tolist() == [2, 2, 2]
 
 
 @pytest.mark.parametrize("offset", [0, 1])

@@ -5,6 +5,7 @@ import collections
 import ctypes
 import datetime as dt
 import enum
+import tracemalloc
 import zoneinfo
 
 import numpy as np
@@ -196,6 +197,27 @@ def test_millions_of_plain_values():
     assert transfer(message) == message
 
 
+def peak_while_refused(message, reason):
+    tracemalloc.start()
+    try:
+        with pytest.raises(SerializationError, match=reason):
+            frames.encode(message, False)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_cycle_is_refused_before_its_neighbours_are_written_twice():
+    message = {"big": list(range(10**6))}
+    message["me"] = message
+    assert peak_while_refused(message, r'message\["me"\]: it contains itself') < 32 * 2**20
+
+
+def test_a_vast_header_is_refused_before_it_is_written():
+    message = ["x" * 1000] * 3_000_000
+    assert peak_while_refused(message, "header would be over the limit") < 32 * 2**20
+
+
 def test_frame_and_header_limits(monkeypatch):
     monkeypatch.setattr(header, "MAX_FRAMES", 10)
     monkeypatch.setattr(header, "MAX_HEADER_BYTES", 1000)
@@ -208,5 +230,5 @@ def test_frame_and_header_limits(monkeypatch):
 
 def test_a_dtype_too_long_for_a_single_header_still_travels():
     wide = np.zeros(1, [(f"{number:0100}", "u1") for number in range(6000)])
-    assert frames.read_plan(frames.serialize(wide)[0]).shape is None
+    assert frames.read_plan(frames.serialize(wide)[0]).describe() == (None, None, None)
     assert transfer(wide).dtype == wide.dtype

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import msgxfer
-from tests.support.data import MiB, assert_same, pattern
-from tests.support.tasks import assert_all_raise, start, turns
+from tests.conformance.programs import stall_mid_message, stalled
+from tests.support.data import CLOG, MiB, assert_same, pattern
+from tests.support.fixtures import only
+from tests.support.tasks import assert_all_raise, cancel, start, turns
 
 VIEWS = [
     np.s_[:],
@@ -123,3 +125,16 @@ async def test_it_may_start_at_any_stage_of_the_message(pair):
         await turns(stage)
         assert_same(await receiver.recv_into(np.zeros_like(message)), message)
         await sending
+
+
+@only("shm", "tcp")
+async def test_autograd_notices_a_cancelled_receive_that_has_written(link):
+    torch = pytest.importorskip("torch")
+    ep, child = await link.peer(stall_mid_message)
+    weights = torch.zeros(CLOG, dtype=torch.uint8)
+    receiving = await start(ep.recv_into(weights))
+    await stalled(child)
+    assert weights.any()
+    saved_meanwhile = weights._version
+    assert await cancel(receiving)
+    assert weights._version > saved_meanwhile > 0

@@ -1,6 +1,7 @@
 """Tags, `recv_any` and `probe`."""
 
 import asyncio
+import contextlib
 
 import numpy as np
 import pytest
@@ -113,3 +114,23 @@ async def test_probe_reserves_nothing_and_describes_the_next_message(link, max_b
         assert [info.nbytes for info in infos] == [size, size]
         assert_same(await asyncio.create_task(receiver.recv_any()), (None, pattern(size)))
     await sends
+
+
+async def echo_any(ep, parent):
+    with contextlib.suppress(msgxfer.EndpointClosed):
+        while True:
+            tag, message = await ep.recv_any()
+            await ep.send(message, tag)
+
+
+async def test_a_tight_exchange_passes_a_waiting_receive_and_still_serves_it(link):
+    ep, _ = await link.peer(echo_any)
+    control = await start(ep.recv("control"))
+    for step in range(300):
+        message = {"step": step, "frame": np.arange(step % 7)}
+        if step == 200:
+            assert not control.done()
+            await ep.send("stop", "control")
+        await ep.send(message, ("step", step))
+        assert_same(await ep.recv(("step", step)), message)
+    assert await control == "stop"

@@ -1,6 +1,7 @@
 """Running out of descriptors or memory is a clear error, and passes when the shortage does."""
 
 import asyncio
+import contextlib
 import logging
 import logging.handlers
 import time
@@ -134,6 +135,30 @@ async def test_a_message_that_memory_cant_hold_costs_only_itself(link, is_posted
     await ep.send(np.zeros(100 * MiB, np.uint8), tag="large")
     await ep.send(pattern(MiB), tag="large")
     assert await child.hear() == "survived"
+
+
+async def receive_a_small_array_with_no_memory(ep, parent, size):
+    hoard, spare = [], [bytearray(1000) for _ in range(2000)]
+    parent.tell()
+    parent.block()
+    with memory_left(MiB):
+        with contextlib.suppress(MemoryError):
+            while True:
+                hoard.append(np.empty(size // 2, np.uint8))
+        del spare[::2]  # Leaves holes, all too small for the array.
+        with pytest.raises(msgxfer.SerializationError, match="MemoryError"):
+            await ep.recv()
+    return await ep.recv()
+
+
+@only("shm", "tcp")
+async def test_no_memory_for_a_small_array_costs_only_that_array(link):
+    ep, child = await link.peer(receive_a_small_array_with_no_memory, 60_000)
+    await child.hear()
+    await ep.send(pattern(60_000))
+    await ep.send("next")
+    child.tell()
+    assert await child.hear() == "next"
 
 
 async def send_short_of_memory(ep, parent):

@@ -67,6 +67,13 @@ async def test_a_cupy_array_fills_a_column_of_a_tensor(gpu, torch, pair):
     assert peek(gpu, torch, tensor).tolist() == [[0, 1], [0, 2], [0, 3]]
 
 
+async def test_autograd_notices_that_a_tensor_was_received_into(gpu, torch, pair):
+    tensor = upload(gpu, torch, torch.zeros(3))
+    before = tensor._version
+    await exchange(pair, torch.ones(3), pair[1].recv_into(tensor))
+    assert tensor._version > before
+
+
 @pytest.mark.parametrize("call", ["send", "recv_into", "recv"])
 async def test_pytorchs_stream_is_followed(gpu, torch, pair, call):
     sender, receiver = pair

@@ -108,7 +108,7 @@ class Side:
         send = Send(next(self._numbers), tag, min(nbytes, self._largest))
         header, parts, size = encode(send.obj, False)
         if halting and parts:
-            parts = [HaltingSource(parts[0], self._source_callbacks)]
+            parts = [HaltingSource(memoryview(parts[0]), self._source_callbacks)]
         self.unreceived.append(send)
         send.outgoing = self.session.send(encode_tag(tag), header, parts, size)
         if send.outgoing is None:
@@ -131,16 +131,16 @@ class Side:
             return
         out = np.zeros(out_size, np.uint8) if out_size and tag != ANY else None
         with self._reading():
-            message = None
+            landing = None
             if session.reader.read_prefix():
-                message = session.reader.read_for(key, make_target(out, None), patience)
-            if message is not None:
-                found, obj = decode_tag(message.tag), message.landing.build(False)
+                landing = session.reader.read_for(key, make_target(out, None), patience)
+            if landing is not None:
+                found, obj = decode_tag(session.reader.tag), landing.build(False)
                 assert tag in (ANY, found) and (out is None or obj is out)
                 for call in self.receives:
                     assert call.tag != found, "an earlier receive was passed over"
                     assert call.tag != ANY or call.operation.message is not None
-                self._got(message.tag, obj)
+                self._got(session.reader.tag, obj)
         self._let_go_of(out)
 
     def probe(self, tag):

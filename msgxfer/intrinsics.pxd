@@ -1,0 +1,2 @@
+cpdef unsigned long get_ident() noexcept
+cpdef double monotonic() noexcept
