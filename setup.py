@@ -24,6 +24,11 @@ from setuptools.errors import BaseError, CCompilerError
 PACKAGE = Path("msgxfer")
 # Annotations are for mypy: a compiled module must accept just what the plain one accepts.
 DIRECTIVES = {"language_level": 3, "annotation_typing": False, "auto_pickle": False}
+# A `.pyx` file says `inline` where it pays, and the compiler's own choice is a fifth slower.
+OPTIMIZATION = {
+    ".py": ["-O2"],
+    ".pyx": ["-O3", "-DCYTHON_INLINE=inline __attribute__((always_inline))"],
+}
 CYTHON_LOCK = threading.Lock()  # Modules build in threads, and Cython isn't thread-safe.
 
 
@@ -43,7 +48,7 @@ def find_extensions():
             include_dirs=[str(path.parent), numpy.get_include()],
             define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
             # Debug information doubles the time to compile.
-            extra_compile_args=["-g0", "-O2", "-fno-plt"],
+            extra_compile_args=["-g0", "-fno-plt", *OPTIMIZATION[path.suffix]],
         )
         for path in sorted(sources)
     ]

@@ -1,12 +1,13 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
+from msgxfer.intrinsics cimport has_at, is_equal
 from msgxfer.packing cimport Packer, end_of, little_endian_at, unpack_literal
 
 cdef dict _written_forms, _single_forms, _tree_forms
 cdef bytes _SINGLE_PREFIX, _TREE_PREFIX, _BARE_PREFIX
 cdef int _PREFIX_BYTES, _NUMBER_BYTES, _SIZE_BYTES, _BIN8, _BIN32, _CACHED_FORM_BYTES
-cdef long long _MAX_HEADER_BYTES, _MAX_SINGLE_BYTES, _MAX_FRAMES, _MAX_DIMENSIONS
+cdef long long _MAX_HEADER_BYTES, _MAX_SINGLE_BYTES, _MAX_FORMS_BYTES, _MAX_FRAMES, _MAX_DIMENSIONS
 cdef object _MAX_PAYLOAD_BYTES
 
 @cython.final
@@ -16,6 +17,7 @@ cdef class Form:
     cdef readonly bint is_fortran, is_on_host
     cdef readonly Py_ssize_t itemsize
     cdef bytes packed
+    cdef public object adapter
 
 cdef Form _last_single_form
 cdef tuple _last_tree_forms
@@ -36,17 +38,21 @@ cpdef Form form_of(library, dtype, order, device)
 cdef class Writer:
     cdef readonly Packer structure
     cdef readonly list forms
-    cdef Packer _sizes, _shapes, _header
+    cdef Packer _numbers, _sizes, _shapes, _header
 
     cpdef add_frame(self, Form form, tuple shape, long long nbytes)
     cpdef clear(self)
     @cython.locals(form=Form)
     cpdef bytes single(self, long long nbytes)
     cpdef bytes tree(self)
-    @cython.locals(form=Form, numbers=dict, count=Py_ssize_t)
+    @cython.locals(form=Form, numbers=dict, count=Py_ssize_t, number=Py_ssize_t, column=Packer)
     cdef _pack_table(self, Packer packer)
 
+@cython.locals(frame=Frame)
+cdef Frame _frame(Form form, tuple shape, long long nbytes)
+@cython.locals(lengths=tuple)
 cpdef count_items(shape)
+@cython.locals(fits=bint)
 cpdef check_size(Frame frame, Py_ssize_t itemsize)
 cpdef bint is_single(bytes header)
 @cython.locals(form=Form, shape_at=Py_ssize_t, size_at=Py_ssize_t)

@@ -12,6 +12,7 @@ import msgpack
 import numpy as np
 
 from msgxfer.errors import ProtocolError
+from msgxfer.intrinsics import has_at, is_equal
 from msgxfer.packing import MSGPACK_ERRORS, Packer, end_of, little_endian_at, unpack_literal
 from msgxfer.refusal import Refusal
 
@@ -39,6 +40,7 @@ _SIZE_BYTES = 8
 _MAX_HEADER_BYTES = MAX_HEADER_BYTES
 _MAX_SINGLE_BYTES = MAX_SINGLE_BYTES
 _MAX_PAYLOAD_BYTES = MAX_PAYLOAD_BYTES
+_MAX_FORMS_BYTES = MAX_FORMS_BYTES
 _MAX_FRAMES = MAX_FRAMES
 _MAX_DIMENSIONS = MAX_DIMENSIONS
 
@@ -78,17 +80,24 @@ class Form:
         self.itemsize = 0 if self.numeric is None else self.numeric.itemsize
         # Its bytes in a header, where they are worth keeping.
         self.packed = b""
+        # The codec keeps the library's adapter here.
+        self.adapter: Any = None
 
 
 class Frame:
     """All that the header says of a frame."""
 
-    def __init__(self, form: Form, shape: Shape, nbytes: int) -> None:
-        self.form = form
-        self.shape = shape
-        self.nbytes = nbytes
-        # The size of an item for which the shape is known to fit.
-        self.checked_for = -1
+    form: Form
+    shape: Shape
+    nbytes: int
+    checked_for: int
+    """The size of an item for which the shape is known to fit."""
+
+
+def _frame(form: Form, shape: Shape, nbytes: int) -> Frame:
+    frame = Frame.__new__(Frame)  # Compiled, this is much quicker than calling the class.
+    frame.form, frame.shape, frame.nbytes, frame.checked_for = form, shape, nbytes, -1
+    return frame
 
 
 # Forms repeat however much the values and shapes change, so recent ones are kept.
@@ -127,6 +136,7 @@ class Writer:
     def __init__(self) -> None:
         self.structure = Packer(MAX_HEADER_BYTES)
         self.forms: list[Form] = []
+        self._numbers = Packer(MAX_HEADER_BYTES)
         self._sizes = Packer(MAX_HEADER_BYTES)
         self._shapes = Packer(MAX_HEADER_BYTES)
         self._header = Packer(MAX_HEADER_BYTES)
@@ -137,7 +147,8 @@ class Writer:
         self._shapes.literal(shape)
 
     def clear(self) -> None:
-        del self.forms[:]
+        if self.forms:
+            self.forms = []
         self.structure.clear()
         self._sizes.clear()
         self._shapes.clear()
@@ -166,24 +177,28 @@ class Writer:
 
     def _pack_table(self, packer: Packer) -> None:
         count = len(self.forms)
-        if count > MAX_FRAMES:
+        if count > _MAX_FRAMES:
             raise Refusal(
                 f"it has {count} frames, and the limit is {MAX_FRAMES}. "
                 "Stack small arrays into one, or split the message"
             )
+        # Neighbours mostly share their form, so each run of them is looked up once.
         numbers: dict[bytes, int] = {}
+        last, number, column = None, 0, self._numbers
         for form in self.forms:
-            numbers.setdefault(form.packed, len(numbers))
+            if form is not last:
+                last, number = form, numbers.setdefault(form.packed, len(numbers))
+            column.little_endian(number, _NUMBER_BYTES)
         packer.array(len(numbers))
         for packed in numbers:
             packer.raw(packed)
-            if packer.size - _PREFIX_BYTES > MAX_FORMS_BYTES:
+            if packer.size - _PREFIX_BYTES > _MAX_FORMS_BYTES:
                 raise Refusal(
                     f"describing its dtypes takes over {MAX_FORMS_BYTES} bytes. Split the message"
                 )
         packer.binary(_NUMBER_BYTES * count)
-        for form in self.forms:
-            packer.little_endian(numbers[form.packed] if len(numbers) > 1 else 0, _NUMBER_BYTES)
+        packer.extend(column)
+        column.clear()
         packer.binary(_SIZE_BYTES * count)
         packer.extend(self._sizes)
         packer.array(count)
@@ -210,9 +225,9 @@ def unreadable(error: Exception) -> ProtocolError:
 
 def count_items(shape: Any) -> int:
     """Check a shape, and return its product."""
-    lengths = tuple(shape) if type(shape) is list else shape
-    if type(lengths) is not tuple or len(lengths) > _MAX_DIMENSIONS:
+    if (type(shape) is not tuple and type(shape) is not list) or len(shape) > _MAX_DIMENSIONS:
         raise malformed("a shape is not a short array")
+    lengths = tuple(shape)
     count = None
     for length in lengths:
         if type(length) is not int or length < 0:
@@ -227,7 +242,7 @@ def check_size(frame: Frame, itemsize: int) -> None:
     shape, nbytes = frame.shape, frame.nbytes
     count = count_items(shape)
     if nbytes:
-        fits = itemsize > 0 and nbytes % itemsize == 0 and count == nbytes // itemsize
+        fits = itemsize > 0 and nbytes % itemsize == 0 and is_equal(count, nbytes // itemsize)
     else:
         fits = not (itemsize and count)
     if not fits:
@@ -239,7 +254,7 @@ def check_size(frame: Frame, itemsize: int) -> None:
 
 
 def is_single(header: bytes) -> bool:
-    return header.startswith(_SINGLE_PREFIX)
+    return has_at(header, _SINGLE_PREFIX, 0)
 
 
 def read_single(header: bytes) -> Frame:
@@ -248,7 +263,7 @@ def read_single(header: bytes) -> Frame:
         raise malformed(f"it describes one frame in over {MAX_SINGLE_BYTES} bytes")
     try:
         form = _last_single_form
-        if form is None or not header.startswith(form.packed, _PREFIX_BYTES):
+        if form is None or not has_at(header, form.packed, _PREFIX_BYTES):
             form = _single_form(header)
         shape_at = _PREFIX_BYTES + len(form.packed)
         size_at = end_of(header, shape_at)
@@ -261,7 +276,7 @@ def read_single(header: bytes) -> Frame:
         raise malformed("a frame's size is out of range")
     if type(shape) is not tuple:
         raise malformed("a shape is not a short array")
-    frame = Frame(form, shape, nbytes)
+    frame = _frame(form, shape, nbytes)
     if form.numeric is None:
         count_items(shape)
     else:
@@ -287,8 +302,8 @@ class Tree:
 
     def __init__(self, header: bytes) -> None:
         """Check that the header is whole, well-formed msgpack, and check its forms and sizes."""
-        is_bare = header.startswith(_BARE_PREFIX)
-        if not is_bare and not header.startswith(_TREE_PREFIX):
+        is_bare = has_at(header, _BARE_PREFIX, 0)
+        if not is_bare and not has_at(header, _TREE_PREFIX, 0):
             raise _unknown_prefix(header[:3])
         if len(header) > _MAX_HEADER_BYTES:
             raise malformed(f"it is over {MAX_HEADER_BYTES} bytes long")
@@ -322,7 +337,7 @@ class Tree:
             shape = () if shapes is None else shapes[index]
             if type(shape) is not tuple:
                 raise malformed("the shapes are not an array of arrays")
-            frames.append(Frame(forms[self._form_number(index)], shape, self._size(index)))
+            frames.append(_frame(forms[self._form_number(index)], shape, self._size(index)))
         return frames
 
     def _read_table(self) -> None:
@@ -364,7 +379,7 @@ def _forms_of(header: bytes) -> tuple[bytes, tuple[Form, ...]]:
     """A tree's forms, packed and read."""
     global _last_tree_forms
     last = _last_tree_forms
-    if last is not None and header.startswith(last[0], _PREFIX_BYTES):
+    if last is not None and has_at(header, last[0], _PREFIX_BYTES):
         return last
     end = end_of(header, _PREFIX_BYTES)
     if end - _PREFIX_BYTES > MAX_FORMS_BYTES:

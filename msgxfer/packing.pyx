@@ -27,6 +27,10 @@ cdef extern from "Python.h":
     bint PyUnicode_IS_COMPACT_ASCII(object)
     Py_ssize_t PyUnicode_GET_LENGTH(object)
     void *PyUnicode_DATA(object)
+    object PyUnicode_New(Py_ssize_t, Py_UCS4)
+    void *Py_TYPE(object)
+    bint PyType_IS_GC(void *)
+    void PyObject_GC_UnTrack(void *)
 
 TEXT_ERRORS = "surrogatepass"
 MSGPACK_ERRORS = (ValueError, TypeError, RecursionError, UnpackException)
@@ -46,6 +50,19 @@ TUPLE = TUPLE_CODE
 
 class Full(Exception):
     pass
+
+
+cdef inline bint copy_word(void *destination, const void *source, int width) noexcept:
+    """With a constant width, each copy is one instruction."""
+    if width == 8:
+        memcpy(destination, source, 8)
+    elif width == 4:
+        memcpy(destination, source, 4)
+    elif width == 2:
+        memcpy(destination, source, 2)
+    else:
+        return False
+    return True
 
 
 @cython.final
@@ -150,8 +167,7 @@ cdef class Packer:
     cpdef little_endian(self, uint64_t value, int width):
         cdef unsigned char *place = self.claim(width)
         cdef int index
-        if PY_LITTLE_ENDIAN and width == 8:
-            memcpy(place, &value, 8)
+        if PY_LITTLE_ENDIAN and copy_word(place, &value, width):
             return
         for index in range(width):
             place[index] = value >> 8 * index
@@ -269,8 +285,7 @@ cpdef uint64_t little_endian_at(bytes data, Py_ssize_t start, int width) except?
     cdef Cursor cursor = cursor_in(data, start, start + width)
     cdef uint64_t value = 0
     cdef int index
-    if PY_LITTLE_ENDIAN and width == 8:
-        memcpy(&value, cursor.at, 8)
+    if PY_LITTLE_ENDIAN and copy_word(&value, cursor.at, width):
         return value
     for index in range(width):
         value |= <uint64_t>cursor.at[index] << 8 * index
@@ -419,6 +434,10 @@ cdef read_value(Cursor *cursor, Hooks hooks, int depth, bint is_key):
         source = <const char *>take(cursor, head.number)
         if is_key and head.number <= LONGEST_KEY:
             return shared_key(source, head.number)
+        if 1 < head.number <= LONGEST_KEY and is_ascii(source, head.number):
+            text = PyUnicode_New(head.number, 127)
+            memcpy(PyUnicode_DATA(text), source, head.number)
+            return text
         return PyUnicode_DecodeUTF8(source, head.number, "surrogatepass")
     if head.family == DOUBLE:
         memcpy(&double_value, &head.number, 8)
@@ -449,6 +468,14 @@ cdef read_value(Cursor *cursor, Hooks hooks, int depth, bint is_key):
     return hooks.extension(code, take_number(cursor, head.number))
 
 
+cdef inline bint is_ascii(const char *source, Py_ssize_t length) noexcept:
+    cdef unsigned char seen = 0
+    cdef Py_ssize_t index
+    for index in range(length):
+        seen |= source[index]
+    return seen < 128
+
+
 cdef read_array(Cursor *cursor, Hooks hooks, int depth, Py_ssize_t count):
     cdef Py_ssize_t index
     if hooks is None:
@@ -457,7 +484,7 @@ cdef read_array(Cursor *cursor, Hooks hooks, int depth, Py_ssize_t count):
         return []
     if cursor.end - cursor.at >= 3 and not memcmp(cursor.at, TUPLE_MARKER, 3):
         take(cursor, 3)
-        return read_tuple(cursor, hooks, depth, count - 1)
+        return untracked_if_plain(read_tuple(cursor, hooks, depth, count - 1))
     item = read_value(cursor, hooks, depth, False)
     if type(item) is hooks.marker_type:
         return hooks.marked(item, read_tuple(cursor, hooks, depth, count - 1))
@@ -475,6 +502,16 @@ cdef inline tuple read_tuple(Cursor *cursor, Hooks hooks, int depth, Py_ssize_t 
     cdef Py_ssize_t index
     for index in range(count):
         set_in_tuple(items, index, read_value(cursor, hooks, depth, False))
+    return items
+
+
+cdef inline tuple untracked_if_plain(tuple items):
+    """The collector does this too, but only after it has walked through every such tuple."""
+    cdef Py_ssize_t index
+    for index in range(len(items)):
+        if PyType_IS_GC(Py_TYPE(<object>PySequence_Fast_GET_ITEM(items, index))):
+            return items
+    PyObject_GC_UnTrack(<void *>items)
     return items
 
 

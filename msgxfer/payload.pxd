@@ -4,6 +4,8 @@ cdef class Target:
     cdef readonly object out, device
     cdef readonly bint is_on_host
 
+@cython.no_gc
+@cython.freelist(4)
 cdef class Landing:
     cpdef window(self)
     cpdef advance(self, Py_ssize_t count)

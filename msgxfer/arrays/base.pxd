@@ -1,15 +1,24 @@
 cimport cython
 
-from msgxfer.arrays.memory cimport address_of, array_in, empty, fill, is_contiguous, numeric_code
+from msgxfer.arrays.memory cimport (
+    address_of, array_in, dtype_of, empty, fill, is_contiguous, numeric_code
+)
 from msgxfer.header cimport Form, Frame, check_size
 
 cdef Py_ssize_t _ALIGNED_FROM, _MAX_NUMPY_DIMENSIONS
 
+cdef dict _NUMERIC_NAMES
+cdef object _ndarray
+
 @cython.final
+@cython.freelist(4)
 cdef class Exported:
     cdef readonly object library, dtype, device, data
     cdef public object on_write
+    cdef public Form flat_form
 
+@cython.locals(made=Exported)
+cpdef Exported exported(library, dtype, device, data)
 cpdef Exported export(array, library)
 cpdef order_of(array)
 cpdef bint is_flat(array)

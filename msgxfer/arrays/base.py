@@ -9,9 +9,9 @@ import numpy.typing as npt
 from msgxfer import buffers
 from msgxfer.arrays import dtypes
 from msgxfer.arrays.dtypes import Dtype
-from msgxfer.arrays.memory import address_of, array_in, empty, fill, is_contiguous, numeric_code
+from msgxfer.arrays.memory import address_of, array_in, dtype_of, empty, fill, is_contiguous, numeric_code
 from msgxfer.buffers import ALIGNED_FROM, ALIGNMENT
-from msgxfer.header import DtypeSpec, Frame, Order, check_size, malformed
+from msgxfer.header import DtypeSpec, Form, Frame, Order, check_size, malformed
 from msgxfer.refusal import cannot_rebuild
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -25,7 +25,9 @@ MAX_NUMPY_DIMENSIONS = 32 if np.__version__.startswith("1.") else 64
 LARGE_FRAME = 64 * 2**10
 """From this size up, a frame lands in its final memory. Smaller ones may be copied there."""
 
-# Local copies, which the compiled module keeps as C integers.
+# Local copies, which the compiled module reaches without a lookup.
+_NUMERIC_NAMES = dtypes.NUMERIC_NAMES
+_ndarray = np.ndarray
 _ALIGNED_FROM = ALIGNED_FROM
 _MAX_NUMPY_DIMENSIONS = MAX_NUMPY_DIMENSIONS
 
@@ -33,22 +35,32 @@ _MAX_NUMPY_DIMENSIONS = MAX_NUMPY_DIMENSIONS
 class Exported:
     """A library's array, in the header's terms."""
 
-    def __init__(self, library: str, dtype: DtypeSpec, device: str, data: Any) -> None:
-        self.library = library
-        self.dtype = dtype
-        self.device = device
-        # An ndarray or a DeviceArray of the same memory, shape and strides. Its dtype may just be
-        # one of the same width.
-        self.data = data
-        # Tells the library that the memory was written behind its back.
-        self.on_write: Callable[[], None] | None = None
+    library: str
+    dtype: DtypeSpec
+    device: str
+    data: Any
+    """An ndarray or a DeviceArray of the same memory, shape and strides.
+
+    Its dtype may just be one of the same width.
+    """
+    on_write: Callable[[], None] | None
+    """Tells the library that the memory was written behind its back."""
+    flat_form: Form | None
+    """The frame's form, if it is at hand and `data` is flat host memory."""
+
+
+def exported(library: str, dtype: DtypeSpec, device: str, data: Any) -> Exported:
+    made = Exported.__new__(Exported)  # Compiled, this is much quicker than calling the class.
+    made.library, made.dtype, made.device, made.data = library, dtype, device, data
+    made.on_write = made.flat_form = None
+    return made
 
 
 def export(array: Array, library: str) -> Exported:
     """`array` holds no objects."""
-    dtype = array.dtype
-    spec = dtypes.NUMERIC_NAMES.get(numeric_code(dtype)) or dtypes.describe(dtype)
-    return Exported(library, spec, "cpu", array if type(array) is np.ndarray else np.asarray(array))
+    dtype = dtype_of(array)
+    spec = _NUMERIC_NAMES.get(numeric_code(dtype)) or dtypes.describe(dtype)
+    return exported(library, spec, "cpu", array if type(array) is _ndarray else np.asarray(array))
 
 
 def order_of(array: Array) -> Order:
@@ -57,7 +69,7 @@ def order_of(array: Array) -> Order:
 
 def is_flat(array: Array) -> bool:
     """Whether the array's memory is exactly its bytes on the wire."""
-    dtype = array.dtype
+    dtype = dtype_of(array)
     return is_contiguous(array) and (numeric_code(dtype) >= 0 or not dtypes.has_padding(dtype))
 
 

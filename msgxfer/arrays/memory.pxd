@@ -2,6 +2,7 @@ from msgxfer.packing cimport Packer
 
 cpdef int numeric_code(dtype) except -2
 cpdef bint is_contiguous(array) except -1
+cpdef bint is_fillable(obj) except -1
 cpdef dtype_of(array)
 cpdef tuple shape_of(array)
 cpdef Py_ssize_t size_of(memory) except -1

@@ -27,6 +27,13 @@ def is_contiguous(array: npt.NDArray[Any]) -> bool:
     return array.flags.c_contiguous
 
 
+def is_fillable(obj: object) -> bool:
+    """Whether it is a plain array of numbers, flat and writable."""
+    if type(obj) is not np.ndarray or numeric_code(obj.dtype) < 0:
+        return False
+    return obj.flags.c_contiguous and obj.flags.writeable
+
+
 def dtype_of(array: npt.NDArray[Any]) -> np.dtype[Any]:
     return array.dtype
 

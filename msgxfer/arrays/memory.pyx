@@ -125,6 +125,12 @@ cpdef bint is_contiguous(array) except -1:
     return np.PyArray_IS_C_CONTIGUOUS(<np.ndarray?>array)
 
 
+cpdef bint is_fillable(obj) except -1:
+    if not np.PyArray_CheckExact(obj) or numeric_code((<np.ndarray>obj).descr) < 0:
+        return False
+    return np.PyArray_IS_C_CONTIGUOUS(<np.ndarray>obj) and np.PyArray_ISWRITEABLE(<np.ndarray>obj)
+
+
 cpdef dtype_of(array):
     return (<np.ndarray?>array).descr
 

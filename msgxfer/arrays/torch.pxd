@@ -1,20 +1,26 @@
 cimport cython
 
-from msgxfer.arrays.base cimport Exported, Library
-from msgxfer.arrays.memory cimport array_in, fill, memory_at, owner_of, prefer_huge_pages
-from msgxfer.header cimport Frame, check_size, count_items
+from msgxfer.arrays.base cimport Exported, Library, exported
+from msgxfer.arrays.memory cimport (
+    array_in, fill, is_contiguous, memory_at, owner_of, prefer_huge_pages
+)
+from msgxfer.header cimport Form, Frame, check_size, count_items
+from msgxfer.intrinsics cimport plain_tuple
 
 cdef dict _by_dtype, _by_spec
+cdef object _tensor_class
 
 @cython.final
 cdef class TensorType:
     cdef readonly object dtype, spec, itemsize, numpy_dtype, template
-    cdef bint is_complex
+    cdef object new_empty
+    cdef Form flat_form
+    cdef bint is_complex, can_have_names
 
 cpdef bint is_tensor(obj)
 cpdef TensorType type_of(dtype)
 cpdef TensorType type_named(spec)
-@cython.locals(kind=TensorType, exported=Exported, is_on_host=bint)
+@cython.locals(kind=TensorType, made=Exported, is_on_host=bint)
 cpdef Exported export(tensor, bint writable, on_gpu)
 @cython.locals(shape=tuple)
 cdef _array_over(tensor, TensorType kind)

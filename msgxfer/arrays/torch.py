@@ -12,11 +12,19 @@ from typing import Any
 import numpy as np
 
 from msgxfer.arrays import dtypes
-from msgxfer.arrays.base import LARGE_FRAME, Array, Exported, Library, Memory
+from msgxfer.arrays.base import LARGE_FRAME, Array, Exported, Library, Memory, exported
 from msgxfer.arrays.dtypes import Dtype
-from msgxfer.arrays.memory import array_in, fill, memory_at, owner_of, prefer_huge_pages
+from msgxfer.arrays.memory import (
+    array_in,
+    fill,
+    is_contiguous,
+    memory_at,
+    owner_of,
+    prefer_huge_pages,
+)
 from msgxfer.errors import quote_peer
-from msgxfer.header import NUMERIC, DtypeSpec, Frame, Shape, check_size, count_items
+from msgxfer.header import NUMERIC, DtypeSpec, Frame, Shape, check_size, count_items, form_of
+from msgxfer.intrinsics import plain_tuple
 from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, type_name
 
 _SHARED_WITH_NUMPY = {
@@ -38,18 +46,26 @@ class TensorType:
         self.spec = spec
         self.itemsize = dtype.itemsize
         self.is_complex = dtype.is_complex
+        self.can_have_names = hasattr(torch.Tensor, "names")
         self.numpy_dtype: Dtype = NUMERIC[spec] if is_shared else np.dtype(f"i{dtype.itemsize}")
+        self.flat_form = form_of("torch", spec, "C", "cpu")
         # Its `new_empty` is the quickest way to a new tensor, and ignores the default device.
         self.template = torch.from_numpy(np.empty(1, self.numpy_dtype)).view(dtype)
+        self.new_empty = self.template.new_empty
 
 
 _by_dtype: dict[Any, TensorType] = {}
 _by_spec: dict[DtypeSpec, TensorType] = {}
+# torch.Tensor, once one has been seen.
+_tensor_class: type | None = None
 
 
 def is_tensor(obj: object) -> bool:
-    tensor_class = getattr(sys.modules.get("torch"), "Tensor", None)
-    return tensor_class is not None and isinstance(obj, tensor_class)
+    global _tensor_class
+    if type(obj) is _tensor_class:
+        return True
+    _tensor_class = getattr(sys.modules.get("torch"), "Tensor", None)
+    return _tensor_class is not None and isinstance(obj, _tensor_class)
 
 
 def type_of(dtype: Any) -> TensorType:
@@ -74,17 +90,15 @@ def type_named(spec: DtypeSpec) -> TensorType:
 
 def export(tensor: Any, writable: bool, on_gpu: Callable[[Any], tuple[str, Any]]) -> Exported:
     """`on_gpu` gives the device and the DeviceArray of a CUDA tensor that has passed the checks."""
-    torch = sys.modules["torch"]
-    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+    if type(tensor) is not _tensor_class and type(tensor) is not sys.modules["torch"].nn.Parameter:
         raise Unsupported(f"{type_name(type(tensor))} is a subclass of torch.Tensor")
     is_on_host = tensor.is_cpu
     if not (is_on_host or tensor.is_cuda):
         raise Unsupported(f"it is a tensor on the device {tensor.device}, not on the CPU or CUDA")
     try:
         kind = type_of(tensor.dtype)
-        for name in getattr(tensor, "names", ()):
-            if name is not None:
-                raise Unsupported("it is a tensor with named dimensions")
+        if kind.can_have_names and any(tensor.names):
+            raise Unsupported("it is a tensor with named dimensions")
         if tensor.is_neg() or (kind.is_complex and tensor.is_conj()):
             if writable:
                 raise Unsupported("it is a lazily conjugated or negated view")
@@ -93,23 +107,26 @@ def export(tensor: Any, writable: bool, on_gpu: Callable[[Any], tuple[str, Any]]
         device, data = ("cpu", array) if is_on_host else on_gpu(tensor)
     except (Unsupported, RuntimeError, TypeError, ValueError) as error:
         # Tensors that aren't dense have no storage, shape or portable dtype, so they end up here.
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        is_strided = tensor.layout is sys.modules["torch"].strided
+        if not is_strided or tensor.is_nested or tensor.is_quantized:
             raise Unsupported(
                 "it is a sparse, nested or quantized tensor, and not a dense one"
             ) from None
         if isinstance(error, Unsupported):
             raise
         raise Unsupported(f"the tensor's memory can't be reached ({error})") from error
-    exported = Exported("torch", kind.spec, device, data)
+    made = exported("torch", kind.spec, device, data)
+    if is_on_host and is_contiguous(data):
+        made.flat_form = kind.flat_form
     if writable:
         # Autograd can then tell that a value which it saved has been overwritten.
-        exported.on_write = partial(torch.autograd.graph.increment_version, tensor)
-    return exported
+        made.on_write = partial(sys.modules["torch"].autograd.graph.increment_version, tensor)
+    return made
 
 
 def _array_over(tensor: Any, kind: TensorType) -> Array:
     """Checks that the items lie in the storage. No item is touched, so it can be a GPU's."""
-    shape = tuple(tensor.shape)
+    shape = plain_tuple(tensor.shape)
     storage = tensor.untyped_storage()
     strides = None
     reach = count_items(shape) * kind.itemsize
@@ -168,7 +185,7 @@ class TorchLibrary(Library):
         kind = type_named(frame.form.dtype)
         check_size(frame, kind.itemsize)
         strides = strides_of(frame.shape, frame.form.is_fortran)
-        return kind.template.new_empty(0).set_(storage, 0, frame.shape, strides)
+        return kind.new_empty(0).set_(storage, 0, frame.shape, strides)
 
     def copy(self, frame: Frame, source: Memory, start: int) -> object:
         kind, shape = type_named(frame.form.dtype), frame.shape
@@ -177,7 +194,8 @@ class TorchLibrary(Library):
             if frame.form.is_fortran:
                 tensor = kind.template.new_empty_strided(shape, strides_of(shape, True))
             else:
-                tensor = kind.template.new_empty(shape)
+                # torch takes half as long over separate lengths as over a tuple.
+                tensor = kind.new_empty(*shape) if shape else kind.new_empty(())
             memory = memory_at(tensor.data_ptr(), frame.nbytes, tensor)
         except (RuntimeError, ValueError) as error:
             raise cannot_rebuild(f"torch can't allocate a tensor ({error})") from error

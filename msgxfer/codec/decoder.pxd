@@ -4,9 +4,10 @@ from msgxfer.arrays.memory cimport scalar_from
 from msgxfer.header cimport Tree
 from msgxfer.packing cimport Hooks, unpack
 
-cdef dict _MARKERS, _JOIN
-cdef object _TUPLE, _SCALAR, _PICKLE
-cdef int _FRAME_REFERENCE, _VALUE_REFERENCE
+cdef dict _MARKERS, _JOIN, _BY_NAME
+cdef frozenset _KEPT, _COPIES_ITS_FIELDS, _HOLDS_OBJECTS
+cdef object _TUPLE, _SCALAR, _PICKLE, _Marker
+cdef int _FRAME_REFERENCE, _VALUE_REFERENCE, _MAX_DEPTH
 
 @cython.no_gc
 cdef class _Decoder(Hooks):
@@ -15,7 +16,9 @@ cdef class _Decoder(Hooks):
     cdef bint _allow_pickle, has_markers
 
     cdef _prepare_for_markers(self)
+    @cython.locals(height=Py_ssize_t)
     cpdef extension(self, int code, Py_ssize_t index)
+    @cython.locals(height=Py_ssize_t)
     cpdef marked(self, marker, tuple items)
     cdef _copy_only_once(self, fields)
 

@@ -20,9 +20,13 @@ _VALUE_REFERENCE = nodes.VALUE_REFERENCE
 _TUPLE = Marker.TUPLE
 _SCALAR = Marker.SCALAR
 _PICKLE = Marker.PICKLE
+_Marker = Marker
+_KEPT = KEPT
+_BY_NAME = registry.BY_NAME
+_MAX_DEPTH = MAX_DEPTH
 
 _MARKERS = {int(marker): marker for marker in Marker}
-_HOLDS_OBJECTS = (Marker.OBJECT_ARRAY, Marker.OBJECT_RECORDS, Marker.STRING_ARRAY)
+_HOLDS_OBJECTS = frozenset({Marker.OBJECT_ARRAY, Marker.OBJECT_RECORDS, Marker.STRING_ARRAY})
 _COPIES_ITS_FIELDS = frozenset({Marker.INTEGER, Marker.SCALAR, Marker.ITEM, *_HOLDS_OBJECTS})
 _LONG_FIELD = 1024
 
@@ -56,7 +60,7 @@ def _integer(data: bytes) -> int:
 def _registered(name: str, state: object, attributes: dict[str, object]) -> object:
     if type(name) is not str or type(attributes) is not dict:
         raise malformed("a registered value has no name, or no map of attributes")
-    registration = registry.BY_NAME.get(name)
+    registration = _BY_NAME.get(name)
     if registration is None:
         raise cannot_rebuild(
             f"no type is registered as {quote_peer(name)}. Call msgxfer.register for it here too"
@@ -83,11 +87,9 @@ _JOIN: dict[Marker, Callable[..., object]] = {
 
 
 class _Decoder(Hooks):
-    def __init__(self, frames: list[object], allow_pickle: bool) -> None:
-        self.marker_type = Marker
-        self.has_markers = False
-        self._frames = frames
-        self._allow_pickle = allow_pickle
+    has_markers: bool
+    _frames: list[object]
+    _allow_pickle: bool
 
     def _prepare_for_markers(self) -> None:
         self.has_markers = True
@@ -110,7 +112,7 @@ class _Decoder(Hooks):
         marker = _MARKERS.get(code)
         if marker is None:
             raise too_new(f"a value of kind {code}")
-        if marker is not _TUPLE and marker in KEPT:
+        if marker is not _TUPLE and marker in _KEPT:
             if marker is _PICKLE and not self._allow_pickle:
                 raise cannot_rebuild(
                     "it holds a pickle. Pass allow_pickle=True here too if you trust the sender, "
@@ -133,9 +135,9 @@ class _Decoder(Hooks):
             is_records = marker is Marker.OBJECT_RECORDS
             self._copy_only_once(list(items) + items[-1] if is_records else items)
         value = _JOIN[marker](*items)
-        if marker in KEPT:
+        if marker in _KEPT:
             height = self._heights.pop() + (marker in _HOLDS_OBJECTS)
-            if height > MAX_DEPTH:
+            if height > _MAX_DEPTH:
                 raise cannot_rebuild(f"it nests object arrays more than {MAX_DEPTH} deep")
             self._heights[-1] = max(self._heights[-1], height)
             self._kept.append((value, height))
@@ -154,7 +156,9 @@ class _Decoder(Hooks):
 
 def decode(tree: Tree, frames: list[object], allow_pickle: bool) -> object:
     """`frames` holds each frame's value. Errors other than msgxfer's own mean a bad header."""
-    decoder = _Decoder(frames, allow_pickle)
+    decoder = _Decoder.__new__(_Decoder)  # Compiled, this is much quicker than calling the class.
+    decoder.marker_type, decoder.has_markers = _Marker, False
+    decoder._frames, decoder._allow_pickle = frames, allow_pickle
     message = unpack(tree.header, tree.structure_at, len(tree.header), decoder)
     if decoder.has_markers and decoder.open_markers:
         raise malformed("a marker is not at the start of an array")

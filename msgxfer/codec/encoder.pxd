@@ -11,12 +11,16 @@ from msgxfer.header cimport Form, form_of
 from msgxfer.packing cimport Packer
 
 cdef Py_ssize_t _LONG_BLOB, _SURVEY_AFTER, _MAX_DEPTH, _FRAME_REFERENCE
-cdef dict _NUMERIC_FORMS, _SCALAR_NAMES
-cdef object _TUPLE, _SCALAR, _REGISTERED, _ndarray
+cdef Py_ssize_t _ANY_LENGTH, _MAX_KEPT
+cdef long long _MAX_PAYLOAD_BYTES
+cdef list _NUMERIC_FORMS
+cdef dict _SCALAR_NAMES, _REGISTRATIONS, _TIMES
+cdef object _TUPLE, _SCALAR, _REGISTERED, _ndarray, _OrderedDict
 
 @cython.final
 cdef class Encoder:
-    cdef object _message, _nbytes
+    cdef object _message
+    cdef long long _nbytes
     cdef bint _allow_pickle, _is_single
     cdef Py_ssize_t _copy_below, _kept_count, _until_survey
     cdef header.Writer _header
@@ -41,7 +45,7 @@ cdef class Encoder:
     cdef _dict(self, mapping, step)
     @cython.locals(nbytes=Py_ssize_t)
     cdef _blob(self, blob)
-    @cython.locals(form=Form)
+    @cython.locals(code=int)
     cdef _array(self, array)
     @cython.locals(form=Form)
     cdef _inner_array(self, array)

@@ -36,12 +36,16 @@ Content: TypeAlias = bytes | memoryview | Array | DeviceArray
 
 # From this length up, bytes and strings are frames.
 _LONG_BLOB = 1024
+_ANY_LENGTH = sys.maxsize
 _SURVEY_AFTER = 2**20
 _OTHER_NATIVE_KEYS = frozenset({int, float, bool, bytes, type(None)})
 _CONTAINERS = frozenset({list, tuple, set, frozenset, dict, OrderedDict})
-_NUMERIC_FORMS: dict[int, Form] = {
-    dtype.num: form_of("numpy", name, "C", "cpu") for name, dtype in NUMERIC.items()
-}
+_NAME_OF_CODE = {dtype.num: name for name, dtype in NUMERIC.items()}
+# By `numeric_code`. The gaps are never looked at.
+_NUMERIC_FORMS = [
+    form_of("numpy", _NAME_OF_CODE.get(code, ""), "C", "cpu")
+    for code in range(1 + max(_NAME_OF_CODE))
+]
 _SCALAR_NAMES = {dtype.type: name for name, dtype in NUMERIC.items()}
 
 # Local copies, which the compiled module reaches without a lookup.
@@ -49,8 +53,13 @@ _TUPLE = Marker.TUPLE
 _SCALAR = Marker.SCALAR
 _REGISTERED = Marker.REGISTERED
 _MAX_DEPTH = MAX_DEPTH
+_MAX_PAYLOAD_BYTES = header.MAX_PAYLOAD_BYTES
 _FRAME_REFERENCE = FRAME_REFERENCE
+_REGISTRATIONS = registry.BY_TYPE
+_TIMES = times.SPLIT
+_MAX_KEPT = nodes.MAX_KEPT
 _ndarray = np.ndarray
+_OrderedDict = OrderedDict
 
 
 def _index_step(index: int) -> str:
@@ -117,7 +126,7 @@ class Encoder:
         self._header.clear()
         if self._alive:
             self._references.clear()
-            del self._alive[:]
+            self._alive = []
         return packed, contents, self._nbytes
 
     # What `nodes.Writer` describes.
@@ -173,8 +182,10 @@ class Encoder:
 
     def _leaf(self, container: Any) -> bool:
         """Write a container in one step, if it holds only what msgpack has."""
+        if len(self._ancestors) >= _MAX_DEPTH or not self._packer.atoms(container, _LONG_BLOB):
+            return False
         self._count(len(container))
-        return len(self._ancestors) < _MAX_DEPTH and self._packer.atoms(container, _LONG_BLOB)
+        return True
 
     def _nested(self, value: Any, is_inner: bool) -> None:
         """Encode anything that may hold other values, or turn out to need pickle."""
@@ -194,7 +205,7 @@ class Encoder:
                 self.sequence(_TUPLE, value, _index_step)
             elif kind is list:
                 self.sequence(None, tuple(value), _index_step)
-            elif kind is OrderedDict:
+            elif kind is _OrderedDict:
                 # A state_dict keeps its layers' versions in an attribute.
                 self.begin(Marker.ORDERED_DICT, 2)
                 self._dict(vars(value), _attribute_step)
@@ -234,9 +245,7 @@ class Encoder:
         key = None
         try:
             for key, value in mapping.items():
-                if type(key) is str or type(key) is bytes:
-                    self._packer.literal(key)
-                else:
+                if not self._packer.atom(key, _ANY_LENGTH):
                     self.value(key)
                 self.value(value)
                 left -= 1
@@ -264,11 +273,11 @@ class Encoder:
             self._frame(blob, FORM_OF[type(blob)], (nbytes,), nbytes, content, True)
 
     def _array(self, array: Array) -> None:
-        form = _NUMERIC_FORMS.get(numeric_code(dtype_of(array)))
-        if form is None or not is_contiguous(array):
+        code = numeric_code(dtype_of(array))
+        if code < 0 or not is_contiguous(array):
             self._nested(array, False)
         elif not self._refer(array):
-            self._frame(array, form, shape_of(array), size_of(array), array, True)
+            self._frame(array, _NUMERIC_FORMS[code], shape_of(array), size_of(array), array, True)
 
     def _inner_array(self, array: Array) -> None:
         if not self._refer(array):
@@ -279,7 +288,10 @@ class Encoder:
             self._header.forms[index] = form_of(libraries.INNER, form.dtype, form.order, "cpu")
 
     def _exported(self, value: object, exported: Exported) -> None:
-        data = exported.data
+        data, form = exported.data, exported.flat_form
+        if form is not None:
+            self._frame(value, form, shape_of(data), size_of(data), data, True)
+            return
         is_on_host = type(data) is _ndarray
         order = order_of(data) if is_on_host else data.order
         form = form_of(exported.library, exported.dtype, order, exported.device)
@@ -297,6 +309,8 @@ class Encoder:
         index = len(self._header.forms)
         self._header.add_frame(form, shape, nbytes)
         self._packer.reference(_FRAME_REFERENCE, index)
+        if nbytes > _MAX_PAYLOAD_BYTES - self._nbytes:
+            raise Refusal(f"its arrays hold over {header.MAX_PAYLOAD_BYTES} bytes. Split the message")
         self._nbytes += nbytes
         if can_copy and nbytes < self._copy_below:
             append_to(self._copies, content)
@@ -327,7 +341,7 @@ class Encoder:
 
     def _keep(self, value: object) -> None:
         """Number the value that was just written, so that later occurrences can refer to it."""
-        if self._kept_count == nodes.MAX_KEPT:
+        if self._kept_count == _MAX_KEPT:
             raise Full
         self._references[id(value)] = ~self._kept_count
         self._kept_count += 1
@@ -337,15 +351,15 @@ class Encoder:
 
     def _other(self, value: Any) -> None:
         kind = type(value)
-        if (registration := registry.BY_TYPE.get(kind)) is not None:
+        if (registration := _REGISTRATIONS.get(kind)) is not None:
             self._registered(registration, value)
             self._keep(value)
         elif (name := _SCALAR_NAMES.get(kind)) is not None:
             self.begin(_SCALAR, 2)
             self._packer.literal(name)
             self._packer.literal(scalar_bytes(value))
-        elif kind in times.SPLIT:
-            marker, split = times.SPLIT[kind]
+        elif kind in _TIMES:
+            marker, split = _TIMES[kind]
             self.sequence(marker, split(value), ".tzinfo".format)
         elif (exported := libraries.export(value, False)) is not None:
             self._exported(value, exported)

@@ -44,3 +44,8 @@ cdef class StridedLanding(HostLanding):
     cpdef window(self)
     cpdef advance(self, Py_ssize_t count)
     cpdef build(self, bint allow_pickle)
+
+@cython.locals(landing=BytesLanding)
+cpdef BytesLanding bytes_landing(HostPlan plan, bytes data, Py_ssize_t start)
+@cython.locals(landing=FlatLanding)
+cpdef FlatLanding flat_landing(HostPlan plan, list memories, result, Destination into)

@@ -71,11 +71,8 @@ class HostLanding(Landing):
 class BytesLanding(HostLanding):
     """A short payload that came whole, as the end of `data`."""
 
-    def __init__(self, plan: HostPlan, data: bytes, start: int) -> None:
-        self._plan = plan
-        self._data = data
-        self._start = start
-        self._into = None
+    _data: bytes
+    _start: int
 
     def contents(self) -> list[Part]:
         return [self._data[self._start :]] if self._plan.nbytes else []
@@ -84,21 +81,34 @@ class BytesLanding(HostLanding):
         return self._plan.from_bytes(self._data, self._start, allow_pickle)
 
 
+# Compiled, these two take half the time of calling a class.
+def bytes_landing(plan: HostPlan, data: bytes, start: int) -> BytesLanding:
+    landing = BytesLanding.__new__(BytesLanding)
+    landing._plan, landing._data, landing._start, landing._into = plan, data, start, None
+    return landing
+
+
+def flat_landing(
+    plan: HostPlan, memories: list[Memory], result: object, into: Destination | None
+) -> "FlatLanding":
+    landing = FlatLanding.__new__(FlatLanding)
+    landing._plan, landing._memories, landing._result, landing._into = plan, memories, result, into
+    landing._index = landing._filled = landing._size = 0
+    landing._pass_shared()
+    return landing
+
+
 class FlatLanding(HostLanding):
     """Fills non-empty, flat memories in turn, and passes over the shared frames between them.
 
     `result` is the message, if it is known already. Otherwise the plan makes it from the memories.
     """
 
-    def __init__(
-        self, plan: HostPlan, memories: list[Memory], result: object, into: Destination | None
-    ) -> None:
-        self._plan = plan
-        self._memories = memories
-        self._result = result
-        self._into = into
-        self._index = self._filled = self._size = 0
-        self._pass_shared()
+    _memories: list[Memory]
+    _result: object
+    _index: int
+    _filled: int
+    _size: int
 
     def window(self) -> memoryview:
         view = flat_view(self._memories[self._index])

@@ -25,6 +25,7 @@ _LIBRARIES: dict[str, Library] = {
     "torch": torch.TorchLibrary(),
     **{cls.__name__: BlobLibrary(cls) for cls in FORM_OF},
 }
+_describe_on_gpu = gpu_torch.describe
 # These are more than their memory, or have an encoding of their own.
 _NO_FRAMES = (np.ndarray, np.generic, bytes, bytearray, str, int, float)
 
@@ -44,11 +45,11 @@ def export(obj: Any, writable: bool) -> Exported | None:
 
     Returns None if it is no such array, and raises Unsupported if it is one that can't travel.
     """
+    if torch.is_tensor(obj):
+        return torch.export(obj, writable, _describe_on_gpu)
     library = LIBRARY_OF.get(type(obj))
     if library is not None:
         return None if obj.dtype.hasobject else base.export(obj, library)
-    if torch.is_tensor(obj):
-        return torch.export(obj, writable, gpu_torch.describe)
     if isinstance(obj, _NO_FRAMES):
         return None
     if (on_gpu := cupy.export(obj, writable=writable)) is not None:
@@ -58,5 +59,7 @@ def export(obj: Any, writable: bool) -> Exported | None:
 
 
 def library_of(form: Form) -> Library:
-    library = _LIBRARIES.get(form.library)
-    return _UnknownLibrary(form.library) if library is None else library
+    if form.adapter is None:
+        form.adapter = _LIBRARIES.get(form.library) or _UnknownLibrary(form.library)
+    library: Library = form.adapter
+    return library

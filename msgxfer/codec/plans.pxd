@@ -1,15 +1,16 @@
 cimport cython
 
 from msgxfer.arrays.base cimport Exported, Library, is_flat
-from msgxfer.arrays.memory cimport empty
+from msgxfer.arrays.memory cimport empty, shape_of
 from msgxfer.codec.decoder cimport decode
-from msgxfer.codec.landings cimport BytesLanding, FlatLanding, HostPlan, SharedFrame
+from msgxfer.codec.landings cimport HostPlan, SharedFrame, bytes_landing, flat_landing
 from msgxfer.codec.libraries cimport library_of
 from msgxfer.codec.targets cimport Destination
 from msgxfer.header cimport Form, Frame, Tree, is_single, read_single
 from msgxfer.payload cimport Landing, Target
 
 cdef long long _LARGE_FRAME, _COPY_BUDGET
+cdef object _ndarray
 
 @cython.no_gc
 cdef class BasePlan(HostPlan):
@@ -23,12 +24,14 @@ cdef class BasePlan(HostPlan):
     cdef list _allocate(self, list frames, dict shared)
     @cython.locals(frame=Frame, library=Library, start=Py_ssize_t, end=Py_ssize_t)
     cdef list _take_values(self, list memories)
+    cdef _read(self, bytes header)
     cdef list _frames(self, bint with_shapes)
     cdef Landing _land_on_host(self)
     cdef Landing _land_in(self, Destination target)
     cdef _join(self, list values, bint allow_pickle)
     cdef _copy_from(self, bytes data, Py_ssize_t start, bint allow_pickle)
 
+@cython.locals(plan=BasePlan)
 cpdef BasePlan read_plan(bytes header)
 cdef _allocate_run(Py_ssize_t nbytes)
 
@@ -36,6 +39,7 @@ cdef _allocate_run(Py_ssize_t nbytes)
 cdef class SinglePlan(BasePlan):
     cdef Frame _frame
 
+    cdef _read(self, bytes header)
     cdef list _frames(self, bint with_shapes)
     @cython.locals(frame=Frame, form=Form)
     cdef Landing _land_on_host(self)
@@ -49,6 +53,7 @@ cdef class SinglePlan(BasePlan):
 cdef class TreePlan(BasePlan):
     cdef Tree _tree
 
+    cdef _read(self, bytes header)
     cdef list _frames(self, bint with_shapes)
     cdef Landing _land_on_host(self)
     cdef Landing _land_in(self, Destination target)

@@ -17,10 +17,16 @@ from msgxfer.arrays.base import (
     is_flat,
 )
 from msgxfer.arrays.blobs import BlobLibrary
-from msgxfer.arrays.memory import empty
+from msgxfer.arrays.memory import empty, shape_of
 from msgxfer.buffers import ALIGNED_FROM, allocate, allocate_aligned
 from msgxfer.codec.decoder import decode
-from msgxfer.codec.landings import BytesLanding, FlatLanding, HostPlan, SharedFrame, StridedLanding
+from msgxfer.codec.landings import (
+    HostPlan,
+    SharedFrame,
+    StridedLanding,
+    bytes_landing,
+    flat_landing,
+)
 from msgxfer.codec.libraries import library_of
 from msgxfer.codec.placement import Placement, landing_in
 from msgxfer.codec.targets import Destination
@@ -41,15 +47,19 @@ COPY_BUDGET = 8 * 2**20
 
 # Runs are kept short so that each can be freed as soon as its frames are copied out.
 _RUN_BYTES = 2**20
-# Local copies, which the compiled module keeps as C integers.
+# Local copies, which the compiled module reaches without a lookup.
 _LARGE_FRAME = LARGE_FRAME
 _COPY_BUDGET = COPY_BUDGET
+_ndarray = np.ndarray
 _NAMED_ERRORS = (SerializationError, ProtocolError, DeviceError)
 
 
 def read_plan(header: bytes) -> "BasePlan":
     """Check a header from outside. Raises ProtocolError and nothing else."""
-    return SinglePlan(header) if is_single(header) else TreePlan(header)
+    # Compiled, this takes half the time of calling the class.
+    plan = SinglePlan.__new__(SinglePlan) if is_single(header) else TreePlan.__new__(TreePlan)
+    plan._read(header)
+    return plan
 
 
 def _named(error: Exception) -> Exception:
@@ -73,14 +83,14 @@ class BasePlan(HostPlan):
         return self._land_on_host()
 
     def land_bytes(self, data: bytes, start: int) -> Landing:
-        return BytesLanding(self, data, start)
+        return bytes_landing(self, data, start)
 
     def land_around(self, shared: dict[int, Array]) -> Landing:
         frames = self._frames(False)
         for index, items in shared.items():
             if index >= len(frames) or frames[index].nbytes != items.nbytes:
                 raise ProtocolError("a reference doesn't fit its frame")
-        return FlatLanding(self, self._allocate(frames, shared), None, None)
+        return flat_landing(self, self._allocate(frames, shared), None, None)
 
     def assemble(self, memories: list[Memory], allow_pickle: bool) -> object:
         try:
@@ -197,6 +207,9 @@ class BasePlan(HostPlan):
         except Exception as error:
             raise _named(error) from error
 
+    def _read(self, header: bytes) -> None:
+        raise NotImplementedError
+
     def _frames(self, with_shapes: bool) -> list[Frame]:
         raise NotImplementedError
 
@@ -221,7 +234,7 @@ def _allocate_run(nbytes: int) -> Array:
 class SinglePlan(BasePlan):
     """A message that is one array, or one bytes object."""
 
-    def __init__(self, header: bytes) -> None:
+    def _read(self, header: bytes) -> None:
         frame = self._frame = read_single(header)
         self._large_from = 1
         self.nbytes = frame.nbytes
@@ -252,16 +265,16 @@ class SinglePlan(BasePlan):
         frame = self._frame
         form = frame.form
         if not frame.nbytes:
-            return FlatLanding(self, [], None, None)
+            return flat_landing(self, [], None, None)
         if form.numeric is None or len(frame.shape) > MAX_NUMPY_DIMENSIONS:
-            return FlatLanding(self, [library_of(form).allocate(frame.nbytes)], None, None)
+            return flat_landing(self, [library_of(form).allocate(frame.nbytes)], None, None)
         if frame.nbytes >= ALIGNED_FROM:
             array = allocate_aligned(frame.shape, form.numeric, frame.nbytes, form.order)
         elif form.is_fortran:
             array = np.empty(frame.shape, form.numeric, "F")
         else:
             array = empty(frame.shape, form.numeric)
-        return FlatLanding(self, [array.T if form.is_fortran else array], array, None)
+        return flat_landing(self, [array.T if form.is_fortran else array], array, None)
 
     def _land_in(self, target: Destination) -> Landing:
         assert target.memory is not None
@@ -270,16 +283,19 @@ class SinglePlan(BasePlan):
         if not target.is_on_host:
             return landing_in(target, array)
         if not self.nbytes:
-            return FlatLanding(self, [], target.out, target)
+            return flat_landing(self, [], target.out, target)
         if is_flat(array):
-            return FlatLanding(self, [array], target.out, target)
+            return flat_landing(self, [array], target.out, target)
         return StridedLanding(self, array, target)
 
     def _fitted(self, memory: Exported) -> Any:
         """`out`, seen so that its C order is the order on the wire. Raises BufferMismatch."""
         frame, array = self._frame, memory.data
         form = frame.form
-        if form.library == "bytes" or form.library == "bytearray":
+        if form.dtype == memory.dtype and form.numeric is not None and type(array) is _ndarray:
+            if frame.shape == shape_of(array):
+                return array.T if form.is_fortran else array
+        elif form.library == "bytes" or form.library == "bytearray":
             if array.nbytes != self.nbytes:
                 raise _mismatch(f"{self.nbytes} bytes", f"has {array.nbytes} bytes")
             if dtypes.has_padding(array.dtype):
@@ -322,7 +338,7 @@ def _mismatch(message: str, out: str) -> BufferMismatch:
 class TreePlan(BasePlan):
     """Any other message: a structure, and the frames that it refers to."""
 
-    def __init__(self, header: bytes) -> None:
+    def _read(self, header: bytes) -> None:
         tree = self._tree = Tree(header)
         self.nbytes = tree.nbytes
         self.foreign_device = tree.foreign_device
@@ -348,10 +364,10 @@ class TreePlan(BasePlan):
 
     def _land_on_host(self) -> Landing:
         if self.nbytes < self._large_from:
-            return FlatLanding(
+            return flat_landing(
                 self, [_allocate_run(self.nbytes)] if self.nbytes else [], None, None
             )
-        return FlatLanding(self, self._allocate(self._frames(False), {}), None, None)
+        return flat_landing(self, self._allocate(self._frames(False), {}), None, None)
 
     def _land_in(self, target: Destination) -> Landing:
         raise BufferMismatch(

@@ -131,7 +131,8 @@ class _AttributeAccess:
         }
 
     def read(self, obj: object) -> Attributes:
-        attributes = dict(getattr(obj, "__dict__", ()))
+        own = getattr(obj, "__dict__", ())
+        attributes = own.copy() if type(own) is dict else dict(own)
         # `Box[int](...)` leaves this note for type checkers.
         attributes.pop("__orig_class__", None)
         for name, slot in self._slots.items():

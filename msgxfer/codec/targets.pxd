@@ -2,7 +2,7 @@ cimport cython
 
 from msgxfer.arrays cimport base
 from msgxfer.arrays.base cimport Exported
-from msgxfer.arrays.memory cimport is_contiguous
+from msgxfer.arrays.memory cimport is_contiguous, is_fillable
 from msgxfer.codec cimport libraries
 from msgxfer.payload cimport Target
 
@@ -12,7 +12,10 @@ cdef class Destination(Target):
     cpdef note_write(self)
 
 cdef Destination _ANYWHERE, _HOST
+cdef object _UNKNOWN
 
+@cython.locals(made=Destination)
+cdef Destination _destination(out, Exported memory, gate, device, current)
 cpdef Destination make_target(out, device)
 cpdef Destination host_target(device)
 @cython.locals(memory=Exported)

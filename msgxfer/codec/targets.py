@@ -2,12 +2,13 @@
 
 import re
 import sys
+from typing import Any
 
 import numpy as np
 
 from msgxfer.arrays import base
 from msgxfer.arrays.base import BYTE, Exported
-from msgxfer.arrays.memory import is_contiguous
+from msgxfer.arrays.memory import is_contiguous, is_fillable
 from msgxfer.arrays.strided import overlaps_itself
 from msgxfer.codec import libraries
 from msgxfer.errors import BufferMismatch
@@ -26,20 +27,9 @@ class Destination(Target):
     `current` says where a GPU array would be allocated.
     """
 
-    def __init__(
-        self,
-        out: object | None = None,
-        memory: Exported | None = None,
-        gate: Gate | None = None,
-        device: str | None = None,
-        current: cuda.Current = cuda.UNKNOWN,
-    ) -> None:
-        self.out = out
-        self.memory = memory
-        self.gate = gate
-        self.device = device
-        self.current = current
-        self.is_on_host = gate is None and (device is None or device == "cpu")
+    memory: Exported | None
+    gate: Gate | None
+    current: cuda.Current
 
     def note_write(self) -> None:
         """Call before the first write to `out`, and after the last."""
@@ -47,8 +37,18 @@ class Destination(Target):
             self.memory.on_write()
 
 
-_ANYWHERE = Destination()
-_HOST = Destination(device="cpu")
+def _destination(
+    out: object, memory: Exported | None, gate: Gate | None, device: str | None, current: Any
+) -> Destination:
+    made = Destination.__new__(Destination)  # Compiled, this is much quicker than a call.
+    made.out, made.memory, made.gate, made.device, made.current = out, memory, gate, device, current
+    made.is_on_host = gate is None and (device is None or device == "cpu")
+    return made
+
+
+_UNKNOWN = cuda.UNKNOWN
+_ANYWHERE = _destination(None, None, None, None, _UNKNOWN)
+_HOST = _destination(None, None, None, "cpu", _UNKNOWN)
 
 
 def make_target(out: object | None, device: str | None) -> Destination:
@@ -60,7 +60,7 @@ def make_target(out: object | None, device: str | None) -> Destination:
     if "cupy" not in sys.modules and "torch" not in sys.modules:
         return _ANYWHERE
     current = cuda.current()
-    return _ANYWHERE if current is cuda.UNKNOWN else Destination(None, None, None, None, current)
+    return _ANYWHERE if current is _UNKNOWN else _destination(None, None, None, None, current)
 
 
 def host_target(device: str | None) -> Destination | None:
@@ -73,16 +73,18 @@ def host_target(device: str | None) -> Destination | None:
     return _HOST if type(device) is str and device == "cpu" else None
 
 
-def _in_out(out: object) -> Destination:
+def _in_out(out: Any) -> Destination:
+    if is_fillable(out):
+        return _destination(out, base.export(out, "numpy"), None, None, _UNKNOWN)
     memory = _export(out)
     array = memory.data
     if isinstance(array, DeviceArray):
         if not array.overlaps_itself():
-            return Destination(out, memory, Gate([array]))
+            return _destination(out, memory, Gate([array]), None, _UNKNOWN)
     elif not array.flags.writeable:
         raise _unusable("it is read-only. Pass a writable array, such as a copy")
     elif is_contiguous(array) or not overlaps_itself(array):
-        return Destination(out, memory)
+        return _destination(out, memory, None, None, _UNKNOWN)
     raise _unusable("its items overlap in memory, as a broadcast array's do. Pass a copy")
 
 
@@ -93,7 +95,7 @@ def _on_device(device: object) -> Destination:
         return _HOST
     index = None if device == "cuda" else int(device.removeprefix("cuda:"))
     cuda.require(device, index)
-    return Destination(device=device, current=cuda.current(index))
+    return _destination(None, None, None, device, cuda.current(index))
 
 
 def _unusable(reason: str) -> BufferMismatch:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from msgxfer.arrays import dtypes
-from msgxfer.arrays.base import Exported
+from msgxfer.arrays.base import Exported, exported
 from msgxfer.arrays.dtypes import Dtype
 from msgxfer.gpu import cuda
 from msgxfer.gpu.layout import DeviceArray, packed_strides
@@ -45,7 +45,7 @@ def export(obj: Any, *, writable: bool) -> Exported | None:
         raise Unsupported(f"this {name} failed to export its memory ({error!r})") from error
     if array is None:
         return None
-    return Exported("cupy", dtypes.describe(array.dtype), f"cuda:{array.device}", array)
+    return exported("cupy", dtypes.describe(array.dtype), f"cuda:{array.device}", array)
 
 
 def require_cupy() -> Any:

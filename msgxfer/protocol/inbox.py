@@ -150,7 +150,11 @@ class Inbox:
 
     def is_first_in_line(self, tag: bytes | None) -> bool:
         """Whether nothing that is queued could match a new receive, or come before it."""
-        if self.peer_blocked or self.ended or self._is_stale or None in self._unpaired:
+        if self.peer_blocked or self.ended or self._is_stale:
+            return False
+        if not (self._unpaired or self._messages or self._probes):
+            return True
+        if None in self._unpaired:
             return False
         if tag is None:
             return not self._unclaimed

@@ -1,6 +1,7 @@
 cimport cython
 
 from msgxfer.codec.plans cimport read_plan
+from msgxfer.intrinsics cimport has_at
 from msgxfer.packing cimport little_endian_at
 from msgxfer.payload cimport Landing, Plan, Target
 from msgxfer.protocol cimport records

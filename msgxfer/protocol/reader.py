@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgxfer.codec.plans import read_plan
 from msgxfer.errors import ProtocolError
 from msgxfer.header import MAX_HEADER_BYTES
+from msgxfer.intrinsics import has_at
 from msgxfer.options import MAX_SIZE
 from msgxfer.packing import little_endian_at
 from msgxfer.payload import Landing, Plan, Target
@@ -132,7 +133,7 @@ class Reader:
         if data is None and (data := self._gather(payload_at)) is None:
             return None
         self._has_prefix = False
-        if tag is not None and tag_size == len(tag) and data.startswith(tag):
+        if tag is not None and tag_size == len(tag) and has_at(data, tag, 0):
             self._begin(tag)
             is_wanted = True
         else:

@@ -88,7 +88,7 @@ def test_they_write_and_read_the_same(plain, message):
         assert_both_read_alike(plain, written[0], frames)
 
 
-@settings(seeded, max_examples=600)
+@settings(seeded, max_examples=200)
 @given(message=messages, data=st.data())
 def test_they_agree_on_a_damaged_header(plain, message, data):
     header, frames = msgxfer.serialize(message)

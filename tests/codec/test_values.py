@@ -218,14 +218,13 @@ def test_a_vast_header_is_refused_before_it_is_written():
     assert peak_while_refused(message, "header would be over the limit") < 32 * 2**20
 
 
-def test_frame_and_header_limits(monkeypatch):
-    monkeypatch.setattr(header, "MAX_FRAMES", 10)
-    monkeypatch.setattr(header, "MAX_HEADER_BYTES", 1000)
-    assert_travels([np.ones(1) for _ in range(10)])
-    with pytest.raises(SerializationError, match="11 frames, and the limit is 10"):
-        frames.encode([np.ones(1) for _ in range(11)], False)
-    with pytest.raises(SerializationError, match="limit of 1000 bytes"):
-        frames.encode([0.5] * 200, False)
+def test_frame_and_header_limits():
+    most = [bytearray() for _ in range(2**20)]
+    assert frames.deserialize(*frames.serialize(most)) == most
+    with pytest.raises(SerializationError, match="1048577 frames, and the limit is 1048576"):
+        frames.encode([*most, bytearray()], False)
+    with pytest.raises(SerializationError, match="limit of 268435456 bytes"):
+        frames.encode(["x" * 1000] * 270_000, False)
 
 
 def test_a_dtype_too_long_for_a_single_header_still_travels():
