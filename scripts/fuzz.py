@@ -4,6 +4,7 @@
 
 An input that raises anything but msgxfer's own refusals, hangs, or takes much memory is saved in
 the current folder. Name such a file to run it again, and then turn it into a test.
+MSGXFER_FUZZ_COMPILED=1 fuzzes the compiled modules, as `sanitize.sh` does, with little to guide it.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import collections
 import contextlib
 import dataclasses
 import datetime
+import os
 import sys
 import tempfile
 import types
@@ -36,7 +38,8 @@ def prefer_sources(folder):
 
 
 sys.path.insert(0, str(ROOT))
-sys.path_hooks.insert(0, prefer_sources)
+if not os.environ.get("MSGXFER_FUZZ_COMPILED"):
+    sys.path_hooks.insert(0, prefer_sources)
 sys.modules.update(torch=None, cupy=None)
 
 with atheris.instrument_imports(include=["msgxfer"]):
@@ -91,6 +94,7 @@ def fuzz_header(data):
                 while not transfer.done:
                     transfer.step()
             landing.build(False)
+            plan.land_bytes(header + payload, len(header)).build(False)
             shape, dtype, _ = plan.describe()
             assert shape is None or dtype is not None
 
@@ -127,9 +131,11 @@ def fuzz_records(data):
         session.inbox.probe(b"\2")
     with contextlib.suppress(msgxfer.ProtocolError):
         while wire.inward.deliver(split + 1):
-            reader, inbox = session.reader, session.inbox
-            if reader.between_messages() and inbox.is_first_in_line(b"\1") and reader.read_prefix():
-                reader.read_for(b"\1", make_target(guarded[8:16] if habits & 32 else None, None), 0)
+            reader, inbox, tag = session.reader, session.inbox, None if habits & 64 else b"\1"
+            if reader.between_messages() and inbox.is_first_in_line(tag) and reader.read_prefix():
+                target = make_target(guarded[8:16] if habits & 32 else None, None)
+                if landing := reader.read_for(tag, target, 0):
+                    build(landing)
             while session.write() | session.read() | take_messages(session, receives):
                 pass
             if habits & 16 and receives and len(wire.inward.in_flight) % 3 == 0:
@@ -147,9 +153,13 @@ def take_messages(session, receives):
             session.cancel_receive(receive)
             return True
         session.inbox.take(receive)
-        with contextlib.suppress(msgxfer.SerializationError, msgxfer.DeviceError):
-            receive.message.landing.build(False)
+        build(receive.message.landing)
     return bool(ready)
+
+
+def build(landing):
+    with contextlib.suppress(msgxfer.SerializationError, msgxfer.DeviceError):
+        landing.build(False)
 
 
 TARGETS = {"header": (fuzz_header, header_seeds), "records": (fuzz_records, record_seeds)}

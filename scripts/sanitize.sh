@@ -1,26 +1,30 @@
 #!/bin/sh
 # Builds the compiled core with AddressSanitizer in a temporary copy, and runs tests against it.
+# With no arguments it then fuzzes that build, for FUZZ_SECONDS (60) on each target.
 #
 #     PYTHON=.venv-test/bin/python scripts/sanitize.sh [pytest arguments]
 #
-# It needs GCC and the test requirements. Any report, from any process, fails the run.
+# It needs GCC, atheris and the test requirements. Any report, from any process, fails the run.
 set -eu
 
 python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 cd "$(dirname "$0")/.."
-tar -c --exclude='*.so' --exclude=__pycache__ msgxfer tests examples setup.py pyproject.toml README.md |
+tar -c --exclude='*.so' --exclude=__pycache__ \
+    msgxfer tests examples scripts setup.py pyproject.toml README.md |
     tar -x -C "$copy"
 cd "$copy"
 
 CC=gcc CFLAGS="-O1 -fsanitize=address -fno-omit-frame-pointer" LDFLAGS=-fsanitize=address \
     MSGXFER_NO_COMPILE='' MSGXFER_REQUIRE_COMPILE=1 "$python" setup.py --quiet build_ext --inplace
 
+targets=
 if [ $# -eq 0 ]; then
+    targets="header records"
     # An impossible allocation draws a report of its own, so the test that makes one is left out.
-    set -- tests/protocol tests/security tests/move tests/loans tests/faults/test_cancellation.py \
-        tests/faults/test_kills.py -k "not ucx and not MemoryError"
+    set -- tests/codec tests/protocol tests/security tests/move tests/loans \
+        tests/faults/test_cancellation.py tests/faults/test_kills.py -k "not ucx and not MemoryError"
 fi
 
 # Python's own allocator would hide overruns of small objects. Python never frees everything, so
@@ -36,6 +40,12 @@ status=0
 ring=$(sanitized -c 'from msgxfer.transports import _ring; print(_ring.__file__)')
 grep -q __asan_report "$ring" || { echo "$ring is not the sanitized build" >&2; exit 1; }
 sanitized -m pytest -q --timeout=600 "$@" || status=$?
+for target in $targets; do
+    # Coverage of the plain sources finds the inputs from which the compiled run then starts.
+    fuzz="scripts/fuzz.py $target --seconds ${FUZZ_SECONDS:-60} --corpus corpus-$target"
+    sanitized $fuzz || status=$?
+    (export MSGXFER_FUZZ_COMPILED=1 && sanitized $fuzz) || status=$?
+done
 if cat report.* 2>/dev/null; then
     exit 1
 fi

@@ -9,7 +9,15 @@ import numpy.typing as npt
 from msgxfer import buffers
 from msgxfer.arrays import dtypes
 from msgxfer.arrays.dtypes import Dtype
-from msgxfer.arrays.memory import address_of, array_in, dtype_of, empty, fill, is_contiguous, numeric_code
+from msgxfer.arrays.memory import (
+    address_of,
+    array_in,
+    dtype_of,
+    empty,
+    fill,
+    is_contiguous,
+    numeric_code,
+)
 from msgxfer.buffers import ALIGNED_FROM, ALIGNMENT
 from msgxfer.header import DtypeSpec, Form, Frame, Order, check_size, malformed
 from msgxfer.refusal import cannot_rebuild

@@ -310,7 +310,9 @@ class Encoder:
         self._header.add_frame(form, shape, nbytes)
         self._packer.reference(_FRAME_REFERENCE, index)
         if nbytes > _MAX_PAYLOAD_BYTES - self._nbytes:
-            raise Refusal(f"its arrays hold over {header.MAX_PAYLOAD_BYTES} bytes. Split the message")
+            raise Refusal(
+                f"its arrays hold over {header.MAX_PAYLOAD_BYTES} bytes. Split the message"
+            )
         self._nbytes += nbytes
         if can_copy and nbytes < self._copy_below:
             append_to(self._copies, content)

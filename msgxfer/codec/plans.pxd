@@ -7,13 +7,15 @@ from msgxfer.codec.landings cimport HostPlan, SharedFrame, bytes_landing, flat_l
 from msgxfer.codec.libraries cimport library_of
 from msgxfer.codec.targets cimport Destination
 from msgxfer.header cimport Form, Frame, Tree, is_single, read_single
+from msgxfer.intrinsics cimport has_at
 from msgxfer.payload cimport Landing, Target
 
-cdef long long _LARGE_FRAME, _COPY_BUDGET
+cdef long long _LARGE_FRAME, _COPY_BUDGET, _SHORT_HEADER
 cdef object _ndarray
 
 @cython.no_gc
 cdef class BasePlan(HostPlan):
+    cdef bytes header
     cdef long long _large_from
 
     cpdef Landing land(self, Target target)
@@ -30,6 +32,8 @@ cdef class BasePlan(HostPlan):
     cdef Landing _land_in(self, Destination target)
     cdef _join(self, list values, bint allow_pickle)
     cdef _copy_from(self, bytes data, Py_ssize_t start, bint allow_pickle)
+
+cdef BasePlan _last_plan
 
 @cython.locals(plan=BasePlan)
 cpdef BasePlan read_plan(bytes header)

@@ -38,6 +38,7 @@ from msgxfer.errors import (
     quote_peer,
 )
 from msgxfer.header import DtypeSpec, Frame, Shape, Tree, is_single, read_single, unreadable
+from msgxfer.intrinsics import has_at
 from msgxfer.payload import Landing
 from msgxfer.refusal import cannot_rebuild
 
@@ -47,6 +48,7 @@ COPY_BUDGET = 8 * 2**20
 
 # Runs are kept short so that each can be freed as soon as its frames are copied out.
 _RUN_BYTES = 2**20
+_SHORT_HEADER = 256
 # Local copies, which the compiled module reaches without a lookup.
 _LARGE_FRAME = LARGE_FRAME
 _COPY_BUDGET = COPY_BUDGET
@@ -54,11 +56,23 @@ _ndarray = np.ndarray
 _NAMED_ERRORS = (SerializationError, ProtocolError, DeviceError)
 
 
+# A stream of arrays mostly repeats its shape, and a plan holds nothing of its message.
+_last_plan: "BasePlan | None" = None
+
+
 def read_plan(header: bytes) -> "BasePlan":
     """Check a header from outside. Raises ProtocolError and nothing else."""
+    global _last_plan
+    plan: BasePlan | None = _last_plan
+    if plan is not None and len(header) == len(plan.header) and has_at(header, plan.header, 0):
+        return plan
+    is_one_frame = is_single(header)
     # Compiled, this takes half the time of calling the class.
-    plan = SinglePlan.__new__(SinglePlan) if is_single(header) else TreePlan.__new__(TreePlan)
+    plan = SinglePlan.__new__(SinglePlan) if is_one_frame else TreePlan.__new__(TreePlan)
+    plan.header = header
     plan._read(header)
+    if is_one_frame and len(header) <= _SHORT_HEADER:
+        _last_plan = plan
     return plan
 
 
@@ -72,6 +86,7 @@ def _named(error: Exception) -> Exception:
 class BasePlan(HostPlan):
     """A large frame lands in memory of its own. Small ones land in runs, and are copied out."""
 
+    header: bytes
     _large_from: int
 
     def land(self, target: Any) -> Landing:

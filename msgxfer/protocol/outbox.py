@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgxfer.errors import ProtocolError
 from msgxfer.header import is_single
-from msgxfer.payload import Part, Source, sliceable
+from msgxfer.payload import Part, sliceable
 from msgxfer.protocol import records
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.moves import Move
