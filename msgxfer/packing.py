@@ -146,7 +146,14 @@ def unpack_literal(data: bytes, start: int, stop: int) -> Any:
         unicode_errors=TEXT_ERRORS,
         max_map_len=0,
         max_ext_len=0,
+        object_hook=_refuse,
+        ext_hook=_refuse,
     )
+
+
+def _refuse(*_: object) -> Any:
+    """For the empty ones, which the limits let through."""
+    raise ValueError("it has a map or an extension where none may be")
 
 
 def unpack(data: bytes, start: int, stop: int, hooks: Hooks) -> Any:

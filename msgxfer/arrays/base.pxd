@@ -14,7 +14,7 @@ cdef object _ndarray
 @cython.freelist(4)
 cdef class Exported:
     cdef readonly object library, dtype, device, data
-    cdef public object on_write
+    cdef public object on_write, check_unmoved
     cdef public Form flat_form
 
 @cython.locals(made=Exported)

@@ -53,6 +53,8 @@ class Exported:
     """
     on_write: Callable[[], None] | None
     """Tells the library that the memory was written behind its back."""
+    check_unmoved: Callable[[], None] | None
+    """Raises BufferMismatch if the library has since given the array other memory."""
     flat_form: Form | None
     """The frame's form, if it is at hand and `data` is flat host memory."""
 
@@ -60,7 +62,7 @@ class Exported:
 def exported(library: str, dtype: DtypeSpec, device: str, data: Any) -> Exported:
     made = Exported.__new__(Exported)  # Compiled, this is much quicker than calling the class.
     made.library, made.dtype, made.device, made.data = library, dtype, device, data
-    made.on_write = made.flat_form = None
+    made.on_write = made.check_unmoved = made.flat_form = None
     return made
 
 

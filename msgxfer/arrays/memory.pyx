@@ -6,7 +6,7 @@ cimport numpy as np
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.memoryview cimport PyMemoryView_FromObject
-from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject, PyTypeObject
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.string cimport memcpy
 
@@ -61,7 +61,9 @@ cdef class Span:
 
     def __getbuffer__(self, Py_buffer *view, int flags):
         cdef Extent extent = self.extent
+        cdef PyObject *placeholder = <PyObject *>view.obj  # Cython's, and about to be overwritten.
         PyBuffer_FillInfo(view, self, extent.start, extent.size, extent.is_read_only, flags)
+        Py_XDECREF(placeholder)
 
 
 cdef Span span_of(Extent extent, owner):

@@ -12,7 +12,15 @@ from typing import Any
 import numpy as np
 
 from msgxfer.arrays import dtypes
-from msgxfer.arrays.base import LARGE_FRAME, Array, Exported, Library, Memory, exported
+from msgxfer.arrays.base import (
+    LARGE_FRAME,
+    MAX_NUMPY_DIMENSIONS,
+    Array,
+    Exported,
+    Library,
+    Memory,
+    exported,
+)
 from msgxfer.arrays.dtypes import Dtype
 from msgxfer.arrays.memory import (
     array_in,
@@ -22,7 +30,7 @@ from msgxfer.arrays.memory import (
     owner_of,
     prefer_huge_pages,
 )
-from msgxfer.errors import quote_peer
+from msgxfer.errors import BufferMismatch, quote_peer
 from msgxfer.header import NUMERIC, DtypeSpec, Frame, Shape, check_size, count_items, form_of
 from msgxfer.intrinsics import plain_tuple
 from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, type_name
@@ -30,6 +38,8 @@ from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, typ
 _SHARED_WITH_NUMPY = {
     dtype.name: dtypes.describe(dtype) for dtype in map(np.dtype, "?bBhHiIlLefdFD")
 }
+_COPIED_BELOW = 4096
+_MAX_DIMENSIONS = MAX_NUMPY_DIMENSIONS
 _TORCH_NAMES = {spec: name for name, spec in _SHARED_WITH_NUMPY.items()}
 
 
@@ -121,12 +131,30 @@ def export(tensor: Any, writable: bool, on_gpu: Callable[[Any], tuple[str, Any]]
     if writable:
         # Autograd can then tell that a value which it saved has been overwritten.
         made.on_write = partial(sys.modules["torch"].autograd.graph.increment_version, tensor)
+        storage = tensor.untyped_storage()
+        made.check_unmoved = partial(_check_unmoved, storage, storage.data_ptr())
     return made
+
+
+def lasting(tensor: Any, array: Array) -> Array:
+    """The exported array of a host tensor, in memory that resizing the tensor won't free."""
+    if array.nbytes < _COPIED_BELOW:
+        return array.copy("A")
+    # A storage that NumPy has seen refuses to be resized.
+    type_named("|u1").new_empty(0).set_(tensor.untyped_storage()).numpy()
+    return array
+
+
+def _check_unmoved(storage: Any, address: int) -> None:
+    if storage.data_ptr() != address:
+        raise BufferMismatch("out was resized during the call. The message stays queued")
 
 
 def _array_over(tensor: Any, kind: TensorType) -> Array:
     """Checks that the items lie in the storage. No item is touched, so it can be a GPU's."""
     shape = plain_tuple(tensor.shape)
+    if len(shape) > _MAX_DIMENSIONS:
+        raise Unsupported(f"it has more than {_MAX_DIMENSIONS} dimensions")
     storage = tensor.untyped_storage()
     strides = None
     reach = count_items(shape) * kind.itemsize

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from msgxfer import header
-from msgxfer.arrays import base
+from msgxfer.arrays import base, torch
 from msgxfer.arrays.base import LIBRARY_OF, Array, Exported, is_flat, order_of
 from msgxfer.arrays.blobs import FORM_OF
 from msgxfer.arrays.memory import (
@@ -26,6 +26,7 @@ from msgxfer.arrays.memory import (
 from msgxfer.arrays.strided import flat_copy
 from msgxfer.codec import composites, libraries, nodes, pickling, registry, times
 from msgxfer.codec.nodes import FRAME_REFERENCE, VALUE_REFERENCE, Marker
+from msgxfer.errors import MessageTooLarge
 from msgxfer.gpu.layout import DeviceArray
 from msgxfer.header import MAX_DEPTH, NUMERIC, Form, Shape, form_of
 from msgxfer.packing import TEXT_ERRORS, Full, Packer
@@ -40,7 +41,7 @@ _ANY_LENGTH = sys.maxsize
 _SURVEY_AFTER = 2**20
 _OTHER_NATIVE_KEYS = frozenset({int, float, bool, bytes, type(None)})
 _CONTAINERS = frozenset({list, tuple, set, frozenset, dict, OrderedDict})
-_NAME_OF_CODE = {dtype.num: name for name, dtype in NUMERIC.items()}
+_NAME_OF_CODE: dict[int, header.DtypeSpec] = {dtype.num: name for name, dtype in NUMERIC.items()}
 # By `numeric_code`. The gaps are never looked at.
 _NUMERIC_FORMS = [
     form_of("numpy", _NAME_OF_CODE.get(code, ""), "C", "cpu")
@@ -87,10 +88,12 @@ class Encoder:
     """Encodes one message after another, until one fails.
 
     Frames under `copy_below` bytes are copied, which is quicker. Neighbours then share a content.
+    `is_lasting` says that the contents outlive the call, and so must stay valid whatever follows.
     """
 
-    def __init__(self, copy_below: int) -> None:
+    def __init__(self, copy_below: int, is_lasting: bool = False) -> None:
         self._copy_below = copy_below
+        self._is_lasting = is_lasting
         self._header = header.Writer()
         self._packer = self._header.structure
         self._copies = Packer(sys.maxsize)
@@ -182,10 +185,8 @@ class Encoder:
 
     def _leaf(self, container: Any) -> bool:
         """Write a container in one step, if it holds only what msgpack has."""
-        if len(self._ancestors) >= _MAX_DEPTH or not self._packer.atoms(container, _LONG_BLOB):
-            return False
         self._count(len(container))
-        return True
+        return len(self._ancestors) < _MAX_DEPTH and self._packer.atoms(container, _LONG_BLOB)
 
     def _nested(self, value: Any, is_inner: bool) -> None:
         """Encode anything that may hold other values, or turn out to need pickle."""
@@ -289,6 +290,8 @@ class Encoder:
 
     def _exported(self, value: object, exported: Exported) -> None:
         data, form = exported.data, exported.flat_form
+        if self._is_lasting and exported.library == "torch" and exported.device == "cpu":
+            data = torch.lasting(value, data)
         if form is not None:
             self._frame(value, form, shape_of(data), size_of(data), data, True)
             return
@@ -310,9 +313,7 @@ class Encoder:
         self._header.add_frame(form, shape, nbytes)
         self._packer.reference(_FRAME_REFERENCE, index)
         if nbytes > _MAX_PAYLOAD_BYTES - self._nbytes:
-            raise Refusal(
-                f"its arrays hold over {header.MAX_PAYLOAD_BYTES} bytes. Split the message"
-            )
+            raise MessageTooLarge(f"the message takes over {_MAX_PAYLOAD_BYTES} bytes: split it")
         self._nbytes += nbytes
         if can_copy and nbytes < self._copy_below:
             append_to(self._copies, content)

@@ -294,6 +294,8 @@ class SinglePlan(BasePlan):
     def _land_in(self, target: Destination) -> Landing:
         assert target.memory is not None
         array = self._fitted(target.memory)
+        if target.memory.check_unmoved is not None:
+            target.memory.check_unmoved()
         target.note_write()
         if not target.is_on_host:
             return landing_in(target, array)

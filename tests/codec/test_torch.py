@@ -108,7 +108,7 @@ def test_the_plan_describes_a_tensor():
 def test_sending_and_receiving_leave_a_tensor_resizable(length, dtype):
     sent, out = torch.ones(length, dtype=dtype), torch.zeros(length, dtype=dtype)
     received = [transfer(sent), transfer({"w": sent})["w"], transfer(sent, out=out)]
-    received += [transfer(sent.expand(2, length))[1], through_serialize(sent)]
+    received += [transfer(sent.expand(2, length))[1], through_serialize(sent.clone())]
     for tensor in [*received, sent]:
         assert_same_tensor(tensor, sent)
         assert tensor.untyped_storage().resize_(0).nbytes() == 0
@@ -142,3 +142,27 @@ def test_a_tensor_whose_storage_was_freed_is_neither_read_nor_written(offset):
         frames.encode([freed], False)
     with pytest.raises(BufferMismatch, match="freed"):
         frames.make_target(freed, None)
+
+
+def test_the_frames_of_serialize_outlive_a_resize():
+    small, large = torch.ones(100), torch.ones(5000)
+    header, buffers = frames.serialize([small, large])
+    small.resize_(100_000).zero_()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        large.untyped_storage().resize_(0)
+    reusers = [torch.zeros(100) for _ in range(500)]
+    assert [each.sum() for each in frames.deserialize(header, buffers)] == [100, 5000]
+    assert not any(each.any() for each in reusers)
+
+
+def test_an_out_that_is_resized_while_its_receive_waits_is_not_written():
+    out = torch.zeros(1000)
+    target = frames.make_target(out, None)
+    out.resize_(100_000)
+    with pytest.raises(BufferMismatch, match="resized"):
+        frames.read_plan(frames.serialize(torch.ones(1000))[0]).land(target)
+
+
+def test_too_many_dimensions_are_the_senders_fault():
+    with pytest.raises(SerializationError, match="dimensions"):
+        frames.encode(torch.ones([1] * 65), False)

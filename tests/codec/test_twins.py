@@ -11,7 +11,7 @@ from pathlib import Path
 import msgpack
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import msgxfer
@@ -88,7 +88,7 @@ def test_they_write_and_read_the_same(plain, message):
         assert_both_read_alike(plain, written[0], frames)
 
 
-@settings(seeded, max_examples=200)
+@settings(seeded, max_examples=600, phases=[Phase.generate])  # Shrinking takes minutes.
 @given(message=messages, data=st.data())
 def test_they_agree_on_a_damaged_header(plain, message, data):
     header, frames = msgxfer.serialize(message)

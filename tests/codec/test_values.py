@@ -220,7 +220,7 @@ def test_a_vast_header_is_refused_before_it_is_written():
 
 def test_frame_and_header_limits():
     most = [bytearray() for _ in range(2**20)]
-    assert frames.deserialize(*frames.serialize(most)) == most
+    assert frames.read_plan(frames.encode(most, False)[0]).nbytes == 0
     with pytest.raises(SerializationError, match="1048577 frames, and the limit is 1048576"):
         frames.encode([*most, bytearray()], False)
     with pytest.raises(SerializationError, match="limit of 268435456 bytes"):

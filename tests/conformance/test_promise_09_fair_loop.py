@@ -127,7 +127,7 @@ async def test_in_a_tight_ping_pong(link, message):
 
 async def test_in_tight_loops_of_calls_that_never_have_to_wait(link):
     sender, receiver = await link.pair(max_buffered=1024 * MiB)
-    count = 6000
+    count = 30_000
     async with assert_loop_keeps_turning():
         for index in range(count):
             await sender.send(index)

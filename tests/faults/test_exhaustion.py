@@ -138,7 +138,7 @@ async def test_a_message_that_memory_cant_hold_costs_only_itself(link, is_posted
 
 
 async def receive_a_small_array_with_no_memory(ep, parent, size):
-    hoard, spare = [], [bytearray(1000) for _ in range(2000)]
+    hoard, spare = [], [bytearray(size // 3) for _ in range(200)]
     parent.tell()
     parent.block()
     with memory_left(MiB):
