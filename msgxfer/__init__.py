@@ -1,8 +1,8 @@
 """Fast asyncio point-to-point messaging for typed arrays."""
 
-from msgxfer.channels.segments import shared_empty
 from msgxfer.codec.registry import register
-from msgxfer.connector import connect
+from msgxfer.connection.connector import connect
+from msgxfer.connection.listener import Listener, listen
 from msgxfer.endpoint import Endpoint
 from msgxfer.errors import (
     AddressError,
@@ -20,7 +20,7 @@ from msgxfer.errors import (
     SerializationError,
 )
 from msgxfer.frames import deserialize, serialize
-from msgxfer.listener import Listener, listen
+from msgxfer.transports.shm.segments import shared_empty
 
 __all__ = [
     "AddressError",

@@ -7,19 +7,16 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from msgxfer.closing import Closer
-from msgxfer.driver import Driver
-from msgxfer.errors import (
-    BufferMismatch,
-    EndpointClosed,
-)
+from msgxfer.errors import BufferMismatch, EndpointClosed
 from msgxfer.frames import host_target, make_target
-from msgxfer.handshake import Peer
-from msgxfer.options import Options
+from msgxfer.options import Options, Peer
 from msgxfer.protocol.inbox import MessageInfo
 from msgxfer.protocol.operation import Operation
-from msgxfer.protocol.outbox import Outgoing
-from msgxfer.receiver import ANY_TAG, NOT_YET, Receiver
+from msgxfer.runtime.asyncio_reactor import running_reactor
+from msgxfer.runtime.closing import Closer
+from msgxfer.runtime.driver import Driver
+from msgxfer.runtime.receiver import ANY_TAG, NOT_YET, Receiver
+from msgxfer.runtime.sender import Sender
 from msgxfer.tags import Tag, encode_tag
 from msgxfer.transports.stream import Stream
 from msgxfer.transports.tls import TlsStream
@@ -55,7 +52,11 @@ class Endpoint:
         self._closer: Closer | None = None
         # After this, `close` has nothing more to report.
         self._has_closed = False
-        self._driver = Driver(stream, peer_address, options, peer)
+        reactor = running_reactor()
+        self._loop = reactor.loop
+        self._driver = Driver(reactor, stream, peer_address, options, peer)
+        may_send_pickle = options.allow_pickle and peer.allow_pickle
+        self._sender = Sender(self._driver, may_send_pickle, peer.max_message_size)
         self._receiver = Receiver(self._driver, options.allow_pickle)
         self._session = self._driver.session
 
@@ -92,13 +93,16 @@ class Endpoint:
     @property
     def stats(self) -> Stats:
         writer, inbox = self._session.writer, self._session.inbox
-        total = writer.bytes_sent + inbox.bytes_received
-        by_channel = {self.transport: total}
-        if writer.lane is not None:
-            by_lane = self._session.bytes_by_lane()
-            by_channel = {self.transport: by_lane, "tcp": total - by_lane}
-        elif moved := writer.bytes_moved + self._session.reader.bytes_moved:
-            by_channel = {self.transport: total - moved, "moved": moved}
+        by_channel = {
+            channel.name: channel.nbytes
+            for channel in self._session.channels
+            if channel.nbytes or channel.name == self.transport
+        }
+        on_wire = writer.bytes_sent + inbox.bytes_received - sum(by_channel.values())
+        # A transport that is named for its channel has a TCP socket as its wire.
+        by_channel = {
+            "tcp" if self.transport in by_channel else self.transport: on_wire
+        } | by_channel
         return Stats(
             messages_sent=writer.messages_sent,
             messages_received=inbox.messages_received,
@@ -117,11 +121,9 @@ class Endpoint:
         With `move=True` on shared memory, arrays from `shared_empty` are handed over without a
         copy, and the sender must not touch them afterwards.
         """
-        pending = self._driver.start_send(obj, tag, move)
-        if pending is True:
-            await asyncio.sleep(0)
-        elif pending is not False:
-            await self._finish_send(pending)
+        rest = self._sender.start(obj, tag, move)
+        if rest is not None:
+            await rest
 
     async def recv(self, tag: Tag = None, *, device: str | None = None) -> Any:
         """Return the next message with this tag. Cancelling the call loses nothing."""
@@ -175,7 +177,7 @@ class Endpoint:
     def abort(self) -> None:
         """End the connection at once. Both ends get ConnectionLost."""
         driver = self._driver
-        if driver.loop.is_running() and asyncio._get_running_loop() is not driver.loop:
+        if self._loop.is_running() and asyncio._get_running_loop() is not self._loop:
             self._soon(driver.abort)
         else:
             driver.abort()
@@ -188,11 +190,11 @@ class Endpoint:
             return
         driver.check_caller()
         waiter = Operation()
-        driver.end_waiters.append(waiter)
+        driver.end_waiters[waiter] = None
         try:
             await driver.sleep(waiter)
         finally:
-            driver.end_waiters.remove(waiter)
+            del driver.end_waiters[waiter]
 
     def __aiter__(self) -> Self:
         return self
@@ -234,11 +236,10 @@ class Endpoint:
             warnings.warn(f"unclosed {self!r}", ResourceWarning, stacklevel=1, source=self)
 
     def _soon(self, ending: Callable[[], None]) -> None:
-        driver = self._driver
-        if driver.is_inherited:
+        if self._driver.is_inherited:
             return
         try:
-            driver.loop.call_soon_threadsafe(ending)
+            self._loop.call_soon_threadsafe(ending)
         except RuntimeError:  # The loop has closed.
             ending()
 
@@ -252,20 +253,3 @@ class Endpoint:
             raise
         finally:
             self._closer.stop()
-
-    async def _finish_send(self, outgoing: Outgoing) -> None:
-        driver, session = self._driver, self._session
-        try:
-            session.awaited_sends.add(outgoing)
-            while not outgoing.done:
-                if not driver.work_for(outgoing):
-                    await driver.pause(outgoing)
-        except BaseException:
-            session.cancel_send(outgoing)
-            driver.nudge()
-            raise
-        finally:
-            session.awaited_sends.discard(outgoing)
-        if outgoing.error is not None:
-            # Left there, it would form a cycle with this frame and keep the array alive.
-            raise outgoing.take_error()

@@ -1,6 +1,6 @@
 """Objects to and from a header and flat frames of bytes. There is no I/O here.
 
-`encode`, `read_plan` and `make_target` serve the protocol, through the interfaces in `payload`.
+`encode` and `make_target` serve the calls, and the module is the protocol's `payload.Codec`.
 `serialize` and `deserialize` are the same codec for users.
 """
 
@@ -20,6 +20,7 @@ from msgxfer.errors import ProtocolError
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import DeviceArray
 from msgxfer.gpu.source import lead_with_gate, sources_for
+from msgxfer.header import is_single
 from msgxfer.payload import Part
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "encode",
     "encode_frames",
     "host_target",
+    "is_single",
     "make_target",
     "parts_of",
     "read_plan",

@@ -1,8 +1,8 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from msgxfer.intrinsics cimport has_at, is_equal
-from msgxfer.packing cimport Packer, end_of, little_endian_at, unpack_literal
+from msgxfer.system.intrinsics cimport has_at, is_equal
+from msgxfer.system.packing cimport Packer, end_of, little_endian_at, unpack_literal
 
 cdef dict _written_forms, _single_forms, _tree_forms
 cdef bytes _SINGLE_PREFIX, _TREE_PREFIX, _BARE_PREFIX

@@ -12,13 +12,13 @@ import msgpack
 import numpy as np
 
 from msgxfer.errors import ProtocolError
-from msgxfer.intrinsics import has_at, is_equal
-from msgxfer.packing import MSGPACK_ERRORS, Packer, end_of, little_endian_at, unpack_literal
+from msgxfer.payload import MAX_HEADER_BYTES
 from msgxfer.refusal import Refusal
+from msgxfer.system.intrinsics import has_at, is_equal
+from msgxfer.system.packing import MSGPACK_ERRORS, Packer, end_of, little_endian_at, unpack_literal
 
 VERSION = 1
 
-MAX_HEADER_BYTES = 256 * 2**20
 MAX_SINGLE_BYTES = 512 * 2**10 - 1
 MAX_FORMS_BYTES = 4 * 2**20
 MAX_PAYLOAD_BYTES = 2**62

@@ -44,6 +44,19 @@ class Options:
     spin: float = 50e-6
 
 
+@dataclass(frozen=True)
+class Peer:
+    """What the other side said of itself."""
+
+    max_message_size: int
+    max_buffered: int
+    allow_pickle: bool
+    # What it can use, best first.
+    transports: tuple[str, ...]
+    # Those that both sides list.
+    features: frozenset[str]
+
+
 def parse_options(arguments: OptionArguments, *, is_listener: bool) -> Options:
     known = [option.name for option in fields(Options)]
     if is_listener:

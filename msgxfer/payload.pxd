@@ -6,7 +6,7 @@ cdef class Target:
 
 @cython.no_gc
 @cython.freelist(4)
-cdef class Landing:
+cdef class Sink:
     cpdef window(self)
     cpdef advance(self, Py_ssize_t count)
     cpdef bint settled(self)
@@ -19,5 +19,12 @@ cdef class Plan:
     cdef readonly long long nbytes
     cdef readonly object foreign_device
     cpdef bint fits_host(self, Target target)
-    cpdef Landing land(self, Target target)
-    cpdef Landing land_bytes(self, bytes data, Py_ssize_t start)
+    cpdef Sink new_sink(self, Target target)
+    cpdef Sink full_sink(self, bytes data, Py_ssize_t start)
+
+@cython.final
+cdef class PartQueue:
+    cdef list _last_first
+    cpdef first(self)
+    cpdef skip(self, Py_ssize_t count)
+    cpdef close(self)

@@ -5,8 +5,12 @@ let it move that run in pieces, without knowing about strides, dtypes or devices
 methods waits: one that can't go on yet returns None or False, and `notify` says when to retry.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable
+from typing import Any, Protocol, Self, TypeAlias
+
+MAX_HEADER_BYTES = 256 * 2**20
+
+_STEP_BYTES = 2**20
 
 
 class Source(Protocol):
@@ -22,7 +26,7 @@ class Source(Protocol):
         """
 
     def notify(self, callback: Callable[[], None]) -> None:
-        """Call back once, without the loop's help, when a `read` is worth retrying."""
+        """Call back once, from any thread, when a `read` is worth retrying."""
 
     def close(self) -> None:
         """Stop reading the array for good. Can be repeated."""
@@ -32,8 +36,40 @@ Part: TypeAlias = bytes | memoryview | Source
 """A run of payload bytes, never an empty one. A memoryview is flat, and of format "B"."""
 
 
-def sliceable(parts: Iterable[Part]) -> list[memoryview | Source]:
-    return [memoryview(part) if isinstance(part, bytes) else part for part in parts]
+class PartQueue:
+    """What is left of some parts. A source is read a piece at a time, as it comes to the front."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self._last_first = parts[::-1]
+
+    def is_empty(self) -> bool:
+        return not self._last_first
+
+    def first(self) -> Any:
+        """A memoryview or a Source."""
+        part = self._last_first[-1]
+        return memoryview(part) if type(part) is bytes else part
+
+    def skip(self, count: int) -> None:
+        """Drop the start of the first part, which is flat."""
+        rest = self.first()[count:]
+        self._last_first[-1:] = [rest] if rest else []
+
+    def read_source(self) -> bool:
+        """Put the first part's next piece ahead of it. False means: `notify`, then try again."""
+        piece = self.first().read()
+        if piece:
+            self._last_first.append(piece)
+        elif piece is not None:
+            self.first().close()
+            self._last_first.pop()
+        return piece is not None
+
+    def close(self) -> None:
+        parts, self._last_first = self._last_first, []
+        for part in parts:
+            if not isinstance(part, (bytes, memoryview)):
+                part.close()
 
 
 class Target:
@@ -47,7 +83,7 @@ class Target:
     """False if `out` is on a GPU, or `device` is one."""
 
 
-class Landing:
+class Sink:
     """The memory that one message's payload is filling, front to back."""
 
     def window(self) -> memoryview | None:
@@ -63,7 +99,7 @@ class Landing:
         raise NotImplementedError
 
     def notify(self, callback: Callable[[], None]) -> None:
-        """Call back once, without the loop's help, when `window` or `settled` may succeed."""
+        """Call back once, from any thread, when `window` or `settled` may succeed."""
         raise NotImplementedError
 
     def serves(self, target: Target) -> bool:
@@ -100,20 +136,80 @@ class Plan:
         """The shape, dtype and device, which are None unless the message is a single array."""
         return None, None, None
 
-    def land(self, target: Target | None) -> Landing:
+    def new_sink(self, target: Target | None) -> Sink:
         """Allocate for the payload. None means host memory, for a message nobody has asked for.
 
         Raises BufferMismatch, DeviceError or MemoryError.
         """
         raise NotImplementedError
 
-    def land_bytes(self, data: bytes, start: int) -> Landing:
-        """A full landing in host memory, for a payload that is the end of `data`."""
+    def full_sink(self, data: bytes, start: int) -> Sink:
+        """A full sink in host memory, for a payload that is the end of `data`."""
         raise NotImplementedError
 
-    def land_around(self, shared: dict[int, Any]) -> Landing:
-        """Like `land(None)`, when these frames, by their index, are arrays of opaque items already.
+    def sink_around(self, shared: dict[int, Any]) -> Sink:
+        """Like `new_sink(None)`, when these frames, by index, are arrays of opaque items already.
 
-        The payload then leaves them out, and `contents` is valid only once the landing is full.
+        The payload then leaves them out, and `contents` is valid only once the sink is full.
         """
         raise NotImplementedError
+
+
+class Codec(Protocol):
+    def read_plan(self, header: bytes) -> Plan:
+        """Check a header from outside. Raises ProtocolError and nothing else."""
+
+    def is_single(self, header: bytes) -> bool:
+        """Whether it describes one frame and nothing else, and so is short."""
+
+
+class SharedFrames:
+    """Frames that a channel passes by reference, so that their message's payload omits them."""
+
+    nbytes: int
+    surcharge: int
+    """What they add to the size that the message is charged for."""
+
+    def count(self) -> None:
+        """Note that the message is whole."""
+        raise NotImplementedError
+
+    def new_sink(self, plan: Plan) -> Sink:
+        """For the receiver. Raises MemoryError, OSError or ProtocolError."""
+        raise NotImplementedError
+
+
+class PayloadCopy:
+    """Copies a payload from where it is to where it is wanted, a bounded piece at a time."""
+
+    def __init__(self, parts: list[Part], sink: Sink) -> None:
+        self._parts = PartQueue(parts)
+        self._sink = sink
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._parts.close()
+
+    @property
+    def done(self) -> bool:
+        return self._parts.is_empty()
+
+    def step(self) -> bool:
+        """Copy one piece. False means: `notify`, then try again."""
+        part = self._parts.first()
+        if not isinstance(part, memoryview):
+            return self._parts.read_source()
+        window = self._sink.window()
+        if window is None:
+            return False
+        count = min(len(part), len(window), _STEP_BYTES)
+        window[:count] = part[:count]
+        self._sink.advance(count)
+        self._parts.skip(count)
+        return True
+
+    def notify(self, callback: Callable[[], None]) -> None:
+        part = self._parts.first()
+        (self._sink if isinstance(part, memoryview) else part).notify(callback)

@@ -1,6 +1,6 @@
 cimport cython
 
-from msgxfer.packing cimport Packer
+from msgxfer.system.packing cimport Packer
 
 @cython.locals(packer=Packer)
 cpdef bytes encode_tag(tag)

@@ -7,7 +7,7 @@ import msgpack
 import numpy as np
 
 from msgxfer.errors import ProtocolError, SerializationError, quote_peer
-from msgxfer.packing import Full, Packer
+from msgxfer.system.packing import Full, Packer
 
 Tag: TypeAlias = "int | np.integer[Any] | str | tuple[Tag, ...] | None"
 

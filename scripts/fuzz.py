@@ -44,17 +44,22 @@ sys.modules.update(torch=None, cupy=None)
 
 with atheris.instrument_imports(include=["msgxfer"]):
     import msgxfer
-    from msgxfer.channels.segments import segment_of
     from msgxfer.frames import encode, make_target, read_plan
+    from msgxfer.payload import PayloadCopy
+    from msgxfer.protocol.inbox import Probe, Receive
     from msgxfer.protocol.session import Ending
-    from msgxfer.transfer import Transfer
+    from msgxfer.system.descriptors import Descriptors
+    from msgxfer.transports.shm.moves import MoveChannel
+    from msgxfer.transports.shm.segments import segment_of
     from tests.protocol import raw
     from tests.protocol.wires import MemoryWire, make_session
 
 REFUSALS = (msgxfer.ProtocolError, msgxfer.SerializationError, msgxfer.DeviceError)
 # Stands in for the doorbell, and has two segments for any MOVED record.
 SEGMENTS = [segment_of(msgxfer.shared_empty(size, np.uint8)) for size in (64, 4096)]
-COURIER = types.SimpleNamespace(take=SEGMENTS.copy)
+DOORBELL = types.SimpleNamespace(
+    take=lambda *_: Descriptors(os.dup(segment.descriptor) for segment in SEGMENTS)
+)
 
 
 @dataclasses.dataclass
@@ -89,12 +94,12 @@ def fuzz_header(data):
         plan = read_plan(header)
         if plan.nbytes <= LARGEST_PAYLOAD:
             payload = memoryview(payload.ljust(plan.nbytes, b"\0"))[: plan.nbytes]
-            landing = plan.land(None)
-            with Transfer([payload] if payload else [], landing) as transfer:
+            sink = plan.new_sink(None)
+            with PayloadCopy([payload] if payload else [], sink) as transfer:
                 while not transfer.done:
                     transfer.step()
-            landing.build(False)
-            plan.land_bytes(header + payload, len(header)).build(False)
+            sink.build(False)
+            plan.full_sink(header + payload, len(header)).build(False)
             shape, dtype, _ = plan.describe()
             assert shape is None or dtype is not None
 
@@ -112,30 +117,35 @@ def record_seeds():
     return [bytes([split, habits]) + s for s in streams for split, habits in [(255, 0), (9, 255)]]
 
 
+def open_channels(context):
+    return [MoveChannel(context, DOORBELL, None)]
+
+
 def fuzz_records(data):
     """The input is the size of each read, bits that say what the user does, and the stream."""
     split, habits = data[:2].ljust(2, b"\0")
     wire = MemoryWire()
     wire.inward.in_flight += data[2:]
-    session = make_session(wire, 3000, 0, max_message_size=LARGEST_PAYLOAD)
-    session.reader.courier = COURIER
-    session.send(b"", *encode(np.arange(3), False))
+    session = make_session(wire, 3000, 0, channels=open_channels, max_message_size=LARGEST_PAYLOAD)
+    session.writer.send(b"", *encode(np.arange(3), False), None)
     guarded = np.zeros(24, np.uint8)
     wanted = [(b"\1", guarded[8:16]), (b"", None), (None, None)]
     receives = [
-        session.inbox.post(tag, make_target(out, None))
+        Receive(tag, make_target(out, None))
         for bit, (tag, out) in enumerate(wanted)
         if habits >> bit & 1
     ]
+    for receive in receives:
+        session.inbox.post(receive)
     if habits & 8:
-        session.inbox.probe(b"\2")
+        session.inbox.probe(Probe(b"\2"))
     with contextlib.suppress(msgxfer.ProtocolError):
         while wire.inward.deliver(split + 1):
             reader, inbox, tag = session.reader, session.inbox, None if habits & 64 else b"\1"
             if reader.between_messages() and inbox.is_first_in_line(tag) and reader.read_prefix():
                 target = make_target(guarded[8:16] if habits & 32 else None, None)
-                if landing := reader.read_for(tag, target, 0):
-                    build(landing)
+                if sink := reader.read_for(tag, target, 0):
+                    build(sink)
             while session.write() | session.read() | take_messages(session, receives):
                 pass
             if habits & 16 and receives and len(wire.inward.in_flight) % 3 == 0:
@@ -153,13 +163,13 @@ def take_messages(session, receives):
             session.cancel_receive(receive)
             return True
         session.inbox.take(receive)
-        build(receive.message.landing)
+        build(receive.message.sink)
     return bool(ready)
 
 
-def build(landing):
+def build(sink):
     with contextlib.suppress(msgxfer.SerializationError, msgxfer.DeviceError):
-        landing.build(False)
+        sink.build(False)
 
 
 TARGETS = {"header": (fuzz_header, header_seeds), "records": (fuzz_records, record_seeds)}

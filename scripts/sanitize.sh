@@ -23,7 +23,7 @@ targets=
 if [ $# -eq 0 ]; then
     targets="header records"
     # An impossible allocation draws a report of its own, so the test that makes one is left out.
-    set -- tests/codec tests/protocol tests/security tests/move tests/loans \
+    set -- tests/codec tests/protocol tests/security tests/transports \
         tests/faults/test_cancellation.py tests/faults/test_kills.py -k "not ucx and not MemoryError"
 fi
 
@@ -37,7 +37,7 @@ sanitized() {
 }
 
 status=0
-ring=$(sanitized -c 'from msgxfer.transports import _ring; print(_ring.__file__)')
+ring=$(sanitized -c 'from msgxfer.transports.shm import _ring; print(_ring.__file__)')
 grep -q __asan_report "$ring" || { echo "$ring is not the sanitized build" >&2; exit 1; }
 sanitized -m pytest -q --timeout=600 "$@" || status=$?
 for target in $targets; do

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from msgxfer import buffers
 from msgxfer.arrays import dtypes
 from msgxfer.arrays.dtypes import Dtype
 from msgxfer.arrays.memory import (
@@ -18,9 +17,10 @@ from msgxfer.arrays.memory import (
     is_contiguous,
     numeric_code,
 )
-from msgxfer.buffers import ALIGNED_FROM, ALIGNMENT
 from msgxfer.header import DtypeSpec, Form, Frame, Order, check_size, malformed
 from msgxfer.refusal import cannot_rebuild
+from msgxfer.system import buffers
+from msgxfer.system.buffers import ALIGNED_FROM, ALIGNMENT
 
 Array: TypeAlias = npt.NDArray[Any]
 Memory: TypeAlias = Any

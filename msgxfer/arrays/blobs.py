@@ -5,7 +5,7 @@ import ctypes
 from msgxfer.arrays.base import LARGE_FRAME, Array, Library, Memory
 from msgxfer.arrays.memory import address_of, flat_view, memory_at, owner_of
 from msgxfer.header import Form, Frame, form_of, malformed
-from msgxfer.packing import TEXT_ERRORS
+from msgxfer.system.packing import TEXT_ERRORS
 
 FORM_OF: dict[type, Form] = {
     cls: form_of(cls.__name__, "|u1", "C", "cpu") for cls in (bytes, bytearray, str)

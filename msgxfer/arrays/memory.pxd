@@ -1,4 +1,4 @@
-from msgxfer.packing cimport Packer
+from msgxfer.system.packing cimport Packer
 
 cpdef int numeric_code(dtype) except -2
 cpdef bint is_contiguous(array) except -1

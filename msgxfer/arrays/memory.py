@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from msgxfer.packing import Packer
+from msgxfer.system.packing import Packer
 
 _NUMBERS = {dtype.type: dtype.num for dtype in map(np.dtype, "?bBhHiIlLqQefdFD")}
 

@@ -5,7 +5,7 @@ from msgxfer.arrays.memory cimport (
     array_in, fill, is_contiguous, memory_at, owner_of, prefer_huge_pages
 )
 from msgxfer.header cimport Form, Frame, check_size, count_items
-from msgxfer.intrinsics cimport plain_tuple
+from msgxfer.system.intrinsics cimport plain_tuple
 
 cdef dict _by_dtype, _by_spec
 cdef object _tensor_class

@@ -32,8 +32,8 @@ from msgxfer.arrays.memory import (
 )
 from msgxfer.errors import BufferMismatch, quote_peer
 from msgxfer.header import NUMERIC, DtypeSpec, Frame, Shape, check_size, count_items, form_of
-from msgxfer.intrinsics import plain_tuple
 from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, type_name
+from msgxfer.system.intrinsics import plain_tuple
 
 _SHARED_WITH_NUMPY = {
     dtype.name: dtypes.describe(dtype) for dtype in map(np.dtype, "?bBhHiIlLefdFD")

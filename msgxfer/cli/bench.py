@@ -131,7 +131,7 @@ async def _measure_sizes(address: str, args: argparse.Namespace, options: dict[s
             endpoint,
             seconds=DEFAULT_SECONDS if args.seconds is None else args.seconds,
             device=device,
-            landing=echo_server.landing_device(device, server_device),
+            sink=echo_server.sink_device(device, server_device),
         )
         try:
             results = [

@@ -10,10 +10,10 @@ import numpy.ma  # NumPy loads this on first use, and a received message must im
 
 from msgxfer.arrays import dtypes
 from msgxfer.arrays.base import BYTE, Array, order_of
-from msgxfer.buffers import ALIGNED_FROM, ALIGNMENT
 from msgxfer.codec.nodes import Marker, Writer
 from msgxfer.header import DtypeSpec, Order, count_items, malformed
 from msgxfer.refusal import Refusal, Unsupported, cannot_rebuild, type_name
+from msgxfer.system.buffers import ALIGNED_FROM, ALIGNMENT
 
 _MISSING_STRING = -1
 _ALIGNMENT_TRIES = 32

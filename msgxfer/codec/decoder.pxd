@@ -2,7 +2,7 @@ cimport cython
 
 from msgxfer.arrays.memory cimport scalar_from
 from msgxfer.header cimport Tree
-from msgxfer.packing cimport Hooks, unpack
+from msgxfer.system.packing cimport Hooks, unpack
 
 cdef dict _MARKERS, _JOIN, _BY_NAME
 cdef frozenset _KEPT, _COPIES_ITS_FIELDS, _HOLDS_OBJECTS

@@ -11,8 +11,8 @@ from msgxfer.codec import composites, nodes, pickling, registry, times
 from msgxfer.codec.nodes import KEPT, Marker
 from msgxfer.errors import quote_peer
 from msgxfer.header import MAX_DEPTH, NUMERIC, Tree, malformed
-from msgxfer.packing import Hooks, unpack
 from msgxfer.refusal import cannot_rebuild, too_new
+from msgxfer.system.packing import Hooks, unpack
 
 # Local copies, which the compiled module reaches without a lookup.
 _FRAME_REFERENCE = nodes.FRAME_REFERENCE

@@ -8,7 +8,7 @@ from msgxfer.arrays.memory cimport (
 )
 from msgxfer.codec cimport libraries
 from msgxfer.header cimport Form, form_of
-from msgxfer.packing cimport Packer
+from msgxfer.system.packing cimport Packer
 
 cdef Py_ssize_t _LONG_BLOB, _SURVEY_AFTER, _MAX_DEPTH, _FRAME_REFERENCE
 cdef Py_ssize_t _ANY_LENGTH, _MAX_KEPT

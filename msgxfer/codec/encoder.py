@@ -29,8 +29,9 @@ from msgxfer.codec.nodes import FRAME_REFERENCE, VALUE_REFERENCE, Marker
 from msgxfer.errors import MessageTooLarge
 from msgxfer.gpu.layout import DeviceArray
 from msgxfer.header import MAX_DEPTH, NUMERIC, Form, Shape, form_of
-from msgxfer.packing import TEXT_ERRORS, Full, Packer
+from msgxfer.payload import MAX_HEADER_BYTES
 from msgxfer.refusal import Refusal, Unsupported, type_name
+from msgxfer.system.packing import TEXT_ERRORS, Full, Packer
 
 Content: TypeAlias = bytes | memoryview | Array | DeviceArray
 """Frames' data: a copy of tiny ones, flat memory, or an array to be read in C order."""
@@ -233,7 +234,7 @@ class Encoder:
         """
         is_due = 0 <= self._until_survey < count
         self._until_survey -= count
-        if is_due and _expanded_size(self._message, {}, 0) > header.MAX_HEADER_BYTES:
+        if is_due and _expanded_size(self._message, {}, 0) > MAX_HEADER_BYTES:
             raise Full
 
     def _dict(self, mapping: Any, step: Callable[[Any], str]) -> None:

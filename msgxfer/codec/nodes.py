@@ -7,7 +7,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, Protocol
 
-from msgxfer import packing
+from msgxfer.system import packing
 
 FRAME_REFERENCE = 0
 VALUE_REFERENCE = 1

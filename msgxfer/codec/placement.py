@@ -15,12 +15,11 @@ from msgxfer.codec import libraries
 from msgxfer.codec.targets import Destination
 from msgxfer.gpu import cuda, cupy, torch
 from msgxfer.gpu.gate import Gate
-from msgxfer.gpu.landing import DeviceLanding
 from msgxfer.gpu.layout import DeviceArray, Run, runs_of
+from msgxfer.gpu.sink import DeviceSink
 from msgxfer.gpu.source import sources_for
 from msgxfer.header import Form, Frame, check_size
-from msgxfer.payload import Part
-from msgxfer.transfer import Transfer
+from msgxfer.payload import Part, PayloadCopy
 
 _MOVABLE_LIBRARIES = ("numpy", "cupy", "torch")
 
@@ -54,7 +53,7 @@ class Placement:
                 array, shape=(frame.nbytes,), strides=(1,), dtype=np.dtype(np.uint8)
             )
 
-    def landing(self, host: dict[int, Memory], build: Callable[[bool], object]) -> DeviceLanding:
+    def sink(self, host: dict[int, Memory], build: Callable[[bool], object]) -> DeviceSink:
         """`host` has the memory of each other frame."""
         views = {index: flat_view(memory) for index, memory in host.items() if len(memory)}
         frames = [frame for _, frame in sorted({**self._arrays, **views}.items())]
@@ -62,12 +61,12 @@ class Placement:
         for kind, group in itertools.groupby(frames, type):
             alike: list[Any] = list(group)
             stretches += runs_of(alike) if kind is DeviceArray else alike
-        return DeviceLanding(stretches, Gate(self._arrays.values()), self._serves, build)
+        return DeviceSink(stretches, Gate(self._arrays.values()), self._serves, build)
 
     def upload(self, frames: Sequence[memoryview]) -> None:
         """Fill the arrays from all of the message's frames, blocking until that is done."""
         parts: list[Part] = [frames[index] for index in self._arrays if frames[index]]
-        _fill_now(parts, self.landing({}, _nothing))
+        _fill_now(parts, self.sink({}, _nothing))
 
     def _moves(self, form: Form) -> bool:
         is_wanted = self._target.device is not None or form.device != "cpu"
@@ -91,11 +90,11 @@ class Placement:
             raise cuda.unavailable(self._target.device or "cuda", reason) from error
 
 
-def landing_in(target: Destination, array: DeviceArray) -> DeviceLanding:
+def sink_in(target: Destination, array: DeviceArray) -> DeviceSink:
     """For `recv_into`. `array` is `out`, seen so that its C order is the order on the wire."""
     assert target.gate is not None
     out = target.out
-    return DeviceLanding(
+    return DeviceSink(
         runs_of([array]),
         target.gate,
         lambda other: other is target,
@@ -108,8 +107,8 @@ def download(device_arrays: Sequence[DeviceArray]) -> list[memoryview]:
     """Each array's bytes in new host memory, blocking until its stream's work is done."""
     frames = [np.empty(array.nbytes, np.uint8).data for array in device_arrays]
     gate = Gate(device_arrays)
-    landing = DeviceLanding(list(filter(len, frames)), gate, lambda _: False, _nothing)
-    _fill_now(sources_for(device_arrays, gate), landing)
+    sink = DeviceSink(list(filter(len, frames)), gate, lambda _: False, _nothing)
+    _fill_now(sources_for(device_arrays, gate), sink)
     return frames
 
 
@@ -117,16 +116,16 @@ def _nothing(allow_pickle: bool) -> None:
     """Stands for `build` where the caller has the memory already."""
 
 
-def _fill_now(parts: list[Part], landing: DeviceLanding) -> None:
+def _fill_now(parts: list[Part], sink: DeviceSink) -> None:
     try:
-        with Transfer(parts, landing) as transfer:
+        with PayloadCopy(parts, sink) as transfer:
             while not transfer.done:
                 if not transfer.step():
                     _block_on(transfer.notify)
-        while not landing.settled():
-            _block_on(landing.notify)
+        while not sink.settled():
+            _block_on(sink.notify)
     finally:
-        landing.close()
+        sink.close()
 
 
 def _block_on(notify: Callable[[Callable[[], None]], None]) -> None:

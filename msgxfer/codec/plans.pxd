@@ -3,12 +3,12 @@ cimport cython
 from msgxfer.arrays.base cimport Exported, Library, is_flat
 from msgxfer.arrays.memory cimport empty, shape_of
 from msgxfer.codec.decoder cimport decode
-from msgxfer.codec.landings cimport HostPlan, SharedFrame, bytes_landing, flat_landing
+from msgxfer.codec.sinks cimport HostPlan, SharedFrame, bytes_sink, flat_sink
 from msgxfer.codec.libraries cimport library_of
 from msgxfer.codec.targets cimport Destination
 from msgxfer.header cimport Form, Frame, Tree, is_single, read_single
-from msgxfer.intrinsics cimport has_at
-from msgxfer.payload cimport Landing, Target
+from msgxfer.system.intrinsics cimport has_at
+from msgxfer.payload cimport Sink, Target
 
 cdef long long _LARGE_FRAME, _COPY_BUDGET, _SHORT_HEADER
 cdef object _ndarray
@@ -18,8 +18,8 @@ cdef class BasePlan(HostPlan):
     cdef bytes header
     cdef long long _large_from
 
-    cpdef Landing land(self, Target target)
-    cpdef Landing land_bytes(self, bytes data, Py_ssize_t start)
+    cpdef Sink new_sink(self, Target target)
+    cpdef Sink full_sink(self, bytes data, Py_ssize_t start)
     cpdef from_bytes(self, bytes data, Py_ssize_t start, bint allow_pickle)
     cpdef assemble(self, list memories, bint allow_pickle)
     @cython.locals(frame=Frame, run=cython.longlong, is_small=bint)
@@ -28,8 +28,8 @@ cdef class BasePlan(HostPlan):
     cdef list _take_values(self, list memories)
     cdef _read(self, bytes header)
     cdef list _frames(self, bint with_shapes)
-    cdef Landing _land_on_host(self)
-    cdef Landing _land_in(self, Destination target)
+    cdef Sink _host_sink(self)
+    cdef Sink _sink_in(self, Destination target)
     cdef _join(self, list values, bint allow_pickle)
     cdef _copy_from(self, bytes data, Py_ssize_t start, bint allow_pickle)
 
@@ -46,8 +46,8 @@ cdef class SinglePlan(BasePlan):
     cdef _read(self, bytes header)
     cdef list _frames(self, bint with_shapes)
     @cython.locals(frame=Frame, form=Form)
-    cdef Landing _land_on_host(self)
-    cdef Landing _land_in(self, Destination target)
+    cdef Sink _host_sink(self)
+    cdef Sink _sink_in(self, Destination target)
     cdef _join(self, list values, bint allow_pickle)
     cdef _copy_from(self, bytes data, Py_ssize_t start, bint allow_pickle)
     @cython.locals(frame=Frame, form=Form)
@@ -59,8 +59,8 @@ cdef class TreePlan(BasePlan):
 
     cdef _read(self, bytes header)
     cdef list _frames(self, bint with_shapes)
-    cdef Landing _land_on_host(self)
-    cdef Landing _land_in(self, Destination target)
+    cdef Sink _host_sink(self)
+    cdef Sink _sink_in(self, Destination target)
     cdef _join(self, list values, bint allow_pickle)
     @cython.locals(values=list, frame=Frame, index=Py_ssize_t)
     cdef _copy_from(self, bytes data, Py_ssize_t start, bint allow_pickle)

@@ -18,17 +18,16 @@ from msgxfer.arrays.base import (
 )
 from msgxfer.arrays.blobs import BlobLibrary
 from msgxfer.arrays.memory import empty, shape_of
-from msgxfer.buffers import ALIGNED_FROM, allocate, allocate_aligned
 from msgxfer.codec.decoder import decode
-from msgxfer.codec.landings import (
+from msgxfer.codec.libraries import library_of
+from msgxfer.codec.placement import Placement, sink_in
+from msgxfer.codec.sinks import (
     HostPlan,
     SharedFrame,
-    StridedLanding,
-    bytes_landing,
-    flat_landing,
+    StridedSink,
+    bytes_sink,
+    flat_sink,
 )
-from msgxfer.codec.libraries import library_of
-from msgxfer.codec.placement import Placement, landing_in
 from msgxfer.codec.targets import Destination
 from msgxfer.errors import (
     BufferMismatch,
@@ -38,9 +37,10 @@ from msgxfer.errors import (
     quote_peer,
 )
 from msgxfer.header import DtypeSpec, Frame, Shape, Tree, is_single, read_single, unreadable
-from msgxfer.intrinsics import has_at
-from msgxfer.payload import Landing
+from msgxfer.payload import Sink
 from msgxfer.refusal import cannot_rebuild
+from msgxfer.system.buffers import ALIGNED_FROM, allocate, allocate_aligned
+from msgxfer.system.intrinsics import has_at
 
 MEDIUM_FRAME = 16 * 2**10
 COPY_BUDGET = 8 * 2**20
@@ -89,23 +89,23 @@ class BasePlan(HostPlan):
     header: bytes
     _large_from: int
 
-    def land(self, target: Any) -> Landing:
+    def new_sink(self, target: Any) -> Sink:
         if target is not None:
             if target.out is not None:
-                return self._land_in(target)
-            if not self.fits_host(target) and (landing := self._land_on_gpu(target)):
-                return landing
-        return self._land_on_host()
+                return self._sink_in(target)
+            if not self.fits_host(target) and (sink := self._gpu_sink(target)):
+                return sink
+        return self._host_sink()
 
-    def land_bytes(self, data: bytes, start: int) -> Landing:
-        return bytes_landing(self, data, start)
+    def full_sink(self, data: bytes, start: int) -> Sink:
+        return bytes_sink(self, data, start)
 
-    def land_around(self, shared: dict[int, Array]) -> Landing:
+    def sink_around(self, shared: dict[int, Array]) -> Sink:
         frames = self._frames(False)
         for index, items in shared.items():
             if index >= len(frames) or frames[index].nbytes != items.nbytes:
                 raise ProtocolError("a reference doesn't fit its frame")
-        return flat_landing(self, self._allocate(frames, shared), None, None)
+        return flat_sink(self, self._allocate(frames, shared), None, None)
 
     def assemble(self, memories: list[Memory], allow_pickle: bool) -> object:
         try:
@@ -182,8 +182,8 @@ class BasePlan(HostPlan):
             start += frame.nbytes
         return values
 
-    def _land_on_gpu(self, target: Destination) -> Landing | None:
-        """None if the message can't be rebuilt anywhere, which a host landing goes on to report."""
+    def _gpu_sink(self, target: Destination) -> Sink | None:
+        """None if the message can't be rebuilt anywhere, which a host sink goes on to report."""
         try:
             frames = self._frames(True)
             placement = Placement(target, frames)
@@ -195,7 +195,7 @@ class BasePlan(HostPlan):
             if index not in placement.values
         }
         build = partial(self._join_placed, frames, placement.values, host, True)
-        return placement.landing(host, build)
+        return placement.sink(host, build)
 
     def _join_placed(
         self,
@@ -231,10 +231,10 @@ class BasePlan(HostPlan):
     def _copy_from(self, data: bytes, start: int, allow_pickle: bool) -> object:
         raise NotImplementedError
 
-    def _land_on_host(self) -> Landing:
+    def _host_sink(self) -> Sink:
         raise NotImplementedError
 
-    def _land_in(self, target: Destination) -> Landing:
+    def _sink_in(self, target: Destination) -> Sink:
         raise NotImplementedError
 
     def _join(self, values: list[object], allow_pickle: bool) -> object:
@@ -276,34 +276,34 @@ class SinglePlan(BasePlan):
     def _copy_from(self, data: bytes, start: int, allow_pickle: bool) -> object:
         return library_of(self._frame.form).copy(self._frame, data, start)
 
-    def _land_on_host(self) -> Landing:
+    def _host_sink(self) -> Sink:
         frame = self._frame
         form = frame.form
         if not frame.nbytes:
-            return flat_landing(self, [], None, None)
+            return flat_sink(self, [], None, None)
         if form.numeric is None or len(frame.shape) > MAX_NUMPY_DIMENSIONS:
-            return flat_landing(self, [library_of(form).allocate(frame.nbytes)], None, None)
+            return flat_sink(self, [library_of(form).allocate(frame.nbytes)], None, None)
         if frame.nbytes >= ALIGNED_FROM:
             array = allocate_aligned(frame.shape, form.numeric, frame.nbytes, form.order)
         elif form.is_fortran:
             array = np.empty(frame.shape, form.numeric, "F")
         else:
             array = empty(frame.shape, form.numeric)
-        return flat_landing(self, [array.T if form.is_fortran else array], array, None)
+        return flat_sink(self, [array.T if form.is_fortran else array], array, None)
 
-    def _land_in(self, target: Destination) -> Landing:
+    def _sink_in(self, target: Destination) -> Sink:
         assert target.memory is not None
         array = self._fitted(target.memory)
         if target.memory.check_unmoved is not None:
             target.memory.check_unmoved()
         target.note_write()
         if not target.is_on_host:
-            return landing_in(target, array)
+            return sink_in(target, array)
         if not self.nbytes:
-            return flat_landing(self, [], target.out, target)
+            return flat_sink(self, [], target.out, target)
         if is_flat(array):
-            return flat_landing(self, [array], target.out, target)
-        return StridedLanding(self, array, target)
+            return flat_sink(self, [array], target.out, target)
+        return StridedSink(self, array, target)
 
     def _fitted(self, memory: Exported) -> Any:
         """`out`, seen so that its C order is the order on the wire. Raises BufferMismatch."""
@@ -379,14 +379,12 @@ class TreePlan(BasePlan):
             start += frame.nbytes
         return decode(self._tree, values, allow_pickle)
 
-    def _land_on_host(self) -> Landing:
+    def _host_sink(self) -> Sink:
         if self.nbytes < self._large_from:
-            return flat_landing(
-                self, [_allocate_run(self.nbytes)] if self.nbytes else [], None, None
-            )
-        return flat_landing(self, self._allocate(self._frames(False), {}), None, None)
+            return flat_sink(self, [_allocate_run(self.nbytes)] if self.nbytes else [], None, None)
+        return flat_sink(self, self._allocate(self._frames(False), {}), None, None)
 
-    def _land_in(self, target: Destination) -> Landing:
+    def _sink_in(self, target: Destination) -> Sink:
         raise BufferMismatch(
             "the message is not a single plain array or bytes, so it can't fill out. "
             "It stays queued: take it with recv"

@@ -7,7 +7,7 @@
     pinned    the bounded pool of staging buffers
     copies    one chunk's copy, on msgxfer's own streams
     source    GPU arrays as a `payload.Source`
-    landing   GPU arrays as a `payload.Landing`
+    sink      GPU arrays as a `payload.Sink`
     cupy      describing and allocating CuPy's and other libraries' arrays
     torch     the same for PyTorch
 

@@ -13,7 +13,7 @@ from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import Block, Lengths, Run, packed_strides
 
 
-class Lane:
+class Copier:
     """A stream and a thread for one direction on one device. The directions overlap."""
 
     def __init__(self, device: int, outward: bool) -> None:
@@ -41,7 +41,7 @@ class Lane:
         return array
 
     def copy(self, run: Run, start: int, buffer: Any) -> None:
-        """In the lane's thread: copy between `buffer` and the run's bytes from `start` on."""
+        """In the copier's thread: copy between `buffer` and the run's bytes from `start` on."""
         cuda.cupy().cuda.Device(self.device).use()
         self._stream.use()
         on_host = isinstance(buffer, memoryview)
@@ -84,8 +84,8 @@ class Lane:
 
 
 @functools.cache
-def lane(device: int, outward: bool) -> Lane:
-    return Lane(device, outward)
+def copier(device: int, outward: bool) -> Copier:
+    return Copier(device, outward)
 
 
 def view(address: int, shape: Lengths, strides: Lengths, word: int, device: int, owner: Any) -> Any:
@@ -112,12 +112,12 @@ def failure(error: BaseException) -> DeviceError:
 class Copy(workers.Outcome):
     """Starts when the gate opens. `buffer` is a host memoryview, or a flat CuPy array."""
 
-    def __init__(self, lane: Lane, gate: Gate, run: Run, start: int, buffer: Any) -> None:
+    def __init__(self, copier: Copier, gate: Gate, run: Run, start: int, buffer: Any) -> None:
         super().__init__()
         self.run = run
         self.start = start
         self.buffer = buffer
-        self._lane = lane
+        self._copier = copier
         self._gate = gate
         self._running = threading.Lock()
         gate.then(self._submit)
@@ -131,7 +131,7 @@ class Copy(workers.Outcome):
 
     def _submit(self) -> None:
         try:
-            workers.submit(self._lane, self._run)
+            workers.submit(self._copier, self._run)
         except RuntimeError as error:  # No thread could be started.
             self.finish(error)
 
@@ -142,7 +142,7 @@ class Copy(workers.Outcome):
             error = self._gate.error
             if error is None:
                 try:
-                    self._lane.copy(self.run, self.start, self.buffer)
+                    self._copier.copy(self.run, self.start, self.buffer)
                 except Exception as raised:
                     error = raised
         self.finish(error)

@@ -76,13 +76,13 @@ class DeviceSource:
         run = self._run
         assert run is not None
         try:
-            lane = copies.lane(run.device, True)
+            copier = copies.copier(run.device, True)
             if not self._started:
-                lane.prepare(run)
-            buffer = pinned.pool.take(nbytes, run.device) if on_host else lane.allocate(nbytes)
+                copier.prepare(run)
+            buffer = pinned.pool.take(nbytes, run.device) if on_host else copier.allocate(nbytes)
         except (RuntimeError, MemoryError) as error:
             raise copies.failure(error) from error
-        self._copies.append(copies.Copy(lane, self._gate, run, self._started, buffer))
+        self._copies.append(copies.Copy(copier, self._gate, run, self._started, buffer))
         self._started += nbytes
 
     def _take_finished(self) -> Any:

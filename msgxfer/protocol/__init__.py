@@ -1,1 +1,1 @@
-"""Records, tag matching and flow control, with no I/O of their own."""
+"""Records, tag matching and flow control. It knows no codec, GPU, shared memory or asyncio."""

@@ -4,6 +4,7 @@ from msgxfer.payload cimport Target
 from msgxfer.protocol.controls cimport Controls
 from msgxfer.protocol.incoming cimport Incoming
 from msgxfer.protocol.operation cimport Operation
+from msgxfer.protocol.queues cimport Queues
 
 @cython.final
 cdef class Receive(Operation):
@@ -12,7 +13,7 @@ cdef class Receive(Operation):
     cdef readonly Target target
     cdef public Incoming message
     cdef public object refusal
-    cdef public bint committed
+    cdef public bint is_posted, committed
 
 @cython.final
 cdef class Inbox:
@@ -21,30 +22,34 @@ cdef class Inbox:
     cdef readonly bint ended
     cdef Controls _controls
     cdef long long _credit, _owed, _grant_from, _count
-    cdef dict _messages, _unclaimed_by_tag, _unpaired, _pairs, _probes
-    cdef object _unclaimed
-    cdef bint _is_in_order, _is_stale
+    cdef Queues _messages, _unclaimed_by_tag, _unpaired, _probes
+    cdef object _unclaimed, _pairs
+    cdef dict _freed
+    cdef bint _is_in_order
     cdef set _roused, _pulled
     cdef bytes _pulled_for_any
 
-    cpdef Receive post(self, bytes tag, target)
+    cpdef post(self, Receive receive)
     cpdef bint is_ready(self, Receive receive)
     cpdef take(self, Receive receive)
     cpdef bint is_first_in_line(self, bytes tag)
-    cpdef bint is_sated(self)
+    cpdef bint is_reading_paused(self)
     cpdef admit(self, bytes tag, long long cost)
-    cpdef release(self, long long cost)
-    cpdef count_received(self, long long nbytes)
+    cpdef pass_through(self, long long nbytes, long long cost)
     cpdef arrive(self, Incoming message)
     cpdef complete(self, Incoming message)
-    cdef Incoming _claim(self, bytes tag)
+    @cython.locals(message=Incoming)
+    cdef bint _claim_for(self, Receive receive)
+    @cython.locals(tagged=Receive, wild=Receive)
     cdef Receive _earliest_unpaired(self, bytes tag)
     cdef _pair(self, Receive receive, Incoming message)
+    cdef _direct(self, Receive receive, Incoming message)
+    cdef _unlist(self, Incoming message)
+    cdef bint _can_take(self, Receive receive, Incoming message)
     @cython.locals(receive=Receive)
     cdef _wake_if_ready(self, Incoming message)
     cdef _remove(self, Incoming message)
     cdef _repair(self)
+    cdef _release(self, long long cost)
+    cdef _count_received(self, long long nbytes)
     cdef _ask(self, bytes tag)
-
-cdef _enqueue(dict queues, bytes tag, entry)
-cdef _dequeue(dict queues, bytes tag, entry)

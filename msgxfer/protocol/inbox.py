@@ -5,7 +5,7 @@ the receive's own coroutine takes the message, and only the first message of a t
 So a receive that is cancelled at the last moment passes its message on without reordering any.
 """
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from msgxfer.protocol import records
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.operation import Operation
+from msgxfer.protocol.queues import Queues
 from msgxfer.tags import Tag, decode_tag
 
 
@@ -30,15 +31,16 @@ class MessageInfo:
 
 
 class Receive(Operation):
-    def __init__(self, number: int, tag: bytes | None, target: Target) -> None:
+    def __init__(self, tag: bytes | None, target: Target) -> None:
         Operation.__init__(self)
-        self.number = number
+        self.number = 0
         # None matches every tag.
         self.tag = tag
         self.target = target
         self.message: Incoming | None = None
         # Why `target` can't take `message`.
         self.refusal: Exception | None = None
+        self.is_posted = False
         self.committed = False
 
 
@@ -61,15 +63,15 @@ class Inbox:
         self._owed = 0
         self._grant_from = window // 4
         self._count = 0
-        self._messages: dict[bytes, deque[Incoming]] = {}
+        self._messages = Queues()
         self._unclaimed: OrderedDict[Incoming, None] = OrderedDict()
         self._is_in_order = True
-        # Whether a cancellation has freed a message that isn't yet paired or listed again.
-        self._is_stale = False
-        self._unclaimed_by_tag: dict[bytes, deque[Incoming]] = {}
-        self._unpaired: dict[bytes | None, deque[Receive]] = {}
-        self._pairs: dict[Incoming, Receive] = {}
-        self._probes: dict[bytes, list[Probe]] = {}
+        self._unclaimed_by_tag = Queues()
+        self._unpaired = Queues()
+        self._pairs: OrderedDict[Incoming, Receive] = OrderedDict()
+        # What cancellations have freed, and isn't yet paired or listed again.
+        self._freed: dict[Incoming, None] = {}
+        self._probes = Queues()
         # Woken by something that was just read, and yet to run.
         self._roused: set[Operation] = set()
         self._pulled: set[bytes] = set()
@@ -77,27 +79,20 @@ class Inbox:
 
     # What the callers do.
 
-    def post(self, tag: bytes | None, target: Target) -> Receive:
+    def post(self, receive: Receive) -> None:
+        """If this is interrupted, `cancel` puts everything right."""
         self._repair()
         self._count += 1
-        receive = Receive(self._count, tag, target)
-        message = self._claim(tag)
-        if message is not None:
-            self._pair(receive, message)
-        else:
-            _enqueue(self._unpaired, tag, receive)
-            self._ask(tag)
-        return receive
+        receive.number = self._count
+        if not self._claim_for(receive):
+            self._unpaired.append(receive.tag, receive)
+        receive.is_posted = True
 
     def is_ready(self, receive: Receive) -> bool:
         """Whether the receive can go on: to its message, to its refusal, or to the end."""
         self._repair()
         self._roused.discard(receive)
-        message = receive.message
-        if message is None:
-            return self.ended
-        is_first = self._messages[message.tag][0] is message
-        return is_first and (message.complete or receive.refusal is not None)
+        return self.ended if receive.message is None else self._can_take(receive, receive.message)
 
     def take(self, receive: Receive) -> None:
         self._repair()
@@ -105,67 +100,64 @@ class Inbox:
         assert message is not None
         del self._pairs[message]
         self._remove(message)
-        queue = self._messages.get(message.tag)
-        if queue is not None:
-            self._wake_if_ready(queue[0])
+        if (following := self._messages.first(message.tag)) is not None:
+            self._wake_if_ready(following)
 
     def cancel(self, receive: Receive) -> None:
         self._roused.discard(receive)
+        self._unpaired.discard(receive.tag, receive)
         message = receive.message
-        if message is None:
-            _dequeue(self._unpaired, receive.tag, receive)
-            if not self._is_stale:
-                return
-        else:
-            del self._pairs[message]
+        if message is not None:
+            self._pairs.pop(message, None)
+            self._freed[message] = None
             message.leave_out()
-        survivor = self._any_open_receive()
-        if survivor is not None:
-            # Cancellations come in crowds, so the first receive that runs repairs for all.
-            self._is_stale = True
-            survivor.wake()
-        elif message is None or self._is_stale:
+        if not receive.is_posted:
+            self._free_unclaimed()
+        if not self._freed:
+            return
+        # Cancellations come in crowds, so the first receive that runs repairs for all.
+        survivor = self._earliest_unpaired(next(iter(self._freed)).tag) or self._any_loose_receive()
+        if survivor is None:
             self._pair_again()
         else:
-            self._put_back(message)
+            survivor.wake()
 
-    def probe(self, tag: bytes) -> Probe:
+    def probe(self, probe: Probe) -> None:
         self._repair()
-        probe = Probe(tag)
-        queue = self._unclaimed_by_tag.get(tag)
-        if queue is not None:
-            probe.info = _describe(tag, queue[0].plan.nbytes, queue[0].plan)
+        message = self._unclaimed_by_tag.first(probe.tag)
+        if message is not None:
+            probe.info = _describe(probe.tag, message.plan.nbytes, message.plan)
         else:
-            self._probes.setdefault(tag, []).append(probe)
-            self._ask(tag)
-        return probe
+            self._probes.append(probe.tag, probe)
+            self._ask(probe.tag)
 
     def end_probe(self, probe: Probe) -> None:
         self._roused.discard(probe)
-        waiting = self._probes.get(probe.tag)
-        if waiting is not None and probe in waiting:
-            waiting.remove(probe)
-            if not waiting:
-                del self._probes[probe.tag]
+        self._probes.discard(probe.tag, probe)
 
     def is_first_in_line(self, tag: bytes | None) -> bool:
         """Whether nothing that is queued could match a new receive, or come before it."""
-        if self.peer_blocked or self.ended or self._is_stale:
+        if self.peer_blocked or self.ended or self._freed:
             return False
-        if not (self._unpaired or self._messages or self._probes):
+        receives, messages, probes = (
+            self._unpaired.by_tag,
+            self._messages.by_tag,
+            self._probes.by_tag,
+        )
+        if not (receives or messages or probes):
             return True
-        if None in self._unpaired:
+        if None in receives:
             return False
         if tag is None:
             return not self._unclaimed
-        return not (tag in self._unpaired or tag in self._messages or tag in self._probes)
+        return not (tag in receives or tag in messages or tag in probes)
 
-    def is_sated(self) -> bool:
+    def is_reading_paused(self) -> bool:
         """Whether to read no further until the woken callers have run.
 
         Their next receive is then posted before its message is read, and saves a copy.
         """
-        return bool(self._roused) and not (self._unpaired or self._probes)
+        return bool(self._roused) and not (self._unpaired.by_tag or self._probes.by_tag)
 
     # What the reader does.
 
@@ -177,52 +169,44 @@ class Inbox:
         self._credit -= cost
         self.buffered += cost
 
-    def release(self, cost: int) -> None:
-        self.buffered -= cost
-        self._owed += cost
-        unblocks = self.peer_blocked and self._credit < 0 <= self._credit + self._owed
-        if self._owed >= self._grant_from or unblocks:
-            self._grant()
-
-    def count_received(self, nbytes: int) -> None:
-        self.messages_received += 1
-        self.bytes_received += nbytes
+    def pass_through(self, nbytes: int, cost: int) -> None:
+        """Account for an admitted message that went straight to its receive."""
+        self._count_received(nbytes)
+        self._release(cost)
 
     def arrive(self, message: Incoming) -> None:
         self._repair()
         tag = message.tag
-        _enqueue(self._messages, tag, message)
+        self._messages.append(tag, message)
         receive = self._earliest_unpaired(tag)
         if receive is None:
             self._unclaimed[message] = None
-            _enqueue(self._unclaimed_by_tag, tag, message)
+            self._unclaimed_by_tag.append(tag, message)
         else:
-            _dequeue(self._unpaired, receive.tag, receive)
             self._pair(receive, message)
-            self._wake_if_ready(message)
-        if self._probes:
+            self._direct(receive, message)
+        if self._probes.by_tag:
             self._answer_probes(tag, message.plan.nbytes, message.plan)
-        if None in self._unpaired:
+        if None in self._unpaired.by_tag:
             self._ask(None)
 
     def complete(self, message: Incoming) -> None:
         self._repair()
         message.complete = True
-        self.count_received(message.plan.nbytes)
+        self._count_received(message.plan.nbytes)
         self._wake_if_ready(message)
 
-    def withdraw(self, message: Incoming | None, cost: int) -> None:
-        """Forget the message under way. It is None while its header is incomplete."""
-        # An interrupt can come between reading a header and queueing its message.
-        if message is None or message not in self._messages.get(message.tag, ()):
-            self.release(cost)
-        else:
-            message.discard()
-            self._remove(message)
-            receive = self._pairs.pop(message, None)
-            if receive is not None:
-                _enqueue(self._unpaired, receive.tag, receive)
-        self._pair_again()
+    def withdraw(self, message: Incoming) -> None:
+        """Forget an admitted message that isn't whole. It needn't have arrived."""
+        self._repair()
+        message.discard()
+        self._remove(message)
+        self._unlist(message)
+        receive = self._pairs.pop(message, None)
+        if receive is not None:
+            receive.message = receive.refusal = None
+            if not self._claim_for(receive):
+                self._unpaired.prepend(receive.tag, receive)
 
     def on_offer(self, tag: bytes, number: int, nbytes: int, plan: Plan | None) -> None:
         self.peer_blocked = True
@@ -231,8 +215,8 @@ class Inbox:
         self._answer_probes(tag, nbytes, plan)
         if tag in self._pulled:
             return
-        if tag not in self._unpaired:
-            if None not in self._unpaired or self._pulled_for_any is not None:
+        if tag not in self._unpaired.by_tag:
+            if None not in self._unpaired.by_tag or self._pulled_for_any is not None:
                 return
             self._pulled_for_any = tag
         self._pulled.add(tag)
@@ -240,127 +224,146 @@ class Inbox:
 
     def on_retract(self, tag: bytes) -> None:
         self._forget_pull(tag)
-        if None in self._unpaired:
+        if None in self._unpaired.by_tag:
             self._ask(None)
 
     def end(self) -> None:
         """No more messages will come."""
         self.ended = True
         self.peer_blocked = False
-        for receives in self._unpaired.values():
-            for receive in receives:
-                receive.wake()
-        for probes in self._probes.values():
-            for probe in probes:
-                probe.wake()
+        for operation in self._unpaired.entries() + self._probes.entries():
+            operation.wake()
 
     def drop_unread(self) -> None:
-        self._messages.clear()
+        self._messages.by_tag.clear()
         self._unclaimed.clear()
-        self._unclaimed_by_tag.clear()
+        self._unclaimed_by_tag.by_tag.clear()
 
     # Pairing.
 
-    def _claim(self, tag: bytes | None) -> Incoming | None:
+    def _claim_for(self, receive: Receive) -> bool:
+        """Pair it with the earliest unclaimed message that matches, or else ask for one."""
+        tag = receive.tag
         if tag is None and self._unclaimed:
             if not self._is_in_order:
-                self._list_unclaimed()
+                self._unclaimed = OrderedDict.fromkeys(sorted(self._unclaimed, key=_age))
+                self._is_in_order = True
             tag = next(iter(self._unclaimed)).tag
-        if tag is None or tag not in self._unclaimed_by_tag:
-            return None
-        message = self._unclaimed_by_tag[tag][0]
-        _dequeue(self._unclaimed_by_tag, tag, message)
-        del self._unclaimed[message]
-        return message
+        message = self._unclaimed_by_tag.first(tag)
+        if message is None:
+            self._ask(receive.tag)
+            return False
+        self._pair(receive, message)
+        self._unlist(message)
+        receive.refusal = message.direct_to(receive.target)
+        if receive.is_posted:
+            self._wake_if_ready(message)
+        return True
 
     def _earliest_unpaired(self, tag: bytes) -> Receive | None:
-        tagged = self._unpaired.get(tag)
-        wild = self._unpaired.get(None)
-        if wild is not None and (tagged is None or wild[0].number < tagged[0].number):
-            return wild[0]
-        return None if tagged is None else tagged[0]
+        tagged: Receive | None = self._unpaired.first(tag)
+        wild: Receive | None = self._unpaired.first(None)
+        if wild is not None and (tagged is None or wild.number < tagged.number):
+            return wild
+        return tagged
+
+    def _any_loose_receive(self) -> Receive | None:
+        return next((each for each in self._pairs.values() if not each.committed), None)
 
     def _pair(self, receive: Receive, message: Incoming) -> None:
         receive.message = message
         self._pairs[message] = receive
-        receive.refusal = message.land_for(receive.target)
+        self._unpaired.discard(receive.tag, receive)
 
-    def _any_open_receive(self) -> Receive | None:
-        for queue in self._unpaired.values():
-            return queue[0]
-        for receive in self._pairs.values():
-            if not receive.committed:
-                return receive
-        return None
+    def _direct(self, receive: Receive, message: Incoming) -> None:
+        receive.refusal = message.direct_to(receive.target)
+        self._wake_if_ready(message)
+
+    def _unlist(self, message: Incoming) -> None:
+        self._unclaimed.pop(message, None)
+        self._unclaimed_by_tag.discard(message.tag, message)
 
     def _put_back(self, message: Incoming) -> None:
-        """Return a message that no other receive can want, which is the first of its tag's."""
+        """List a message that no receive wants, which is the earliest such of its tag."""
         if self._unclaimed and next(iter(self._unclaimed)).number < message.number:
             self._is_in_order = False
         self._unclaimed[message] = None
         self._unclaimed.move_to_end(message, last=False)
-        self._unclaimed_by_tag.setdefault(message.tag, deque()).appendleft(message)
-        self._answer_probes(message.tag, message.plan.nbytes, message.plan)
+        self._unclaimed_by_tag.prepend(message.tag, message)
+
+    def _free_unclaimed(self) -> None:
+        """Have the lists made afresh, since an interrupt may have left them half changed."""
+        for message in self._messages.entries():
+            if message not in self._pairs:
+                self._freed[message] = None
+                self._unlist(message)
 
     def _repair(self) -> None:
-        if self._is_stale:
+        if self._freed:
             self._pair_again()
 
     def _pair_again(self) -> None:
-        """Redo the pairings from scratch. Only cancellations and withdrawals need this."""
-        self._is_stale = False
-        before = self._pairs
-        self._pairs = {message: owner for message, owner in before.items() if owner.committed}
-        receives = [receive for receive in before.values() if not receive.committed]
-        for queue in self._unpaired.values():
-            receives.extend(queue)
-        self._unpaired = {}
-        self._list_unclaimed()
-        chosen = [(receive, self._claim(receive.tag)) for receive in sorted(receives, key=_age)]
-        # Every `out` is vacated before any is filled again.
-        for receive, message in chosen:
-            if receive.message is not None and receive.message is not message:
-                receive.message.leave_out()
-        for receive, message in chosen:
-            if message is not None:
-                self._pair(receive, message)
-                self._wake_if_ready(message)
-                continue
-            receive.message = receive.refusal = None
-            _enqueue(self._unpaired, receive.tag, receive)
-            self._ask(receive.tag)
-            if self.ended:
-                receive.wake()
-        for tag in self._probes.keys() & self._unclaimed_by_tag.keys():
-            plan = self._unclaimed_by_tag[tag][0].plan
-            self._answer_probes(tag, plan.nbytes, plan)
+        """Pass the freed messages on. If this is interrupted, it can start over.
 
-    def _list_unclaimed(self) -> None:
-        free = [m for queue in self._messages.values() for m in queue if m not in self._pairs]
-        free.sort(key=_age)
-        self._unclaimed = OrderedDict.fromkeys(free)
-        self._is_in_order = True
-        self._unclaimed_by_tag = {}
-        for message in free:
-            _enqueue(self._unclaimed_by_tag, message.tag, message)
+        Taking a receive away leaves every other with the same message or an earlier one. So only
+        the messages that were paired are dealt out again, however many receives wait.
+        """
+        before = {message: owner for message, owner in self._pairs.items() if not owner.committed}
+        for message, receive in sorted(before.items(), key=_youngest_receive_first):
+            self._freed[message] = None
+            self._unpaired.prepend(receive.tag, receive)
+            del self._pairs[message]
+        messages = sorted(self._freed, key=_age)
+        # Every `out` is vacated before any is filled again.
+        for message in messages:
+            heir = self._earliest_unpaired(message.tag)
+            if heir is None or heir is not before.get(message):
+                message.leave_out()
+            if heir is not None:
+                self._pair(heir, message)
+        for message in reversed(messages):
+            if message not in self._pairs:
+                self._put_back(message)
+        for message in messages:
+            if message in self._pairs:
+                self._direct(self._pairs[message], message)
+            else:
+                self._answer_probes(message.tag, message.plan.nbytes, message.plan)
+        self._freed = {}
+
+    def _can_take(self, receive: Receive, message: Incoming) -> bool:
+        is_over = message.complete or receive.refusal is not None
+        return is_over and self._messages.first(message.tag) is message
 
     def _wake_if_ready(self, message: Incoming) -> None:
         receive = self._pairs.get(message)
-        if receive is not None and not receive.committed and self.is_ready(receive):
+        if receive is not None and not receive.committed and self._can_take(receive, message):
             self._roused.add(receive)
             receive.wake()
 
     def _remove(self, message: Incoming) -> None:
-        _dequeue(self._messages, message.tag, message)
-        self.release(message.cost)
+        self._messages.discard(message.tag, message)
+        self._release(message.cost)
 
     def _answer_probes(self, tag: bytes, nbytes: int, plan: Plan | None) -> None:
-        for probe in self._probes.pop(tag, ()):
+        while (probe := self._probes.first(tag)) is not None:
             probe.info = _describe(tag, nbytes, plan)
             self._roused.add(probe)
             probe.wake()
+            self._probes.discard(tag, probe)
 
     # Credit and rendezvous.
+
+    def _release(self, cost: int) -> None:
+        self.buffered -= cost
+        self._owed += cost
+        unblocks = self.peer_blocked and self._credit < 0 <= self._credit + self._owed
+        if self._owed >= self._grant_from or unblocks:
+            self._grant()
+
+    def _count_received(self, nbytes: int) -> None:
+        self.messages_received += 1
+        self.bytes_received += nbytes
 
     def _grant(self) -> None:
         if self._owed and not self.ended:
@@ -390,20 +393,9 @@ def _describe(tag: bytes, nbytes: int, plan: Plan | None) -> MessageInfo:
     return MessageInfo(decode_tag(tag), nbytes, *plan.describe())
 
 
-def _age(entry: Receive | Incoming) -> int:
-    return entry.number
+def _age(message: Incoming) -> int:
+    return message.number
 
 
-def _enqueue(queues: dict[Any, deque[Any]], tag: bytes | None, entry: object) -> None:
-    queue = queues.get(tag)
-    if queue is None:
-        queue = queues[tag] = deque()
-    queue.append(entry)
-
-
-def _dequeue(queues: dict[Any, deque[Any]], tag: bytes | None, entry: object) -> None:
-    queue = queues[tag]
-    if len(queue) == 1:
-        del queues[tag]
-    else:
-        queue.remove(entry)
+def _youngest_receive_first(pair: tuple[Incoming, Receive]) -> int:
+    return -pair[1].number

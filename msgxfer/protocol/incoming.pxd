@@ -1,23 +1,28 @@
 cimport cython
 
-from msgxfer.payload cimport Landing, Plan, Target
+from msgxfer.payload cimport Plan, Sink, Target
+from msgxfer.protocol cimport records
 
 @cython.final
 cdef class Incoming:
-    cdef readonly long long number, cost
+    cdef readonly long long number, cost, header_left, payload_size
     cdef readonly bytes tag
     cdef readonly Plan plan
     cdef readonly object failure
-    cdef public Landing landing
-    cdef public object loan
+    cdef readonly bint is_in_out
+    cdef public Sink sink
+    cdef public object shared, stop_writers, cancelled_copies
     cdef public long long filled
-    cdef public object cancelled_copies
-    cdef public bint complete
-    cdef bint _borrowed, _is_moved
+    cdef public bint complete, stalled, is_in_channel
+    cdef object _header
 
+    cpdef check_room(self, long long size)
+    cpdef bytes add_to_header(self, bytes part)
+    cpdef set_plan(self, Plan plan)
+    cpdef bint is_whole(self)
     cpdef bint is_for(self, Target target)
-    cpdef land_for(self, Target target)
-    cpdef land_anywhere(self)
+    cpdef direct_to(self, Target target)
+    cpdef ensure_sink(self)
     cpdef window(self, retry)
-    cpdef advance(self, long long count, bint on_device)
-    cdef _replace(self, Landing landing, bint borrowed)
+    cpdef advance(self, long long count)
+    cdef _replace(self, Sink sink, bint is_in_out)

@@ -1,15 +1,11 @@
-"""One received message, and the memory that it is landing in."""
+"""One message that is being received: how far it has come, and the memory that it is filling."""
 
 import threading
 from collections.abc import Callable
 
-from msgxfer.codec.landings import HostLanding
-from msgxfer.errors import BufferMismatch, DeviceError
-from msgxfer.gpu.landing import DeviceLanding
-from msgxfer.payload import Landing, Plan, Target
-from msgxfer.protocol.moves import Moved
-from msgxfer.protocol.wire import Loan
-from msgxfer.transfer import Transfer
+from msgxfer.errors import BufferMismatch, DeviceError, ProtocolError
+from msgxfer.payload import PayloadCopy, Plan, SharedFrames, Sink, Target
+from msgxfer.protocol import records
 
 # Up to this much is moved at once when a receive comes for a message that is half there.
 _REDIRECT_BYTES = 4 * 2**20
@@ -18,40 +14,89 @@ _DISCARD = memoryview(bytearray(65536))
 
 
 class Incoming:
-    def __init__(self, number: int, tag: bytes, plan: Plan, cost: int) -> None:
+    plan: Plan
+    """Set once the header is whole, before the inbox sees the message."""
+
+    def __init__(
+        self,
+        number: int,
+        tag: bytes,
+        header_size: int,
+        payload_size: int,
+        shared: SharedFrames | None,
+    ) -> None:
         self.number = number
         self.tag = tag
-        self.plan = plan
-        self.cost = cost
-        self.landing: Landing | None = None
-        # What is filling the landing past `filled`, from other threads.
-        self.loan: Loan | None = None
+        self.shared = shared
+        size = header_size + payload_size
+        self.cost = records.cost_of(size + shared.nbytes + shared.surcharge if shared else size)
+        self.header_left = header_size
+        self.payload_size = payload_size
         self.filled = 0
+        self.sink: Sink | None = None
+        # Whether the sink is a caller's `out`.
+        self.is_in_out = False
+        # Whether a channel is bringing the next bytes, so that the wire may not.
+        self.is_in_channel = False
+        # Stops what is writing the sink from other threads.
+        self.stop_writers: Callable[[], None] | None = None
+        # Whether it can't go on before a `retry`.
+        self.stalled = False
         self.complete = False
         self.cancelled_copies = 0
         # Why the payload couldn't be kept. The rest of it is read and dropped.
         self.failure: Exception | None = None
-        self._borrowed = self._is_moved = False
+        self._header: bytearray | None = None
+
+    def check_room(self, size: int) -> None:
+        """Check that its next `size` bytes may come now."""
+        if size and self.is_in_channel:
+            raise ProtocolError("a record continues a message before its channel has answered")
+        if size > self.header_left + self.payload_size - self.filled:
+            raise ProtocolError("a record is longer than the rest of its message")
+
+    def add_to_header(self, part: bytes) -> bytes | None:
+        """Return the header, once it is whole."""
+        self.header_left -= len(part)
+        if self._header is None and not self.header_left:
+            return part
+        self._header = gathered = self._header or bytearray()
+        gathered += part
+        if self.header_left:
+            return None
+        self._header = None
+        return bytes(gathered)
+
+    def set_plan(self, plan: Plan) -> None:
+        self.plan = plan
+        self.header_left = 0
+        if self.shared is not None:
+            try:
+                self.sink = self.shared.new_sink(plan)
+            except (MemoryError, OSError) as error:
+                self.fail(error)
+
+    def is_whole(self) -> bool:
+        return self.filled == self.payload_size and not (self.header_left or self.is_in_channel)
 
     def is_for(self, target: Target) -> bool:
-        return self.landing is not None and self.landing.serves(target)
+        return self.sink is not None and self.sink.serves(target)
 
-    def land_for(self, target: Target) -> Exception | None:
-        """Land where `target` wants it, if that is cheap. Returns why it can never be done."""
+    def direct_to(self, target: Target) -> Exception | None:
+        """Go where `target` wants it, if that is cheap. Returns why it can never be done."""
         if self.failure is not None or self.complete or self.filled > _REDIRECT_BYTES:
             return None
-        old = self.landing
-        if self._is_moved or self.is_for(target):
+        if self.shared is not None or self.is_for(target):
             return None
         try:
-            new = self.plan.land(target)
-            if old is not None and self.filled:
-                with Transfer(old.contents(), new) as transfer:
-                    while not transfer.done and transfer.step():
+            new = self.plan.new_sink(target)
+            if self.sink is not None and self.filled:
+                with PayloadCopy(self.sink.contents(), new) as copy:
+                    while not copy.done and copy.step():
                         pass
-                if not transfer.done:
-                    new.close()
-                    return None
+                    if not copy.done:
+                        new.close()
+                        return None
         except (BufferMismatch, DeviceError) as error:
             return error
         except MemoryError:
@@ -59,66 +104,47 @@ class Incoming:
         self._replace(new, target.out is not None)
         return None
 
-    def land_anywhere(self) -> None:
-        if self.landing is None and self.failure is None:
+    def ensure_sink(self) -> None:
+        if self.sink is None and self.failure is None:
             try:
-                self.landing = self.plan.land(None)
+                self.sink = self.plan.new_sink(None)
             except MemoryError as error:
                 self.fail(error)
 
-    def land_moved(self, moved: Moved) -> None:
-        self._is_moved = True
-        if moved.failure is not None:
-            self.fail(moved.failure)
-            return
-        try:
-            self.landing = self.plan.land_around(moved.frames)
-        except MemoryError as error:
-            self.fail(error)
-
     def window(self, retry: Callable[[], None]) -> memoryview | None:
         """The place for the next bytes. None means that `retry` must be awaited."""
-        self.land_anywhere()
-        landing = self.landing
-        if landing is not None:
+        self.ensure_sink()
+        sink = self.sink
+        if sink is not None:
             try:
-                window = landing.window()
+                window = sink.window()
                 if window is None:
-                    landing.notify(retry)
+                    sink.notify(retry)
                 return window
             except Exception as error:
                 self.fail(error)
         return _DISCARD
 
-    def advance(self, count: int, on_device: bool) -> None:
-        """Note that `count` more bytes have come, into the landing's last window."""
-        if self.landing is not None:
+    def advance(self, count: int) -> None:
+        """Note that `count` more bytes have come, into the sink's last window."""
+        if self.sink is not None:
             try:
-                if on_device and isinstance(self.landing, DeviceLanding):
-                    self.landing.advance_device()
-                else:
-                    self.landing.advance(count)
+                self.sink.advance(count)
             except Exception as error:
                 self.fail(error)
         self.filled += count
 
-    def lasting_landing(self) -> Landing | None:
-        """The landing, if a late write to its window would harm nothing even once it is closed."""
-        is_own = not self._borrowed and isinstance(self.landing, HostLanding)
-        return self.landing if is_own else None
-
     def leave_out(self) -> None:
-        """Save what has landed in a caller's `out`, which must not be touched again."""
-        old = self.landing
-        if not self._borrowed or old is None:
+        """Save what has come into a caller's `out`, which must not be touched again."""
+        if not self.is_in_out or self.sink is None:
             return
         try:
-            new = self.plan.land(None)
-            with Transfer(old.contents(), new) as transfer:
-                while not transfer.done:
-                    if not transfer.step():
+            new = self.plan.new_sink(None)
+            with PayloadCopy(self.sink.contents(), new) as copy:
+                while not copy.done:
+                    if not copy.step():
                         possible = threading.Event()
-                        transfer.notify(possible.set)
+                        copy.notify(possible.set)
                         possible.wait()
         except (MemoryError, DeviceError) as error:
             self.fail(error)
@@ -132,10 +158,10 @@ class Incoming:
     def discard(self) -> None:
         self._replace(None, False)
 
-    def _replace(self, landing: Landing | None, borrowed: bool) -> None:
-        if self.loan is not None:
-            self.loan.close()
-        if self.landing is not None:
-            self.landing.close()
-        self.landing = landing
-        self._borrowed = borrowed
+    def _replace(self, sink: Sink | None, is_in_out: bool) -> None:
+        if self.stop_writers is not None:
+            self.stop_writers()
+        if self.sink is not None:
+            self.sink.close()
+        self.sink = sink
+        self.is_in_out = is_in_out

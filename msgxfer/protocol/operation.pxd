@@ -1,4 +1,4 @@
 cdef class Operation:
     cdef public bint woken
-    cdef public object sleeper
+    cdef public object on_wake
     cpdef wake(self)

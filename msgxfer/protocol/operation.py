@@ -1,6 +1,6 @@
 """Something that a caller is waiting for."""
 
-from asyncio import Future
+from collections.abc import Callable
 
 
 class Operation:
@@ -8,15 +8,9 @@ class Operation:
 
     def __init__(self) -> None:
         self.woken = False
-        self.sleeper: Future[None] | None = None
+        self.on_wake: Callable[[], object] | None = None
 
     def wake(self) -> None:
         self.woken = True
-        sleeper = self.sleeper
-        if sleeper is not None and not sleeper.done():
-            try:
-                sleeper.set_result(None)
-            except RuntimeError:
-                # An endpoint can be ended after its loop, with a task that will never run again.
-                if not sleeper.get_loop().is_closed():
-                    raise
+        if self.on_wake is not None:
+            self.on_wake()

@@ -1,77 +1,42 @@
 """Which message goes next: order within a tag, credit, and offers of what is blocked."""
 
 import heapq
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 
 from msgxfer.errors import ProtocolError
-from msgxfer.header import is_single
-from msgxfer.payload import Part, sliceable
+from msgxfer.payload import Codec
 from msgxfer.protocol import records
 from msgxfer.protocol.controls import Controls
-from msgxfer.protocol.moves import Move
-from msgxfer.protocol.operation import Operation
-
-
-class Outgoing(Operation):
-    """One send, from its start until its last byte has left."""
-
-    def __init__(
-        self, tag: bytes, header: bytes, parts: list[Part], nbytes: int, move: Move | None = None
-    ) -> None:
-        Operation.__init__(self)
-        self.tag = tag
-        self.header = header
-        self.set_parts(parts)
-        self.nbytes = nbytes
-        self.move = move
-        self.cost = records.cost_of(len(header) + nbytes + (move.surcharge if move else 0))
-        self.number = 0
-        self.pulled = False
-        self.may_overdraw = False
-        self.done = False
-        self.error: BaseException | None = None
-
-    def set_parts(self, parts: list[Part]) -> None:
-        self.parts = sliceable(parts)
-        self.sources = [part for part in self.parts if not isinstance(part, memoryview)]
-
-    def take_error(self) -> BaseException:
-        error, self.error = self.error, None
-        assert error is not None
-        return error
-
-    def finish(self, error: BaseException | None) -> None:
-        self.done = True
-        self.error = error
-        self.parts = []
-        self.move = None
-        for source in self.sources:
-            source.close()
-        self.wake()
+from msgxfer.protocol.outgoing import Outgoing
+from msgxfer.protocol.queues import Queues
 
 
 class Outbox:
     """Sends that haven't begun. Only the first of each tag is a candidate."""
 
-    def __init__(self, window: int, controls: Controls, retry: Callable[[], None]) -> None:
+    def __init__(
+        self, window: int, codec: Codec, controls: Controls, retry: Callable[[], None]
+    ) -> None:
         self.credit = window
-        self.queues: dict[bytes, deque[Outgoing]] = {}
+        self.queues = Queues()
         self.candidates: list[tuple[int, Outgoing]] = []
         self._window = window
+        self._codec = codec
         self._controls = controls
         self._retry = retry
         self._count = 0
-        self._blocked: dict[bytes, Outgoing] = {}
-        self._offered: dict[bytes, Outgoing] = {}
+        self._blocked: OrderedDict[bytes, Outgoing] = OrderedDict()
+        # A heap of the credit needed, number and tag of each blocked message, and of past ones.
+        self._by_need: list[tuple[int, int, bytes]] = []
+        self._offered: OrderedDict[bytes, Outgoing] = OrderedDict()
         self._unready: list[Outgoing] = []
 
     def add(self, outgoing: Outgoing) -> None:
         self._count += 1
         outgoing.number = self._count
-        queue = self.queues.setdefault(outgoing.tag, deque())
-        queue.append(outgoing)
-        if len(queue) == 1:
+        self.queues.append(outgoing.tag, outgoing)
+        if self.queues.first(outgoing.tag) is outgoing:
             self._nominate(outgoing)
 
     def begin_next(self) -> Outgoing | None:
@@ -80,12 +45,11 @@ class Outbox:
             outgoing = heapq.heappop(self.candidates)[1]
             if outgoing.done or not self._has_data(outgoing):
                 continue
-            needed = 0 if outgoing.may_overdraw else outgoing.cost
-            if outgoing.pulled or self.credit >= needed:
+            if outgoing.pulled or self.credit >= _need(outgoing):
                 self.credit -= outgoing.cost
                 self._leave_queue(outgoing)
                 return outgoing
-            self._blocked[outgoing.tag] = outgoing
+            self._block(outgoing)
             if outgoing.tag not in self._offered:
                 self._offer(outgoing)
         return None
@@ -98,13 +62,10 @@ class Outbox:
         outgoing.finish(error)
 
     def drop_all(self, make_error: Callable[[], BaseException]) -> None:
-        for outgoing in self.waiting():
+        for outgoing in self.queues.entries():
             self.drop(outgoing, make_error())
         self.candidates.clear()
         self._unready.clear()
-
-    def waiting(self) -> list[Outgoing]:
-        return [outgoing for queue in self.queues.values() for outgoing in queue]
 
     def overdraft_candidate(self) -> Outgoing | None:
         """The blocked message that may go unasked, if the credit isn't overdrawn already."""
@@ -126,12 +87,13 @@ class Outbox:
         if self.credit > self._window:
             raise ProtocolError("a CREDIT record returns more than was spent")
         left = self.credit
-        for outgoing in list(self._blocked.values()):
-            if left < 0:
+        while self._blocked:
+            # The oldest go first, and then any that still fit.
+            outgoing = next(iter(self._blocked.values()))
+            if _need(outgoing) > left and _need(outgoing := self._least_needy()) > left:
                 break
-            if outgoing.cost <= left or outgoing.may_overdraw:
-                left -= outgoing.cost
-                self._unblock(outgoing.tag)
+            left -= outgoing.cost
+            self._unblock(outgoing.tag)
 
     def on_pull(self, tag: bytes, number: int) -> None:
         outgoing = self._offered.get(tag)
@@ -151,12 +113,12 @@ class Outbox:
 
     def _has_data(self, outgoing: Outgoing) -> bool:
         """Keeps an array that a kernel is still filling from holding up the other tags."""
-        if not outgoing.sources:
+        if outgoing.first_source is None:
             return True
         try:
-            if outgoing.sources[0].ready():
+            if outgoing.first_source.ready():
                 return True
-            outgoing.sources[0].notify(self._retry)
+            outgoing.first_source.notify(self._retry)
             self._unready.append(outgoing)
         except Exception as error:
             self.drop(outgoing, error)
@@ -165,33 +127,51 @@ class Outbox:
     def _nominate(self, outgoing: Outgoing) -> None:
         heapq.heappush(self.candidates, (outgoing.number, outgoing))
 
+    def _block(self, outgoing: Outgoing) -> None:
+        self._blocked[outgoing.tag] = outgoing
+        if len(self._by_need) > 2 * len(self._blocked):
+            self._by_need = sorted(map(_entry, self._blocked.values()))
+        else:
+            heapq.heappush(self._by_need, _entry(outgoing))
+
+    def _least_needy(self) -> Outgoing:
+        while True:
+            _, number, tag = self._by_need[0]
+            outgoing = self._blocked.get(tag)
+            if outgoing is not None and outgoing.number == number:
+                return outgoing
+            heapq.heappop(self._by_need)
+
     def _unblock(self, tag: bytes) -> None:
         outgoing = self._blocked.pop(tag, None)
         if outgoing is not None:
             self._nominate(outgoing)
 
     def _offer(self, outgoing: Outgoing) -> None:
-        header = outgoing.header
-        if not is_single(header):
-            header = b""
+        header = outgoing.header if self._codec.is_single(outgoing.header) else b""
         self._offered[outgoing.tag] = outgoing
         body = records.offer_body(outgoing.number, header)
         self._controls.add(records.OFFER, outgoing.tag, outgoing.nbytes, body)
 
     def _leave_queue(self, outgoing: Outgoing) -> None:
         tag = outgoing.tag
-        queue = self.queues[tag]
-        if queue[0] is not outgoing:
-            queue.remove(outgoing)
+        was_first = self.queues.first(tag) is outgoing
+        self.queues.discard(tag, outgoing)
+        if not was_first:
             return
-        queue.popleft()
         self._blocked.pop(tag, None)
         if self._offered.pop(tag, None) is not None:
             # Sent after its message, an offer would announce one that doesn't exist.
             self._controls.discard(records.OFFER, tag)
             if not self._offered:
                 self._controls.add(records.CLEAR)
-        if queue:
-            self._nominate(queue[0])
-        else:
-            del self.queues[tag]
+        if (following := self.queues.first(tag)) is not None:
+            self._nominate(following)
+
+
+def _need(outgoing: Outgoing) -> int:
+    return 0 if outgoing.may_overdraw else outgoing.cost
+
+
+def _entry(outgoing: Outgoing) -> tuple[int, int, bytes]:
+    return _need(outgoing), outgoing.number, outgoing.tag

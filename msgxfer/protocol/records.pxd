@@ -1,6 +1,6 @@
 cimport cython
 
-from msgxfer.packing cimport Packer
+from msgxfer.system.packing cimport Packer
 
 cdef long long _MESSAGE, _MESSAGE_OVERHEAD
 

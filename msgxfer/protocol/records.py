@@ -1,9 +1,10 @@
 """The records of wire version 1. docs/wire-format.md is their specification."""
 
 import struct
+from enum import Flag, auto
 
 from msgxfer.errors import ProtocolError
-from msgxfer.packing import Packer
+from msgxfer.system.packing import Packer
 from msgxfer.tags import MAX_ENCODED_TAG_BYTES
 
 MESSAGE = 1
@@ -18,16 +19,25 @@ ASK_ANY = 9
 CLEAR = 10
 REFUSE = 11
 END = 12
-# Only on a connection that has a channel.
-LANE_CHUNK = 13
-LANE_ACK = 14
-LANE_COMMIT = 15
-# Only on shared memory.
-MOVED = 16
-# Only on shared memory, and if both sides have the feature.
-PIPED = 17
-PIPE_TAKEN = 18
-PIPE_DECLINED = 19
+# Further kinds belong to channels.
+
+
+class Field(Flag):
+    """What a record other than MESSAGE may have."""
+
+    TAG = auto()
+    BODY = auto()
+    VALUE = auto()
+
+
+KINDS = {
+    CHUNK: Field.BODY,
+    CREDIT: Field.VALUE,
+    OFFER: Field.TAG | Field.BODY | Field.VALUE,
+    PULL: Field.TAG | Field.VALUE,
+    **dict.fromkeys((RETRACT, ASK), Field.TAG),
+    **dict.fromkeys((WITHDRAW, ASK_ANY, CLEAR, REFUSE, END), Field(0)),
+}
 
 # kind, tag length, body length, header length, value
 PREFIX = struct.Struct("<HHIIQ")
@@ -38,11 +48,6 @@ _MESSAGE = MESSAGE
 _MESSAGE_OVERHEAD = 1024
 
 _OFFER_ID = struct.Struct("<Q")
-_WITH_TAG = frozenset({OFFER, PULL, RETRACT, ASK})
-_WITH_BODY = frozenset({CHUNK, OFFER, MOVED})
-_WITH_VALUE = frozenset(
-    {CREDIT, OFFER, PULL, LANE_CHUNK, LANE_ACK, PIPED, PIPE_TAKEN, PIPE_DECLINED}
-)
 
 
 def cost_of(size: int) -> int:
@@ -78,13 +83,15 @@ def parse_offer_body(body: bytes) -> tuple[int, bytes]:
     return _OFFER_ID.unpack_from(body)[0], body[_OFFER_ID.size :]
 
 
-def check_prefix(kind: int, tag_size: int, body_size: int, header_size: int, value: int) -> None:
+def check_prefix(
+    kind: int, fields: Field | None, tag_size: int, body_size: int, header_size: int, value: int
+) -> None:
     """Check any record but MESSAGE, whose limits depend on the connection."""
-    if not CHUNK <= kind <= PIPE_DECLINED:
-        raise ProtocolError(f"a record has the unknown kind {kind}")
-    if tag_size > (MAX_ENCODED_TAG_BYTES if kind in _WITH_TAG else 0):
+    if fields is None:
+        raise ProtocolError(f"a record has the unknown kind {kind}, or one that needs a channel")
+    if tag_size and (tag_size > MAX_ENCODED_TAG_BYTES or Field.TAG not in fields):
         raise ProtocolError(f"a record of kind {kind} has a tag of {tag_size} bytes")
-    if body_size > (MAX_BODY_BYTES if kind in _WITH_BODY else 0):
+    if body_size and (body_size > MAX_BODY_BYTES or Field.BODY not in fields):
         raise ProtocolError(f"a record of kind {kind} has a body of {body_size} bytes")
-    if header_size or (value and kind not in _WITH_VALUE):
+    if header_size or (value and Field.VALUE not in fields):
         raise ProtocolError(f"a record of kind {kind} sets a field that must be zero")

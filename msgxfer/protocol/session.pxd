@@ -15,11 +15,10 @@ cdef class Session:
     cdef readonly Writer writer
     cdef readonly Reader reader
     cdef readonly bint closing, peer_closing, over
+    cdef readonly list channels
     cdef readonly set awaited_sends
     cdef bint _end_queued
 
-    @cython.locals(remaining=cython.longlong)
-    cpdef send(self, bytes tag, bytes header, list parts, long long nbytes)
     cpdef bint is_sending(self)
     cpdef bint has_writing_to_do(self)
     cpdef bint write(self)

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 
 from msgxfer.errors import EndpointClosed, Error, ProtocolError
-from msgxfer.payload import Part
+from msgxfer.payload import Codec
 from msgxfer.protocol import records
+from msgxfer.protocol.channel import Channel, ChannelContext
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.inbox import Inbox, Receive
-from msgxfer.protocol.lane import Channel, LaneSender
-from msgxfer.protocol.lane_receiver import LaneReceiver
-from msgxfer.protocol.loans import Borrower, Lender, Pipes
-from msgxfer.protocol.moves import Courier, Move
-from msgxfer.protocol.outbox import Outbox, Outgoing
+from msgxfer.protocol.outbox import Outbox
+from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.reader import Reader
 from msgxfer.protocol.wire import CHUNK_BYTES, Wire
 from msgxfer.protocol.writer import Writer
@@ -34,6 +32,8 @@ class Session:
     def __init__(
         self,
         wire: Wire,
+        codec: Codec,
+        open_channels: Callable[[ChannelContext], list[Channel]],
         peer: str,
         *,
         max_buffered: int,
@@ -41,23 +41,16 @@ class Session:
         peer_max_buffered: int,
         retry: Callable[[], None],
         chunk_bytes: int = CHUNK_BYTES,
-        channel: Channel | None = None,
-        courier: Courier | None = None,
-        pipes: Pipes | None = None,
     ) -> None:
         self.peer = peer
         self.controls = Controls()
+        channels = self.channels = open_channels(ChannelContext(peer, self.controls, retry))
         self.inbox = Inbox(max_buffered, self.controls)
-        self.outbox = Outbox(peer_max_buffered, self.controls, retry)
-        self.writer = Writer(wire, self.outbox, self.controls, retry, chunk_bytes)
-        self.reader = Reader(wire, self.inbox, max_message_size, self._on_control, retry)
-        self.writer.courier = self.reader.courier = courier
-        if channel is not None:
-            self.writer.lane = LaneSender(channel, retry)
-            self.reader.lane = LaneReceiver(channel, self.controls, retry)
-        if pipes is not None:
-            self.writer.lender = Lender(pipes)
-            self.reader.borrower = Borrower(pipes, self.controls, retry)
+        self.outbox = Outbox(peer_max_buffered, codec, self.controls, retry)
+        self.writer = Writer(wire, channels, self.outbox, self.controls, retry, chunk_bytes)
+        self.reader = Reader(
+            wire, channels, codec, self.inbox, max_message_size, self._on_control, retry
+        )
         self.send_ending: Ending | None = None
         self.receive_ending: Ending | None = None
         self.closing = False
@@ -66,49 +59,16 @@ class Session:
         self.awaited_sends: set[Outgoing] = set()
         self._end_queued = False
 
-    def send(self, tag: bytes, header: bytes, parts: list[Part], nbytes: int) -> Outgoing | None:
-        """Start a send. None means that it has left already."""
-        remaining = self.writer.send_at_once(tag, header, parts, nbytes)
-        if not remaining:
-            return None
-        outgoing = Outgoing(tag, header, parts, nbytes)
-        if remaining > 0:
-            self.writer.continue_with(outgoing)
-        else:
-            self.outbox.add(outgoing)
-        return outgoing
-
-    def send_moved(self, tag: bytes, header: bytes, move: Move, nbytes: int) -> Outgoing | None:
-        outgoing = Outgoing(tag, header, [], nbytes, move)
-        # Waiting for a receive saves a copy, and here there is none to save.
-        outgoing.may_overdraw = nbytes - move.nbytes <= CHUNK_BYTES
-        self.outbox.add(outgoing)
-        self.writer.step()
-        return None if outgoing.done and outgoing.error is None else outgoing
-
-    def cancel_send(self, outgoing: Outgoing) -> None:
-        if self.writer.current is outgoing:
-            self.writer.give_up(None)
-        elif not outgoing.done:
-            self.outbox.drop(outgoing, None)
-
     def cancel_receive(self, receive: Receive) -> None:
         self.inbox.cancel(receive)
-        # The landing that the reader was waiting for may be gone.
-        self.reader.stalled = False
-
-    def bytes_by_lane(self) -> int:
-        """The payloads of whole messages that took the channel, in both directions."""
-        lanes = (self.writer.lane, self.reader.lane)
-        return sum(lane.nbytes for lane in lanes if lane is not None)
+        # The sink that the reader was waiting for may be gone.
+        self.reader.resume()
 
     def is_sending(self) -> bool:
-        return self.writer.current is not None or bool(self.outbox.queues)
+        return self.writer.current is not None or bool(self.outbox.queues.by_tag)
 
     def why_sends_wait(self) -> str:
-        lane, lender = self.writer.lane, self.writer.lender
-        is_lending = lender is not None and lender.loan is not None
-        if self.writer.backlog or is_lending or (lane is not None and not lane.is_drained()):
+        if self.writer.backlog or any(each.is_waiting_for_peer() for each in self.channels):
             return "the peer isn't reading the connection, so its event loop is busy or stopped"
         if self.outbox.credit < 0:
             return (
@@ -133,11 +93,14 @@ class Session:
         return False
 
     def read(self) -> bool:
-        return not self.over and not self.inbox.is_sated() and self.reader.step()
+        return not self.over and not self.inbox.is_reading_paused() and self.reader.step()
 
     def resume(self) -> None:
-        self.writer.stalled = False
+        if self.writer.current is not None:
+            self.writer.current.stalled = False
         self.reader.resume()
+        for channel in self.channels:
+            channel.resume()
         self.outbox.resume()
 
     def close(self) -> None:
@@ -163,6 +126,8 @@ class Session:
         self.outbox.drop_all(ending.error)
         self._end_receiving(ending)
         self.writer.end(ending.error())
+        for channel in self.channels:
+            channel.close()
         # An interrupt can leave a send in neither the outbox nor the writer.
         for outgoing in self.awaited_sends:
             if not outgoing.done:
@@ -171,8 +136,7 @@ class Session:
 
     def _end_receiving(self, ending: Ending) -> None:
         self.receive_ending = ending
-        if self.reader.in_message:
-            self.reader.withdraw()
+        self.reader.withdraw()
         self.inbox.end()
 
     def _on_control(self, kind: int, tag: bytes, value: int) -> None:
@@ -188,12 +152,6 @@ class Session:
             self.inbox.on_retract(tag)
         elif kind == records.CLEAR:
             self.inbox.peer_blocked = False
-        elif kind == records.LANE_ACK:
-            assert self.writer.lane is not None
-            self.writer.lane.on_acknowledgement(value)
-            self.writer.stalled = False
-        elif kind == records.PIPE_TAKEN or kind == records.PIPE_DECLINED:
-            self.writer.on_loan_answer(value, kind == records.PIPE_TAKEN)
         elif kind == records.REFUSE:
             self._on_refuse()
         else:
@@ -206,10 +164,11 @@ class Session:
             self.send_ending = ending
         self.outbox.drop_all(ending.error)
         # A last record can't be taken back, so that send is left to finish.
-        if self.writer.current is not None and not self.writer.in_last_record():
-            self.writer.give_up(ending.error())
+        outgoing = self.writer.current
+        if outgoing is not None and not outgoing.is_all_queued():
+            self.writer.give_up(outgoing, ending.error())
 
     def _on_end(self) -> None:
-        if self.send_ending is None or self.reader.in_message or self.inbox.ended:
+        if self.send_ending is None or self.reader.current is not None or self.inbox.ended:
             raise ProtocolError("END came before any REFUSE, inside a message, or twice")
         self._end_receiving(self.send_ending)

@@ -6,6 +6,8 @@ from typing import Protocol, TypeAlias
 READ_LIMIT = 8192
 # A little over 1 MiB, so that a round payload and its header make one record.
 CHUNK_BYTES = 2**20 + 4096
+# Well under the kernel's limit on the buffers of one sendmsg.
+MAX_BUFFERS = 256
 
 Contiguous: TypeAlias = bytes | memoryview
 
@@ -36,24 +38,3 @@ class Wire(Protocol):
 
     def spin(self, reading: bool, writing: bool, seconds: float) -> bool:
         """Poll for at most `seconds`, and return whether a read or a write can go on."""
-
-
-class Loan(Protocol):
-    """Either side of a stretch of payload that goes beside the wire. See `loans`."""
-
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def moved(self) -> int: ...
-
-    @property
-    def is_over(self) -> bool:
-        """Whether no more will move."""
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether all of it has moved. False once it is closed."""
-
-    def close(self) -> None:
-        """Once this returns, nothing touches this side's memory. Can be repeated."""

@@ -1,33 +1,37 @@
 cimport cython
 
-from msgxfer.packing cimport Packer
 from msgxfer.protocol cimport records
 from msgxfer.protocol.controls cimport Controls
-from msgxfer.protocol.outbox cimport Outbox, Outgoing
+from msgxfer.protocol.outbox cimport Outbox
+from msgxfer.protocol.outgoing cimport Outgoing
+from msgxfer.system.packing cimport Packer
 
 cdef object _pack_prefix
+cdef Py_ssize_t _MAX_BUFFERS
 
 @cython.final
 cdef class Writer:
     cdef readonly Outgoing current
     cdef readonly list backlog
-    cdef public bint stalled
-    cdef public object lane, lender
-    cdef bint _by_lane
-    cdef readonly long long messages_sent, bytes_sent, bytes_moved
+    cdef readonly long long messages_sent, bytes_sent
     cdef readonly object promised
     cdef Packer _packer
-    cdef object _wire, _write, _retry, _parts
-    cdef public object courier
+    cdef object _wire, _write, _retry
+    cdef list _channels
     cdef Outbox _outbox
     cdef Controls _controls
-    cdef long long _unqueued, _moved, _chunk_bytes
+    cdef long long _chunk_bytes, _channels_from
 
-    @cython.locals(size=cython.longlong, cost=cython.longlong, count=cython.longlong, remaining=cython.longlong, lead=bytes)
-    cpdef long long send_at_once(self, bytes tag, bytes header, list parts, long long nbytes)
+    @cython.locals(size=cython.longlong, count=cython.longlong, is_next=bint, outgoing=Outgoing)
+    cpdef Outgoing send(self, bytes tag, bytes header, list parts, long long nbytes, shared)
     cpdef bint idle(self)
     cpdef bint has_work(self)
     cpdef bint step(self)
-    cpdef bint in_last_record(self)
-    cdef _count_sent(self, long long nbytes)
+    cdef bint _fits_a_record(self, list parts, long long size, long long nbytes)
+    cdef Outgoing _queue(self, Outgoing outgoing)
+    cdef _count_outgoing(self, Outgoing outgoing)
     cdef _count_whole(self, long long nbytes)
+    cdef _queue_record(self)
+    cdef _queue_first_record(self, Outgoing outgoing)
+    cdef _queue_next_record(self, Outgoing outgoing)
+    cdef tuple _take(self, Outgoing outgoing, long long limit)

@@ -1,1 +1,1 @@
-"""Byte streams: sockets, TLS and the shared-memory rings."""
+"""Byte streams, and the channels that go beside them."""

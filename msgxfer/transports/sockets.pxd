@@ -7,7 +7,7 @@ cdef class SocketStream:
     cdef public object name, chunk_bytes
     cdef readonly long long written
     cdef public bint _starved
-    cdef object _socket, _descriptor, _break, _poller, _loop, _on_ready, _watchdog
+    cdef object _socket, _descriptor, _break, _poller, _reactor, _on_ready, _watchdog
     cdef Bursts _bursts
     cdef bytes _ahead
     cdef Py_ssize_t _ahead_start

@@ -1,14 +1,14 @@
 """A TCP or Unix socket as a stream."""
 
-import asyncio
 import contextlib
 import select
 import socket
-from asyncio import AbstractEventLoop
 from collections.abc import Callable, Sequence
 from time import monotonic
 
+from msgxfer.protocol.channel import Channel, ChannelContext
 from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous, StreamEnded
+from msgxfer.system.reactor import Reactor
 from msgxfer.transports import tcp
 from msgxfer.transports.bursts import Bursts
 
@@ -29,14 +29,14 @@ class SocketStream:
         self._descriptor = sock.fileno()
         self._ahead = b""
         self._ahead_start = 0
-        # Whether the last read came up short. Only then can the loop be relied on: uvloop
+        # Whether the last read came up short. Only then can the reactor be relied on: uvloop
         # reports a reset once, however much is left to read.
         self._starved = False
         self._break: str | None = None
         self._poller = select.poll()
         self._polled = 0
         self._has_just_written = False
-        self._loop: AbstractEventLoop | None = None
+        self._reactor: Reactor | None = None
         self._on_ready: Callable[[], None] = _nothing
         self._reading = self._writing = False
         self._watchdog = tcp.Watchdog(sock, peer_timeout, self.break_off) if self.is_tcp else None
@@ -44,20 +44,8 @@ class SocketStream:
         self._bursts = Bursts(sock) if self.is_tcp else None
 
     @property
-    def pipes(self) -> None:
-        return None
-
-    @property
-    def courier(self) -> None:
-        return None
-
-    @property
     def wire(self) -> "SocketStream":
         return self
-
-    @property
-    def channel(self) -> None:
-        return None
 
     @property
     def is_broken(self) -> bool:
@@ -110,8 +98,13 @@ class SocketStream:
                 return False
         return True
 
-    def attach(self, loop: AbstractEventLoop, on_ready: Callable[[], None]) -> None:
-        self._loop = loop
+    def open_channels(
+        self, reactor: Reactor, features: frozenset[str], context: ChannelContext
+    ) -> list[Channel]:
+        return []
+
+    def attach(self, reactor: Reactor, on_ready: Callable[[], None]) -> None:
+        self._reactor = reactor
         self._on_ready = on_ready
 
     def arm(self, reading: bool, writing: bool) -> bool:
@@ -119,9 +112,9 @@ class SocketStream:
             self._bursts.end()
         self._watch(reading, writing and self._break is None)
         if self._watchdog is not None and self._watched != self.written:
-            assert self._loop is not None
+            assert self._reactor is not None
             self._watched = self.written
-            self._watchdog.start(self._loop)
+            self._watchdog.start(self._reactor)
         return self._starved or not reading
 
     def disarm(self) -> None:
@@ -146,7 +139,7 @@ class SocketStream:
             self._bursts.end()
         if self._watchdog is not None:
             self._watchdog.stop()
-        if self._loop is not None and not self._loop.is_closed():
+        if self._reactor is not None:
             self._watch(False, False)
         self._on_ready = _nothing
         self._socket.close()
@@ -204,32 +197,16 @@ class SocketStream:
                 self._socket.shutdown(socket.SHUT_RDWR)
 
     def _watch(self, reading: bool, writing: bool) -> None:
-        loop = self._loop
-        assert loop is not None
-        if reading and not self._reading:
-            loop.add_reader(self._descriptor, self._on_event)
-        elif self._reading and not reading:
-            loop.remove_reader(self._descriptor)
-        if writing and not self._writing:
-            loop.add_writer(self._descriptor, self._on_event)
-        elif self._writing and not writing:
-            loop.remove_writer(self._descriptor)
+        assert self._reactor is not None
+        if reading != self._reading:
+            self._reactor.watch_reads(self._descriptor, self._on_event if reading else None)
+        if writing != self._writing:
+            self._reactor.watch_writes(self._descriptor, self._on_event if writing else None)
         self._reading, self._writing = reading, writing
 
     def _on_event(self) -> None:
         self._starved = False
         self._on_ready()
-
-
-async def wait_for_socket(sock: socket.socket, *, writing: bool) -> None:
-    loop = asyncio.get_running_loop()
-    ready = asyncio.Event()
-    descriptor = sock.fileno()
-    (loop.add_writer if writing else loop.add_reader)(descriptor, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        (loop.remove_writer if writing else loop.remove_reader)(descriptor)
 
 
 def _describe(error: OSError | None) -> str:

@@ -1,13 +1,11 @@
 """What every transport gives an endpoint: a wire, and a way to wait for it."""
 
-from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from typing import Protocol
 
-from msgxfer.protocol.lane import Channel
-from msgxfer.protocol.loans import Pipes
-from msgxfer.protocol.moves import Courier
+from msgxfer.protocol.channel import Channel, ChannelContext
 from msgxfer.protocol.wire import Wire
+from msgxfer.system.reactor import Reactor
 
 
 class Stream(Protocol):
@@ -22,19 +20,12 @@ class Stream(Protocol):
     def chunk_bytes(self) -> int:
         """The longest record body to write. A cancelled send can leave that much to flush."""
 
-    @property
-    def channel(self) -> Channel | None:
-        """What carries large payloads, if the wire doesn't."""
+    def open_channels(
+        self, reactor: Reactor, features: frozenset[str], context: ChannelContext
+    ) -> list[Channel]:
+        """Those that go beside this stream, given the features that both sides have."""
 
-    @property
-    def courier(self) -> Courier | None:
-        """What carries shared segments, if the peer can map them."""
-
-    @property
-    def pipes(self) -> Pipes | None:
-        """What carries loans, if the peer is on this host."""
-
-    def attach(self, loop: AbstractEventLoop, on_ready: Callable[[], None]) -> None:
+    def attach(self, reactor: Reactor, on_ready: Callable[[], None]) -> None:
         """Name what to call when the wire may be able to go on."""
 
     def arm(self, reading: bool, writing: bool) -> bool:

@@ -12,8 +12,10 @@ import socket
 import struct
 import sys
 import termios
-from asyncio import AbstractEventLoop, TimerHandle
 from collections.abc import Callable
+from functools import partial
+
+from msgxfer.system.reactor import Reactor, Timer
 
 SILENT_HOST = "its host did not answer within peer_timeout"
 
@@ -70,17 +72,17 @@ class Watchdog:
         self._socket = sock
         self._timeout = min(peer_timeout, _LONGEST_KEEPALIVE)
         self._on_silence = on_silence
-        self._timer: TimerHandle | None = None
+        self._timer: Timer | None = None
 
-    def start(self, loop: AbstractEventLoop) -> None:
+    def start(self, reactor: Reactor) -> None:
         if self._timer is None and _LINUX:
-            self._timer = loop.call_later(self._timeout / 10, self._check, loop)
+            self._timer = reactor.call_later(self._timeout / 10, partial(self._check, reactor))
 
     def stop(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
 
-    def _check(self, loop: AbstractEventLoop) -> None:
+    def _check(self, reactor: Reactor) -> None:
         self._timer = None
         if not unacknowledged(self._socket):
             return
@@ -90,4 +92,4 @@ class Watchdog:
         if is_silent and (retransmits >= 1 or probes >= 2):
             self._on_silence(SILENT_HOST)
         else:
-            self.start(loop)
+            self.start(reactor)

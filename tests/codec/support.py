@@ -8,11 +8,11 @@ import numpy as np
 
 from msgxfer import frames
 from msgxfer.arrays.dtypes import has_padding
-from msgxfer.payload import sliceable
 
 
 def chunks(parts):
-    for part in sliceable(parts):
+    for part in parts:
+        part = memoryview(part) if isinstance(part, bytes) else part
         if isinstance(part, memoryview):
             assert (part.format, part.ndim) == ("B", 1) and len(part)
             yield part
@@ -26,14 +26,14 @@ def payload_of(parts):
     return b"".join(bytes(chunk) for chunk in chunks(parts))
 
 
-def fill(landing, parts, step=None):
+def fill(sink, parts, step=None):
     for chunk in chunks(parts):
         while len(chunk):
-            window = landing.window()
+            window = sink.window()
             assert (window.format, window.ndim, window.readonly) == ("B", 1, False) and len(window)
             count = min(len(window), len(chunk), step or len(chunk))
             window[:count] = chunk[:count]
-            landing.advance(count)
+            sink.advance(count)
             chunk = chunk[count:]
 
 
@@ -41,10 +41,10 @@ def transfer(message, *, out=None, allow_pickle=False, step=None):
     header, parts, nbytes = frames.encode(message, allow_pickle)
     plan = frames.read_plan(header)
     assert plan.nbytes == nbytes
-    landing = plan.land(frames.make_target(out, None))
-    fill(landing, parts, step)
-    assert landing.settled()
-    return landing.build(allow_pickle)
+    sink = plan.new_sink(frames.make_target(out, None))
+    fill(sink, parts, step)
+    assert sink.settled()
+    return sink.build(allow_pickle)
 
 
 def through_serialize(message, *, allow_pickle=False):
@@ -59,9 +59,9 @@ def assert_travels(message):
 
 def queued(header, payload=b""):
     """A whole message that nobody has asked for, from a header that a test may have forged."""
-    landing = frames.read_plan(header).land(None)
-    fill(landing, [memoryview(payload)] if payload else [])
-    return landing
+    sink = frames.read_plan(header).new_sink(None)
+    fill(sink, [memoryview(payload)] if payload else [])
+    return sink
 
 
 def single_header(dtype, shape, nbytes, library="numpy", order="C", device="cpu"):

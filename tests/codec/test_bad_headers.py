@@ -107,9 +107,9 @@ BROKEN_CONTENTS = [
 
 @pytest.mark.parametrize("header", BROKEN_CONTENTS, ids=range(len(BROKEN_CONTENTS)))
 def test_build_refuses(header):
-    landing = queued(header, b"\xff" * frames.read_plan(header).nbytes)
+    sink = queued(header, b"\xff" * frames.read_plan(header).nbytes)
     with pytest.raises(ProtocolError):
-        landing.build(False)
+        sink.build(False)
 
 
 @pytest.mark.parametrize(
@@ -129,9 +129,9 @@ def test_the_unknown_fails_only_its_own_message(header):
     plan = frames.read_plan(header)
     shape, dtype, _ = plan.describe()
     assert dtype is not None or shape is None
-    landing = queued(header, bytes(plan.nbytes))
+    sink = queued(header, bytes(plan.nbytes))
     with pytest.raises(SerializationError, match="can't rebuild"):
-        landing.build(False)
+        sink.build(False)
 
 
 def test_a_chain_of_object_arrays_too_long_to_free_is_refused():
@@ -169,9 +169,9 @@ def test_damage_raises_only_the_named_errors(name):
         except ProtocolError:
             continue
         if plan.nbytes <= len(payload):
-            landing = queued(bytes(damaged), payload[: plan.nbytes])
+            sink = queued(bytes(damaged), payload[: plan.nbytes])
             with contextlib.suppress(ProtocolError, SerializationError):
-                landing.build(False)
+                sink.build(False)
 
 
 MISSING_PACKAGES = """
@@ -181,11 +181,11 @@ from msgxfer.errors import SerializationError
 
 optional = {"torch", "ml_dtypes", "cupy"}
 for package, header in zip(["torch", "ml_dtypes"], sys.argv[1:]):
-    landing = frames.read_plan(bytes.fromhex(header)).land(None)
+    sink = frames.read_plan(bytes.fromhex(header)).new_sink(None)
     assert not any(sys.modules.get(name) for name in optional)
     sys.modules[package] = None
     try:
-        landing.build(False)
+        sink.build(False)
     except SerializationError as error:
         print(error)
 """

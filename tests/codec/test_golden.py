@@ -59,7 +59,7 @@ def test_msgpack_without_its_extension_reads_and_writes_the_same():
     subprocess.run([sys.executable, "-c", check], cwd=ROOT, env=environment, check=True)
 
 
-def test_the_manual_lists_every_tag():
-    page = (ROOT / "docs" / "header-format.md").read_text()
+def test_the_manual_lists_every_marker():
+    page = (ROOT / "docs" / "wire-format.md").read_text()
     rows = re.findall(r"^\| (\d+) \| `([A-Z_]+)`", page, re.MULTILINE)
     assert {name: int(code) for code, name in rows} == {tag.name: tag.value for tag in Marker}

@@ -165,9 +165,9 @@ def test_a_dtype_that_would_change_is_refused(dtype):
 
 def test_another_machines_long_double_is_refused():
     bits = 112 if np.finfo(np.longdouble).nmant != 112 else 63
-    landing = queued(single_header(f"<f16:{bits}", [1], 16), bytes(16))
+    sink = queued(single_header(f"<f16:{bits}", [1], 16), bytes(16))
     with pytest.raises(SerializationError, match=r"long double.*float64"):
-        landing.build(False)
+        sink.build(False)
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4"])

@@ -176,9 +176,9 @@ def test_what_the_receiver_cannot_rebuild_fails_only_in_build(cls, options, prob
     header, parts, _ = frames.encode([Sample(np.ones(3))], False)
     registry.BY_NAME.clear()
     register(cls, **options)
-    landing = queued(header, payload_of(parts))
+    sink = queued(header, payload_of(parts))
     with pytest.raises(SerializationError, match=problem):
-        landing.build(False)
+        sink.build(False)
 
 
 def test_a_decoder_that_returns_an_unhashable_key():
@@ -269,9 +269,9 @@ def test_a_member_that_an_enum_made_up_is_refused():
 
 def test_a_decoder_that_raises_fails_only_in_build():
     register(Key, encode=str, decode=lambda _: 1 / 0)
-    landing = sent_and_queued(Key(parts=()))
+    sink = sent_and_queued(Key(parts=()))
     with pytest.raises(SerializationError, match="ZeroDivisionError"):
-        landing.build(False)
+        sink.build(False)
 
 
 def test_functions_that_would_never_run_are_refused():

@@ -160,7 +160,7 @@ def test_an_out_that_is_resized_while_its_receive_waits_is_not_written():
     target = frames.make_target(out, None)
     out.resize_(100_000)
     with pytest.raises(BufferMismatch, match="resized"):
-        frames.read_plan(frames.serialize(torch.ones(1000))[0]).land(target)
+        frames.read_plan(frames.serialize(torch.ones(1000))[0]).new_sink(target)
 
 
 def test_too_many_dimensions_are_the_senders_fault():

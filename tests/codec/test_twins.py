@@ -15,7 +15,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import msgxfer
-from msgxfer import packing
+from msgxfer.system import packing
 
 from .support import assert_same, transfer
 from .test_properties import keys, leaves, messages, seeded
@@ -42,7 +42,7 @@ def plain(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         module = importlib.import_module("plain_msgxfer")
-    assert module.packing.__file__.endswith(".py")
+    assert module.system.packing.__file__.endswith(".py")
     return module
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import pytest_asyncio
 
-from msgxfer.channels import pipes
+from msgxfer.transports.shm import loans
 from tests.support.early_loans import early_loans
 from tests.support.transports import LOOPS
 
@@ -21,31 +21,38 @@ PATIENCE = float(os.environ.get("MSGXFER_TEST_PATIENCE", 40))
 """Seconds that a test may take, unless it has a `timeout` mark."""
 
 
-def pytest_asyncio_loop_factories():
-    return LOOPS
+# Large frames on shared memory take pipes, on both loops. This third case has the ring alone.
+WITHOUT_PIPES = "uvloop_without_pipes"
+
+
+def is_in_this_suite(item):
+    return item.path.is_relative_to(Path(__file__).parent)
+
+
+def pytest_asyncio_loop_factories(item):
+    return LOOPS | ({WITHOUT_PIPES: LOOPS["uvloop"]} if is_in_this_suite(item) else {})
 
 
 def pytest_collection_modifyitems(items):
     """Unix sockets and TLS meet the loop through the same code as TCP, so uvloop skips them.
 
-    It skips UCX too, whose connections are slow to make. tests/ucx runs its transfers on uvloop.
+    It skips UCX too, whose connections are slow to make. tests/transports/ucx has it on uvloop.
     """
-    skipped = {"unix", "tls", "ucx"}
+    skipped = set() if os.environ.get("MSGXFER_TEST_EVERYTHING") else {"unix", "tls", "ucx"}
 
     def is_redundant(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        is_ours = item.path.is_relative_to(Path(__file__).parent)
-        return is_ours and "[uvloop" in item.name and params.get("transport") in skipped
+        transport = item.callspec.params.get("transport") if hasattr(item, "callspec") else None
+        if WITHOUT_PIPES in item.name:
+            return transport != "shm"
+        return is_in_this_suite(item) and "[uvloop" in item.name and transport in skipped
 
-    if not os.environ.get("MSGXFER_TEST_EVERYTHING"):
-        items[:] = [item for item in items if not is_redundant(item)]
+    items[:] = [item for item in items if not is_redundant(item)]
 
 
 @pytest.fixture(autouse=True)
-def _ring_alone_on_uvloop(request, monkeypatch):
-    """Large frames on shared memory take pipes or the ring, so each loop covers one of the two."""
-    if "[uvloop" in request.node.name:
-        monkeypatch.setattr(pipes, "IS_AVAILABLE", False)
+def _without_pipes(request, monkeypatch):
+    if WITHOUT_PIPES in request.node.name:
+        monkeypatch.setattr(loans, "IS_AVAILABLE", False)
 
 
 @pytest.hookimpl(tryfirst=True)

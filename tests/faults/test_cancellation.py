@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import msgxfer
-from msgxfer import receiver
+from msgxfer.runtime import receiver
 from tests.conformance.programs import echo
 from tests.faults.traces import held
 from tests.support.data import MiB, assert_same, pattern

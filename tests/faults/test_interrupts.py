@@ -113,8 +113,8 @@ async def test_an_interrupted_write_leaves_no_send_behind(link):
     # What a program must do about an interrupt that reaches its loop.
     asyncio.get_running_loop().set_exception_handler(lambda loop, context: ep.abort())
     writing = (
-        *("msgxfer.protocol.outbox", "msgxfer.protocol.writer"),
-        *("msgxfer.transfer", "msgxfer.transports", "msgxfer.channels.ucx_stream"),
+        *("msgxfer.protocol.outbox", "msgxfer.protocol.outgoing", "msgxfer.protocol.writer"),
+        *("msgxfer.payload", "msgxfer.arrays.strided", "msgxfer.transports"),
     )
     # A strided array goes in pieces, which takes uncompiled code on every transport.
     message = [pattern(5000, 1), pattern(540_000, 2)[::2]]

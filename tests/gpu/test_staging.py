@@ -113,24 +113,24 @@ def test_device_pieces_are_ordered_and_skip_the_host(gpu, step, out_step, in_pla
     with stream:
         header, (source,), nbytes = frames.encode(array, False)
         kernels.append(gpu.fill_later(stream, destination, before))
-        landing = frames.read_plan(header).land(frames.make_target(out, None))
+        sink = frames.read_plan(header).new_sink(frames.make_target(out, None))
     assert source.read_device(1001, in_place=in_place) is None
-    assert landing.device_window(1001, in_place=in_place) is None
+    assert sink.device_window(1001, in_place=in_place) is None
     for kernel in kernels:
         kernel.release()
 
     for offset in range(0, nbytes, 1001):
-        size = min(1001, landing.device_bytes_ahead)
+        size = min(1001, sink.device_bytes_ahead)
         piece = when_ready(lambda n=size: source.read_device(n, in_place=in_place), source)
-        window = when_ready(lambda n=size: landing.device_window(n, in_place=in_place), landing)
+        window = when_ready(lambda n=size: sink.device_window(n, in_place=in_place), sink)
         assert piece.shape == window.shape == (size,)
         assert (piece.data.ptr == array.data.ptr + offset) == (in_place and step == 1)
         assert (window.data.ptr == out.data.ptr + offset) == (in_place and out_step == 1)
         gpu.copy_later(channel, window, piece).release()
         channel.synchronize()
-        landing.advance_device()
-    when_ready(landing.settled, landing)
-    assert landing.build(False) is out
+        sink.advance(window.nbytes)
+    when_ready(sink.settled, sink)
+    assert sink.build(False) is out
     before[::out_step] = host[::step]
     assert_same(gpu.peek(destination), before)
     assert gpu.machine is None or not gpu.machine.host_copies
@@ -138,23 +138,25 @@ def test_device_pieces_are_ordered_and_skip_the_host(gpu, step, out_step, in_pla
 
 def test_device_windows_mix_with_host_windows(simulated):
     gpu, host = simulated, pattern(300)
-    landing = frames.read_plan(frames.encode(host, False)[0]).land(frames.make_target(None, "cuda"))
+    sink = frames.read_plan(frames.encode(host, False)[0]).new_sink(
+        frames.make_target(None, "cuda")
+    )
     pause = gpu.machine.pause_copies()
-    landing.window()[:100] = host[:100].data
-    landing.advance(100)
+    sink.window()[:100] = host[:100].data
+    sink.advance(100)
     # Otherwise `contents` would take the bytes after the unfinished copy for missing.
-    assert landing.device_window(100) is None
+    assert sink.device_window(100) is None
     pause.release()
     for start_at, in_place in [(100, True), (200, False)]:
-        window = when_ready(lambda p=in_place: landing.device_window(100, in_place=p), landing)
+        window = when_ready(lambda p=in_place: sink.device_window(100, in_place=p), sink)
         stream = gpu.stream()
         gpu.fill_later(stream, window, host[start_at : start_at + 100]).release()
         stream.synchronize()
-        landing.advance_device()
-    pieces = [bytes(when_ready(part.read, part)) for part in landing.contents()]
+        sink.advance(window.nbytes)
+    pieces = [bytes(when_ready(part.read, part)) for part in sink.contents()]
     assert b"".join(pieces) == host.tobytes()
-    when_ready(landing.settled, landing)
-    assert_same(gpu.peek(landing.build(False)), host)
+    when_ready(sink.settled, sink)
+    assert_same(gpu.peek(sink.build(False)), host)
 
 
 @on_tcp

@@ -11,10 +11,11 @@ import numpy as np
 
 from msgxfer.errors import BufferMismatch, ConnectionLost, EndpointClosed
 from msgxfer.frames import encode, make_target
+from msgxfer.payload import PayloadCopy
+from msgxfer.protocol.inbox import Probe, Receive
 from msgxfer.protocol.session import Ending
 from msgxfer.protocol.wire import StreamEnded
 from msgxfer.tags import decode_tag, encode_tag
-from msgxfer.transfer import Transfer
 from tests.protocol.wires import MemoryWire, Pipe, make_session
 from tests.support.data import pattern
 
@@ -110,16 +111,15 @@ class Side:
         if halting and parts:
             parts = [HaltingSource(memoryview(parts[0]), self._source_callbacks)]
         self.unreceived.append(send)
-        send.outgoing = self.session.send(encode_tag(tag), header, parts, size)
+        send.outgoing = self.session.writer.send(encode_tag(tag), header, parts, size, None)
         if send.outgoing is None:
             send.end(RETURNED)
 
     def receive(self, tag, out_size=0):
         session = self.session
         out = np.zeros(out_size, np.uint8) if out_size and tag != ANY else None
-        operation = session.inbox.post(
-            None if tag == ANY else encode_tag(tag), make_target(out, None)
-        )
+        operation = Receive(None if tag == ANY else encode_tag(tag), make_target(out, None))
+        session.inbox.post(operation)
         self.receives.append(Call(tag, operation, out))
         # The call goes on to look at its message, which may be after a turn of the loop.
         operation.woken = True
@@ -131,11 +131,11 @@ class Side:
             return
         out = np.zeros(out_size, np.uint8) if out_size and tag != ANY else None
         with self._reading():
-            landing = None
+            sink = None
             if session.reader.read_prefix():
-                landing = session.reader.read_for(key, make_target(out, None), patience)
-            if landing is not None:
-                found, obj = decode_tag(session.reader.tag), landing.build(False)
+                sink = session.reader.read_for(key, make_target(out, None), patience)
+            if sink is not None:
+                found, obj = decode_tag(session.reader.tag), sink.build(False)
                 assert tag in (ANY, found) and (out is None or obj is out)
                 for call in self.receives:
                     assert call.tag != found, "an earlier receive was passed over"
@@ -144,12 +144,13 @@ class Side:
         self._let_go_of(out)
 
     def probe(self, tag):
-        self.probes.append(Call(tag, self.session.inbox.probe(encode_tag(tag))))
+        self.probes.append(Call(tag, Probe(encode_tag(tag))))
+        self.session.inbox.probe(self.probes[-1].operation)
         self.probes[-1].operation.woken = True
 
     def cancel_send(self, index):
         if send := _pick(self.waiting_sends(), index):
-            self.session.cancel_send(send.outgoing)
+            self.session.writer.cancel(send.outgoing)
             send.end(CANCELLED)
 
     def cancel_receive(self, index):
@@ -301,14 +302,14 @@ class Side:
         self._abandon(call)
 
     def _take(self, call, message):
-        receive, landing = call.operation, message.landing
+        receive, sink = call.operation, message.sink
         if call.is_copying:
             try:
-                landing = message.plan.land(receive.target)
+                sink = message.plan.new_sink(receive.target)
             except BufferMismatch:
                 self._abandon(call)
                 return
-            with Transfer(message.landing.contents(), landing) as transfer:
+            with PayloadCopy(message.sink.contents(), sink) as transfer:
                 while not transfer.done:
                     transfer.step()
             message.discard()
@@ -321,8 +322,8 @@ class Side:
                 return
         self.session.inbox.take(receive)
         self.receives.remove(call)
-        obj = landing.build(False)
-        landing.close()
+        obj = sink.build(False)
+        sink.close()
         assert call.out is None or obj is call.out
         self._got(message.tag, obj)
 

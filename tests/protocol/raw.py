@@ -89,6 +89,8 @@ async def when_ready(call, *args):
 class Rings:
     """The shared memory, with a socket's `send` and `recv`. Side 0 is the client."""
 
+    reads_doorbell = True
+
     def __init__(self, memory, side, doorbell):
         self.map = mmap.mmap(memory, 0)
         self.capacity = (len(self.map) - RING_START) // 2
@@ -115,7 +117,7 @@ class Rings:
     def recv(self, limit):
         tail = self.get(self.theirs, TAIL)
         count = min(limit, self.get(self.theirs, HEAD) - tail)
-        if not count and self._has_hung_up():
+        if not count and self.reads_doorbell and self._has_hung_up():
             return b""
         data = self.map[self._place(self.theirs, tail, count)]
         self.set(self.theirs, TAIL, tail + len(data))

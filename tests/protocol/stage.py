@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from tests.protocol.raw import RawPeer, hello, make_memory, when_ready
-from tests.ucx.raw import join_by_ucx
+from tests.transports.ucx.raw import join_by_ucx
 
 
 class Stage:

@@ -164,7 +164,7 @@ async def test_reading_chunks_and_a_withdrawal(stage, role):
         await ep.recv_any()
 
 
-@only("shm", "tcp", "unix", "tls")  # tests/ucx has the records that take their place
+@only("shm", "tcp", "unix", "tls")  # tests/transports/ucx has the records that take their place
 async def test_writing_chunks_and_a_withdrawal(stage):
     ep, raw = await stage.pair()
     sent = pattern(CLOG)

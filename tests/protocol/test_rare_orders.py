@@ -15,7 +15,7 @@ def connect(window):
 
 def carry(sender, receiver):
     while sender.write() | receiver.deliver() | receiver.read() | sender.ready_a_source():
-        if sender.session.writer.current is not None and receiver.session.reader.in_message:
+        if sender.session.writer.current is not None and receiver.session.reader.current:
             return
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+from msgxfer import frames
 from msgxfer.protocol.session import Session
 from msgxfer.protocol.wire import READ_LIMIT, StreamEnded
 
@@ -69,9 +70,11 @@ class MemoryWire:
         return data
 
 
-def make_session(wire, window, peer_window, retry=lambda: None, **options):
+def make_session(wire, window, peer_window, retry=lambda: None, channels=lambda _: [], **options):
     return Session(
         wire,
+        frames,
+        channels,
         "the peer",
         max_buffered=window,
         peer_max_buffered=peer_window,

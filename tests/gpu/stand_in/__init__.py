@@ -26,13 +26,13 @@ def installed(devices=2):
             patch.delitem(sys.modules, name)
         patch.setitem(sys.modules, "cupy", arrays)
         patch.setattr(pinned, "pool", pinned.Pool())
-        copies.lane.cache_clear()
+        copies.copier.cache_clear()
         try:
             yield machine.current
         finally:
             machine.current.release_all()
             _wait_for_workers()
-            copies.lane.cache_clear()
+            copies.copier.cache_clear()
         machine.current.check()
 
 

@@ -1,1 +1,0 @@
-"""Optional paths for large payloads, beside the stream that carries the records."""

@@ -1,0 +1,51 @@
+cimport cython
+
+from msgxfer.arrays.memory cimport flat_view
+from msgxfer.codec.targets cimport Destination
+from msgxfer.payload cimport Sink, Plan, Target
+
+@cython.no_gc
+cdef class HostPlan(Plan):
+    cpdef from_bytes(self, bytes data, Py_ssize_t start, bint allow_pickle)
+    cpdef assemble(self, list memories, bint allow_pickle)
+
+@cython.final
+cdef class SharedFrame:
+    cdef object _items
+
+@cython.no_gc
+cdef class HostSink(Sink):
+    cdef HostPlan _plan
+    cdef Destination _into
+    cpdef bint settled(self)
+    cpdef bint serves(self, Target target)
+    cpdef close(self)
+
+@cython.no_gc
+cdef class BytesSink(HostSink):
+    cdef bytes _data
+    cdef Py_ssize_t _start
+    cpdef build(self, bint allow_pickle)
+
+@cython.no_gc
+cdef class FlatSink(HostSink):
+    cdef list _memories
+    cdef object _result
+    cdef Py_ssize_t _index, _filled, _size
+    cpdef window(self)
+    cpdef advance(self, Py_ssize_t count)
+    cpdef build(self, bint allow_pickle)
+    @cython.locals(memories=list)
+    cdef _pass_shared(self)
+
+@cython.no_gc
+cdef class StridedSink(HostSink):
+    cdef object _array, _scratch, _pieces, _piece, _piece_count, _filled
+    cpdef window(self)
+    cpdef advance(self, Py_ssize_t count)
+    cpdef build(self, bint allow_pickle)
+
+@cython.locals(sink=BytesSink)
+cpdef BytesSink bytes_sink(HostPlan plan, bytes data, Py_ssize_t start)
+@cython.locals(sink=FlatSink)
+cpdef FlatSink flat_sink(HostPlan plan, list memories, result, Destination into)

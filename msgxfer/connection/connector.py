@@ -1,0 +1,137 @@
+"""Connecting to a listener."""
+
+import asyncio
+import errno
+import os
+import socket
+from collections.abc import Coroutine, Generator
+from types import TracebackType
+from typing import Any, Unpack
+
+from msgxfer.connection.address import Address, parse_address
+from msgxfer.connection.establish import establish, transports_for, wait_for_socket
+from msgxfer.endpoint import Endpoint
+from msgxfer.errors import AddressError, ConnectError, describe_os_error
+from msgxfer.options import ConnectArguments, Options, parse_options
+from msgxfer.system import forks
+from msgxfer.transports import tcp
+
+_FULL_BACKLOG_RETRY_SECONDS = 0.01
+
+
+class Connecting(Coroutine[Any, Any, Endpoint]):
+    """What `connect` returns: a coroutine that also works with `async with`."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Endpoint]) -> None:
+        self._coroutine = coroutine
+
+    def __await__(self) -> Generator[Any, None, Endpoint]:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *arguments: Any) -> Any:
+        return self._coroutine.throw(*arguments)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    async def __aenter__(self) -> Endpoint:
+        self._endpoint = await self._coroutine
+        return self._endpoint
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._endpoint.__aexit__(kind, error, traceback)
+
+
+def connect(address: str, **options: Unpack[ConnectArguments]) -> Connecting:
+    """Connect to a listener. Await the result, give it to `create_task`, or use `async with`.
+
+    Leaving the block normally closes the endpoint, and leaving it by an exception aborts it.
+    """
+    parsed = parse_address(address)
+    if parsed.scheme != "unix" and parsed.port == 0:
+        raise AddressError(f"bad address {address!r}: port 0 is for listen; use listener.address")
+    return Connecting(_connect(parsed, parse_options(options, is_listener=False)))
+
+
+async def _connect(address: Address, options: Options) -> Endpoint:
+    failure = f"can't connect to {address}"
+    deadline = asyncio.timeout(options.connect_timeout)
+    stage = "its host didn't answer"
+    try:
+        transports_for(address, options)
+        async with deadline:
+            sock = await _open_socket(address, options)
+            stage = "it didn't finish the handshake (is it msgxfer, and is its event loop running?)"
+            return await establish(sock, address, options, is_listener=False)
+    except ConnectError as error:
+        named = type(error)(f"{failure}: {error}")
+        named.errno = error.errno
+        raise named from error.__cause__
+    except OSError as error:
+        if deadline.expired():
+            seconds = options.connect_timeout
+            raise ConnectError(
+                f"{failure}: timed out after {seconds:g} s (connect_timeout): {stage}"
+            ) from None
+        refusal = ConnectError(f"{failure}: {_explain(error)}")
+        refusal.errno = error.errno
+        raise refusal from error
+
+
+def _explain(error: OSError) -> str:
+    if isinstance(error, socket.gaierror):
+        return f"the host name can't be resolved ({error.strerror})"
+    if error.errno in (errno.ECONNREFUSED, errno.ENOENT):
+        return f"nobody is listening there ({error.strerror}); start the listener first"
+    return describe_os_error(error)
+
+
+async def _open_socket(address: Address, options: Options) -> socket.socket:
+    if address.scheme == "unix":
+        return await _dial(socket.AF_UNIX, address.host, options)
+    try:
+        found = socket.getaddrinfo(
+            address.host, address.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST
+        )
+    except socket.gaierror:
+        loop = asyncio.get_running_loop()
+        found = await loop.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    errors = []
+    for index, (family, _, _, _, target) in enumerate(found):
+        # An address that swallows packets must leave time for the ones after it.
+        is_last = index == len(found) - 1
+        try:
+            async with asyncio.timeout(None if is_last else options.connect_timeout / len(found)):
+                return await _dial(family, target, options)
+        except OSError as error:
+            errors.append(error)
+    raise next((error for error in errors if error.errno == errno.ECONNREFUSED), errors[-1])
+
+
+async def _dial(family: int, target: Any, options: Options) -> socket.socket:
+    sock = forks.private(socket.socket(family))
+    try:
+        if family != socket.AF_UNIX:
+            tcp.tune(sock, target[0], options.peer_timeout)
+        code = sock.connect_ex(target)
+        # A Unix socket with a full backlog offers nothing to wait on.
+        while code == errno.EAGAIN:
+            await asyncio.sleep(_FULL_BACKLOG_RETRY_SECONDS)
+            code = sock.connect_ex(target)
+        if code == errno.EINPROGRESS:
+            await wait_for_socket(sock, writing=True)
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock

@@ -1,0 +1,90 @@
+"""One message that is being sent, and how far it has come."""
+
+from collections.abc import Callable
+
+from msgxfer.payload import Part, PartQueue, SharedFrames, Source
+from msgxfer.protocol import records
+from msgxfer.protocol.operation import Operation
+from msgxfer.protocol.wire import MAX_BUFFERS, Contiguous
+
+
+class Outgoing(Operation):
+    def __init__(
+        self, tag: bytes, header: bytes, parts: list[Part], nbytes: int, shared: SharedFrames | None
+    ) -> None:
+        Operation.__init__(self)
+        self.tag = tag
+        self.header = header
+        self.nbytes = nbytes
+        self.set_parts(parts, shared)
+        self.number = 0
+        self.pulled = False
+        self.may_overdraw = False
+        # Whether its payload is left to a channel, which has yet to commit it.
+        self.is_in_channel = False
+        # Whether it can't go on before a `retry`, or a channel's answer.
+        self.stalled = False
+        # What reading its memory raised.
+        self.failure: Exception | None = None
+        self.done = False
+        self.error: BaseException | None = None
+
+    def set_parts(self, parts: list[Part], shared: SharedFrames | None) -> None:
+        """Before it begins. The parts leave out the shared frames."""
+        self.shared = shared
+        self.parts = PartQueue([self.header, *parts])
+        sources = [part for part in parts if not isinstance(part, (bytes, memoryview))]
+        self.first_source: Source | None = sources[0] if sources else None
+        self.payload_size = self.nbytes - (shared.nbytes if shared else 0)
+        # How much of the header and the payload is in no record or channel yet.
+        self.left = len(self.header) + self.payload_size
+        surcharge = shared.surcharge if shared else 0
+        self.cost = records.cost_of(len(self.header) + self.nbytes + surcharge)
+
+    def header_left(self) -> int:
+        return max(self.left - self.payload_size, 0)
+
+    def is_all_queued(self) -> bool:
+        return not (self.left or self.is_in_channel)
+
+    def take(self, limit: int, retry: Callable[[], None]) -> list[Contiguous]:
+        """Its next bytes, at most `limit`. They are valid until the next call."""
+        pieces: list[Contiguous] = []
+        while self.left and limit > 0 and len(pieces) < MAX_BUFFERS:
+            part = self.parts.first()
+            if isinstance(part, memoryview):
+                pieces.append(piece := part[:limit])
+                limit -= len(piece)
+                self.skip(len(piece))
+            # Reading a source again may overwrite a piece that is held.
+            elif pieces or not self.read_source(retry):
+                break
+        return pieces
+
+    def skip(self, count: int) -> None:
+        """Note that this much of the first part, which is flat, is seen to."""
+        self.parts.skip(count)
+        self.left -= count
+
+    def read_source(self, retry: Callable[[], None]) -> bool:
+        """Get a piece from the first part. False means that it has stalled or failed."""
+        try:
+            if self.parts.read_source():
+                return True
+            self.parts.first().notify(retry)
+            self.stalled = True
+        except Exception as error:
+            self.failure = error
+        return False
+
+    def take_error(self) -> BaseException:
+        error, self.error = self.error, None
+        assert error is not None
+        return error
+
+    def finish(self, error: BaseException | None) -> None:
+        self.done = True
+        self.error = error
+        self.shared = self.failure = self.first_source = None
+        self.parts.close()
+        self.wake()

@@ -1,0 +1,8 @@
+cimport cython
+
+@cython.final
+cdef class Queues:
+    cdef readonly dict by_tag
+    cpdef first(self, bytes tag)
+    cpdef append(self, bytes tag, entry)
+    cpdef discard(self, bytes tag, entry)

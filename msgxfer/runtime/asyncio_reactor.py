@@ -1,0 +1,67 @@
+"""An asyncio event loop as a `Reactor`."""
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import Awaitable, Sized
+from functools import partial
+
+from msgxfer.system.reactor import Callback, Timer
+
+
+class AsyncioReactor:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        # The standard loop's run queue. Other loops don't show theirs.
+        self.backlog: Sized = getattr(loop, "_ready", ())
+
+    def check_caller(self) -> None:
+        if asyncio._get_running_loop() is not self.loop:
+            raise RuntimeError(
+                "this endpoint belongs to another event loop: from other threads, use "
+                "asyncio.run_coroutine_threadsafe with the loop that made it"
+            )
+
+    def watch_reads(self, descriptor: int, callback: Callback | None) -> None:
+        if callback is not None:
+            self.loop.add_reader(descriptor, callback)
+        elif not self.loop.is_closed():
+            self.loop.remove_reader(descriptor)
+
+    def watch_writes(self, descriptor: int, callback: Callback | None) -> None:
+        if callback is not None:
+            self.loop.add_writer(descriptor, callback)
+        elif not self.loop.is_closed():
+            self.loop.remove_writer(descriptor)
+
+    def call_later(self, seconds: float, callback: Callback) -> Timer:
+        return self.loop.call_later(seconds, callback)
+
+    def call_soon(self, callback: Callback) -> None:
+        if not self.loop.is_closed():
+            self.loop.call_soon(callback)
+
+    def call_from_any_thread(self, callback: Callback) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self.loop.call_soon_threadsafe(callback)
+
+    def sleep(self) -> tuple[Awaitable[None], Callback]:
+        future = self.loop.create_future()
+        return future, partial(self._wake, future)
+
+    def turn(self) -> Awaitable[None]:
+        return asyncio.sleep(0)
+
+    def _wake(self, future: asyncio.Future[None]) -> None:
+        # An endpoint can be ended after its loop, with a task that will never run again.
+        if not (future.done() or self.loop.is_closed()):
+            future.set_result(None)
+
+
+_reactors: weakref.WeakValueDictionary[int, AsyncioReactor] = weakref.WeakValueDictionary()
+
+
+def running_reactor() -> AsyncioReactor:
+    """The same one for all connections of the running loop."""
+    loop = asyncio.get_running_loop()
+    return _reactors.setdefault(id(loop), AsyncioReactor(loop))

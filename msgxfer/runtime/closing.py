@@ -1,0 +1,94 @@
+"""The graceful end of a connection: waiting until the peer's side holds every byte."""
+
+from time import monotonic
+
+from msgxfer.errors import CloseTimeout, ConnectionLost, ProtocolError
+from msgxfer.protocol.session import Ending
+from msgxfer.runtime.driver import Driver
+from msgxfer.system.reactor import Timer
+
+# The kernel doesn't signal acknowledgements, so they are polled for.
+_FIRST_POLL_SECONDS = 0.001
+_LONGEST_POLL_SECONDS = 0.05
+
+
+class Closer:
+    """Ends the driver once its close is complete, or has made no progress for `timeout`."""
+
+    def __init__(self, driver: Driver, timeout: float) -> None:
+        self._driver = driver
+        self._timeout = timeout
+        self._timer: Timer | None = None
+        self._interval = _FIRST_POLL_SECONDS
+        self._progress = (0, 0)
+        self._progress_at = monotonic()
+        self._has_polled = False
+        self._has_used_reserve = False
+        driver.session.close()
+        driver.on_change = self._check
+        driver.drain()
+        driver.nudge()
+
+    def stop(self) -> None:
+        self._driver.on_change = None
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _check(self) -> None:
+        driver = self._driver
+        session = driver.session
+        if not self._has_polled:
+            # The reactor must look at the socket once, or a peer that is already dead goes unseen.
+            self._has_polled = True
+            driver.nudge()
+            return
+        if not self._has_used_reserve and not session.is_sending():
+            self._has_used_reserve = True
+            driver.stream.use_reserve()
+            driver.drain()
+        # Reading what is left first keeps the messages that have already arrived.
+        is_done = not session.over and self._is_delivered() and driver.drain()
+        if session.over:
+            return
+        if is_done:
+            driver.end(session.closed_here())
+        elif self._has_stalled():
+            self._give_up()
+        elif self._timer is None:
+            self._timer = driver.reactor.call_later(self._interval, self._poll)
+
+    def _is_delivered(self) -> bool:
+        return self._driver.session.has_said_everything() and self._driver.stream.is_flushed()
+
+    def _has_stalled(self) -> bool:
+        driver = self._driver
+        try:
+            progress = (driver.session.writer.progress(), driver.stream.confirmed())
+        except ProtocolError as error:
+            driver.fail(error)
+            return False
+        if progress != self._progress:
+            self._progress = progress
+            self._progress_at = monotonic()
+        return monotonic() - self._progress_at >= self._timeout
+
+    def _poll(self) -> None:
+        self._timer = None
+        self._interval = min(2 * self._interval, _LONGEST_POLL_SECONDS)
+        self._driver.nudge()
+
+    def _give_up(self) -> None:
+        driver = self._driver
+        session = driver.session
+        if self._is_delivered():
+            driver.end(session.closed_here())
+            return
+        waiting = len(session.outbox.queues.entries()) + (session.writer.current is not None)
+        if waiting:
+            missing = f"{waiting} unfinished send(s) did not arrive: {session.why_sends_wait()}"
+        else:
+            count = driver.stream.wire.written - driver.stream.confirmed()
+            missing = f"the last {count} bytes may not have arrived: the peer isn't reading"
+        reason = f"closing the connection to {session.peer} stalled for {self._timeout:g} s"
+        driver.loss = Ending(CloseTimeout, f"{reason} (close_timeout), and {missing}")
+        driver.end(Ending(ConnectionLost, f"{reason}, so it was aborted"))

@@ -1,0 +1,151 @@
+"""A receive from start to end: waiting for its message, moving it to its target, building it."""
+
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from msgxfer.errors import ProtocolError, SerializationError, describe_os_error
+from msgxfer.payload import PayloadCopy, Sink, Target
+from msgxfer.protocol.inbox import MessageInfo, Probe, Receive
+from msgxfer.protocol.incoming import Incoming
+from msgxfer.protocol.operation import Operation
+from msgxfer.runtime.driver import Driver
+from msgxfer.tags import decode_tag, encode_tag
+
+# How long to copy a message to its target between two turns of the reactor.
+_FIRST_RUN_SECONDS = 500e-6
+
+NOT_YET = object()
+ANY_TAG = object()
+
+
+class Receiver:
+    def __init__(self, driver: Driver, allow_pickle: bool) -> None:
+        self._driver = driver
+        self._session = driver.session
+        self._allow_pickle = allow_pickle
+
+    def receive_now(self, tag: object, target: Target | None) -> Any:
+        """Like `receive`, without waiting. NOT_YET means that `receive` has to go on."""
+        key = None if tag is ANY_TAG else encode_tag(tag)
+        if target is None or not target.is_on_host:
+            return NOT_YET
+        sink = self._driver.take_next(key, target)
+        return NOT_YET if sink is None else self._result(key, self._session.reader.tag, sink)
+
+    async def receive(self, key: bytes | None, target: Target) -> Any:
+        """Return the next message with this tag, or if `key` is None, any tag and its message."""
+        driver, session = self._driver, self._session
+        driver.check_caller()
+        driver.activate()
+        inbox = session.inbox
+        receive = Receive(key, target)
+        try:
+            inbox.post(receive)
+            if receive.message is not None and driver.is_overdue():
+                await self._driver.reactor.turn()
+            while not inbox.is_ready(receive):
+                if not driver.work_for(receive):
+                    await driver.pause(receive)
+            message = receive.message
+            if message is None:
+                raise self._ending()
+            if receive.refusal is not None:
+                raise receive.refusal
+            sink = message.sink
+            if sink is not None and not (message.is_for(target) and sink.settled()):
+                sink = await self._deliver(receive, message, sink)
+        except BaseException:
+            session.cancel_receive(receive)
+            receive.refusal = None
+            driver.nudge()
+            raise
+        inbox.take(receive)
+        if session.controls.pending:
+            driver.activate()
+            driver.flush()
+        if sink is None:
+            dropped = SerializationError(
+                f"a message of {message.plan.nbytes} bytes from {session.peer} "
+                f"had to be dropped: {_describe(message.failure)}"
+            )
+            dropped.tag = decode_tag(message.tag)
+            raise dropped from message.failure
+        return self._result(key, message.tag, sink)
+
+    async def probe(self, key: bytes) -> MessageInfo:
+        driver, inbox = self._driver, self._session.inbox
+        driver.check_caller()
+        driver.activate()
+        if driver.is_overdue():
+            await self._driver.reactor.turn()
+        probe = Probe(key)
+        try:
+            inbox.probe(probe)
+            while probe.info is None:
+                if inbox.ended:
+                    raise self._ending()
+                if not driver.work_for(probe):
+                    await driver.pause(probe)
+            return probe.info
+        finally:
+            inbox.end_probe(probe)
+            driver.nudge()
+
+    async def _deliver(self, receive: Receive, message: Incoming, landed: Sink) -> Sink:
+        """Bring a whole message to the receive's target. It stays queued until that is done."""
+        receive.committed = True
+        if message.is_for(receive.target):
+            await self._settle(landed)
+            return landed
+        sink = message.plan.new_sink(receive.target)
+        # Each try starts over, so without longer runs a short timeout would cancel them all.
+        run_seconds = _FIRST_RUN_SECONDS * 4 ** min(message.cancelled_copies, 10)
+        try:
+            with PayloadCopy(landed.contents(), sink) as copy:
+                run_end = monotonic() + run_seconds
+                while not copy.done:
+                    if not copy.step():
+                        await self._notified(copy.notify)
+                    elif monotonic() > run_end and not copy.done:
+                        await self._driver.reactor.turn()
+                        run_end = monotonic() + run_seconds
+            await self._settle(sink)
+        except BaseException:
+            message.cancelled_copies += 1
+            sink.close()
+            raise
+        message.discard()
+        return sink
+
+    async def _settle(self, sink: Sink) -> None:
+        while not sink.settled():
+            await self._notified(sink.notify)
+
+    async def _notified(self, notify: Callable[[Callable[[], None]], None]) -> None:
+        waiter = Operation()
+        sleeper = self._driver.sleep(waiter)
+        notify(partial(self._driver.reactor.call_from_any_thread, waiter.wake))
+        await sleeper
+
+    def _result(self, key: bytes | None, tag: bytes, sink: Sink) -> Any:
+        try:
+            obj = sink.build(self._allow_pickle)
+        except SerializationError as error:
+            error.tag = decode_tag(tag)
+            raise
+        except ProtocolError as error:
+            self._driver.fail(error)
+            raise
+        finally:
+            sink.close()
+        return (decode_tag(tag), obj) if key is None else obj
+
+    def _ending(self) -> Exception:
+        assert self._session.receive_ending is not None
+        return self._session.receive_ending.error()
+
+
+def _describe(failure: Exception | None) -> str:
+    return describe_os_error(failure) if isinstance(failure, OSError) else repr(failure)

@@ -1,0 +1,16 @@
+cimport cython
+
+from msgxfer.system.intrinsics cimport monotonic
+
+cdef double _SLICE, _SHORTEST_SHARE, _CROWDED_LAG
+
+@cython.final
+cdef class Scheduler:
+    cdef readonly double share
+    cdef object _reactor, _backlog, __weakref__
+    cdef dict _callbacks
+    cdef double _left_at
+    cdef bint _was_slow
+    cpdef at_next_turn(self, callback)
+    cpdef leave(self)
+    cpdef bint is_crowded(self)

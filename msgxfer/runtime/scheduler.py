@@ -1,0 +1,59 @@
+"""Shares a reactor's time fairly between its connections, and with its other work."""
+
+import weakref
+
+from msgxfer.system.intrinsics import monotonic
+from msgxfer.system.reactor import Callback, Reactor
+
+# How long the connections of one reactor may work between two of its turns, together.
+_SLICE = 1e-3
+_SHORTEST_SHARE = 100e-6
+# A reactor that takes this long to come back to us has other work. An idle one can take 100 us.
+_CROWDED_LAG = 300e-6
+
+
+class Scheduler:
+    """Tells the connections that have worked since the reactor's last turn that it has turned."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self.share = _SLICE
+        self._reactor = reactor
+        self._backlog = reactor.backlog
+        self._callbacks: dict[Callback, None] = {}
+        self._left_at = 0.0
+        self._was_slow = False
+
+    def at_next_turn(self, callback: Callback) -> None:
+        if not self._callbacks:
+            self._reactor.call_soon(self._turn)
+        self._callbacks[callback] = None
+
+    def leave(self) -> None:
+        """Note that a connection is giving control back to the reactor."""
+        self._left_at = monotonic()
+
+    def is_crowded(self) -> bool:
+        return self._was_slow or len(self._backlog) > (1 if self._callbacks else 0)
+
+    def _turn(self) -> None:
+        callbacks, self._callbacks = self._callbacks, {}
+        waiting = iter(callbacks)
+        try:
+            self._was_slow = self._left_at > 0 and monotonic() - self._left_at > _CROWDED_LAG
+            self._left_at = 0.0
+            self.share = max(_SLICE / max(len(callbacks), 1), _SHORTEST_SHARE)
+            for callback in waiting:
+                callback()
+        except BaseException as error:
+            # A connection that missed its turn would never wake. Ctrl-C is no fault of the
+            # callback that it hit, so that one runs again too.
+            for callback in waiting if isinstance(error, Exception) else callbacks:
+                self.at_next_turn(callback)
+            raise
+
+
+_schedulers: weakref.WeakValueDictionary[int, Scheduler] = weakref.WeakValueDictionary()
+
+
+def scheduler_of(reactor: Reactor) -> Scheduler:
+    return _schedulers.setdefault(id(reactor), Scheduler(reactor))

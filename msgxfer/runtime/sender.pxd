@@ -1,0 +1,17 @@
+cimport cython
+
+from msgxfer.frames cimport encode
+from msgxfer.protocol.outgoing cimport Outgoing
+from msgxfer.protocol.session cimport Session
+from msgxfer.runtime.driver cimport Driver
+from msgxfer.tags cimport encode_tag
+
+@cython.final
+cdef class Sender:
+    cdef Driver _driver
+    cdef Session _session
+    cdef bint _allow_pickle
+    cdef long long _max_size
+
+    @cython.locals(key=bytes, header=bytes, nbytes=cython.longlong)
+    cpdef start(self, obj, tag, bint may_move)

@@ -1,0 +1,75 @@
+"""A send from start to end: encoding its message, writing it, and waiting until it has left."""
+
+from collections.abc import Awaitable
+from typing import Any
+
+from msgxfer.errors import MessageTooLarge
+from msgxfer.frames import encode, encode_frames, parts_of
+from msgxfer.payload import Part, SharedFrames
+from msgxfer.protocol.outgoing import Outgoing
+from msgxfer.runtime.driver import Driver
+from msgxfer.tags import encode_tag
+
+
+class Sender:
+    def __init__(self, driver: Driver, allow_pickle: bool, peer_max_message_size: int) -> None:
+        self._driver = driver
+        self._session = driver.session
+        self._allow_pickle = allow_pickle
+        self._max_size = peer_max_message_size
+
+    def start(self, obj: Any, tag: object, may_move: bool) -> Awaitable[None] | None:
+        """Return the rest of the call, if there is any, which must be awaited at once."""
+        driver, session = self._driver, self._session
+        driver.check_caller_quickly()
+        key = encode_tag(tag)
+        shared = None
+        if may_move:
+            header, parts, nbytes, shared = self._encode_move(obj)
+        else:
+            header, parts, nbytes = encode(obj, self._allow_pickle)
+        if driver.activate():
+            driver.look_for_close()
+        if session.send_ending is not None:
+            raise session.send_ending.error()
+        if nbytes > self._max_size - len(header):
+            raise MessageTooLarge(
+                f"the message takes {nbytes} bytes and a header of {len(header)}, but the "
+                f"max_message_size of {session.peer} is {self._max_size}: "
+                "split it, or raise that limit"
+            )
+        driver.spin.sent(nbytes)
+        try:
+            outgoing = session.writer.send(key, header, parts, nbytes, shared)
+        except BaseException as error:
+            driver.fail(error)
+            assert session.send_ending is not None
+            raise session.send_ending.error() from error
+        if outgoing is not None:
+            return self._finish(outgoing)
+        # In a send and receive loop the receive should be the one to yield, with its place held.
+        return driver.reactor.turn() if driver.is_long_overdue() else None
+
+    def _encode_move(self, obj: Any) -> tuple[bytes, list[Part], int, SharedFrames | None]:
+        header, contents, nbytes = encode_frames(obj, self._allow_pickle)
+        for channel in self._session.channels:
+            if (shared := channel.share(contents)) is not None:
+                return header, [], nbytes, shared
+        return header, parts_of(contents), nbytes, None
+
+    async def _finish(self, outgoing: Outgoing) -> None:
+        driver, session = self._driver, self._session
+        try:
+            session.awaited_sends.add(outgoing)
+            while not outgoing.done:
+                if not driver.work_for(outgoing):
+                    await driver.pause(outgoing)
+        except BaseException:
+            session.writer.cancel(outgoing)
+            driver.nudge()
+            raise
+        finally:
+            session.awaited_sends.discard(outgoing)
+        if outgoing.error is not None:
+            # Left there, it would form a cycle with this frame and keep the array alive.
+            raise outgoing.take_error()

@@ -1,0 +1,1 @@
+"""What msgxfer needs from the kernel and the interpreter. It knows nothing of messages."""

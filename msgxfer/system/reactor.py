@@ -1,0 +1,38 @@
+"""The one seam to whatever waits. Nothing below the endpoint knows that it is an asyncio loop."""
+
+from collections.abc import Awaitable, Callable, Sized
+from typing import Protocol, TypeAlias
+
+Callback: TypeAlias = Callable[[], object]
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Reactor(Protocol):
+    """Runs callbacks one at a time. Once it has shut down, it ignores requests for them."""
+
+    @property
+    def backlog(self) -> Sized:
+        """The callbacks that are ready to run, as far as it can tell."""
+
+    def check_caller(self) -> None:
+        """Raise RuntimeError if the calling thread may not use this reactor's connections."""
+
+    def watch_reads(self, descriptor: int, callback: Callback | None) -> None:
+        """Call back whenever the descriptor is readable. None ends that."""
+
+    def watch_writes(self, descriptor: int, callback: Callback | None) -> None: ...
+
+    def call_later(self, seconds: float, callback: Callback) -> Timer: ...
+
+    def call_soon(self, callback: Callback) -> None: ...
+
+    def call_from_any_thread(self, callback: Callback) -> None: ...
+
+    def sleep(self) -> tuple[Awaitable[None], Callback]:
+        """What a call awaits while it has nothing to do, and what ends that."""
+
+    def turn(self) -> Awaitable[None]:
+        """What a call awaits to let the callbacks that are ready run."""

@@ -1,0 +1,163 @@
+"""Lending the peer a large stretch of a payload, which it then copies just once.
+
+A PIPED record stands in for the stretch, and the sender waits for the answer. If that is
+PIPE_DECLINED the same bytes follow on the wire, so nothing that goes wrong with a loan is an error.
+A message's last byte is never lent, which leaves it to the wire to make the message whole.
+"""
+
+import contextlib
+import logging
+import os
+
+from msgxfer.errors import ProtocolError
+from msgxfer.protocol.channel import Channel, ChannelContext
+from msgxfer.protocol.incoming import Incoming
+from msgxfer.protocol.outgoing import Outgoing
+from msgxfer.protocol.records import Field, control
+from msgxfer.protocol.wire import Contiguous
+from msgxfer.system.reactor import Reactor
+from msgxfer.transports.shm import loans
+from msgxfer.transports.shm.doorbell import Doorbell
+
+logger = logging.getLogger("msgxfer")
+
+PIPED, PIPE_TAKEN, PIPE_DECLINED = 17, 18, 19
+_DOORBELL_BYTE = b"\2"
+
+# A loan takes about 1 ms to set up, and catches up with the ring between 64 and 128 MiB.
+LEND_FROM_BYTES = 96 * 2**20
+_PIPES_PER_LOAN = 4
+
+
+class PipeChannel(Channel):
+    """Its `nbytes` stays 0: what is lent counts as the ring's."""
+
+    name = feature = "pipes"
+    kinds = dict.fromkeys((PIPED, PIPE_TAKEN, PIPE_DECLINED), Field.VALUE)
+
+    def __init__(self, context: ChannelContext, doorbell: Doorbell, reactor: Reactor) -> None:
+        self._context = context
+        self._doorbell = doorbell
+        self._reactor = reactor
+        # A peer could keep the pages that it is lent, and watch what is put in them later.
+        self._is_trusted = doorbell.peer_user() == os.geteuid()
+        # Whether to try again within the message under way.
+        self._is_willing = True
+        self._lent: tuple[loans.Lent, Outgoing] | None = None
+        self._borrowed: tuple[loans.Borrowed, Incoming] | None = None
+        self._lent_count = self._borrowed_count = 0
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return loans.IS_AVAILABLE
+
+    def begin_send(self, outgoing: Outgoing, records: list[Contiguous]) -> None:
+        self._is_willing = True
+
+    def send_next(self, outgoing: Outgoing, records: list[Contiguous]) -> bool:
+        part = outgoing.parts.first()
+        is_large = isinstance(part, memoryview) and len(part) >= LEND_FROM_BYTES
+        if self._lent is None and self._is_willing and is_large:
+            self._is_willing = False
+            if (loan := self._lend(part[:-1])) is not None:
+                self._lent = loan, outgoing
+                self._lent_count += 1
+                records.append(control(PIPED, b"", loan.size))
+                logger.debug("lending %s %d bytes", self._context.peer, loan.size)
+        outgoing.stalled = self._lent is not None
+        return outgoing.stalled
+
+    def stop_send(self, outgoing: Outgoing) -> None:
+        lent, self._lent = self._lent, None
+        if lent is not None:
+            lent[0].close()
+
+    def is_waiting_for_peer(self) -> bool:
+        return self._lent is not None
+
+    def progress(self) -> int:
+        return 0 if self._lent is None else self._lent[0].moved
+
+    def on_record(self, kind: int, value: int, body: bytes, message: Incoming | None) -> None:
+        if kind != PIPED:
+            self._on_answer(value, kind == PIPE_TAKEN)
+        elif message is None:
+            raise ProtocolError("a loan is for a message that hasn't begun")
+        else:
+            self._on_loan(value, message)
+
+    def resume(self) -> None:
+        if self._borrowed is None or not self._borrowed[0].is_over:
+            return
+        loan, message = self._borrowed
+        was_taken = loan.is_whole
+        self.stop_receive(message)
+        if was_taken:
+            message.advance(loan.size)
+        self._answer(PIPE_TAKEN if was_taken else PIPE_DECLINED)
+
+    def stop_receive(self, message: Incoming) -> None:
+        borrowed, self._borrowed = self._borrowed, None
+        if borrowed is not None:
+            borrowed[0].close()
+            message.is_in_channel, message.stop_writers = False, None
+
+    def _lend(self, stretch: memoryview) -> loans.Lent | None:
+        count = self._usable_pipes()
+        if not (count and loans.can_lend()):
+            return None
+        loan = loans.Lent(len(stretch), self._reactor)
+        with contextlib.ExitStack() as undo, contextlib.suppress(OSError):
+            undo.callback(loan.close)
+            if self._doorbell.give(_DOORBELL_BYTE, loan.start(stretch, count)):
+                undo.pop_all()
+                return loan
+        return None
+
+    def _on_answer(self, number: int, was_taken: bool) -> None:
+        if not 0 < number <= self._lent_count:
+            raise ProtocolError("a record answers a loan that was never made")
+        if self._lent is None or number < self._lent_count:  # Its message was withdrawn.
+            return
+        loan, outgoing = self._lent
+        self.stop_send(outgoing)
+        outgoing.stalled, self._is_willing = False, was_taken
+        if was_taken:
+            outgoing.skip(loan.size)
+            logger.debug("%s took the %d bytes that it was lent", self._context.peer, loan.size)
+
+    def _on_loan(self, size: int, message: Incoming) -> None:
+        message.check_room(size + 1)
+        if message.header_left or not size:
+            raise ProtocolError("a loan is empty, or comes before its message's header")
+        self._borrowed_count += 1
+        # A strided array or a GPU is filled through a small window, and so declines.
+        window = message.window(self._context.retry)
+        loan = self._borrow(None if window is None or len(window) < size else window[:size])
+        if loan is None:
+            self._answer(PIPE_DECLINED)
+            return
+        self._borrowed = loan, message
+        message.is_in_channel, message.stop_writers = True, loan.close
+        logger.debug("borrowing from %s %d bytes", self._context.peer, size)
+
+    def _borrow(self, place: memoryview | None) -> loans.Borrowed | None:
+        with contextlib.ExitStack() as undo, contextlib.suppress(OSError):
+            read_ends = self._doorbell.take(_DOORBELL_BYTE, "pipes")
+            undo.callback(read_ends.close)
+            loans.check_pipes(read_ends.numbers)
+            if place is not None and self._usable_pipes():
+                loan = loans.Borrowed(len(place), self._reactor, self._context.retry)
+                undo.callback(loan.close)
+                loan.start(place, read_ends)
+                undo.pop_all()
+                return loan
+        return None
+
+    def _answer(self, kind: int) -> None:
+        self._context.controls.add(kind, b"", self._borrowed_count)
+
+    def _usable_pipes(self) -> int:
+        # A process that is pinned to one core does better with the ring, where both sides copy.
+        cores = len(os.sched_getaffinity(0))
+        return min(cores, _PIPES_PER_LOAN) if self._is_trusted and cores > 1 else 0

@@ -1,0 +1,105 @@
+"""The shared-memory rings as a stream. A Unix socket is the doorbell, and tells of death."""
+
+import os
+import socket
+from collections.abc import Callable
+from functools import partial
+
+from msgxfer.errors import ProtocolError
+from msgxfer.protocol.channel import Channel, ChannelContext
+from msgxfer.protocol.wire import CHUNK_BYTES
+from msgxfer.system import forks, memfd
+from msgxfer.system.reactor import Reactor
+from msgxfer.transports.shm.doorbell import Doorbell
+from msgxfer.transports.shm.moves import MoveChannel
+from msgxfer.transports.shm.pipes import PipeChannel
+
+CHANNELS = (MoveChannel, PipeChannel)
+
+# Half of each ring is a reserve, which holds one chunk.
+RING_BYTES = 2**21
+
+try:
+    from msgxfer.transports.shm import _ring
+except ImportError as error:
+    UNAVAILABLE: str | None = (
+        f"msgxfer's compiled core is missing ({error}); "
+        "reinstall it on Linux with a C compiler and Python's headers"
+    )
+else:
+    UNAVAILABLE = None if hasattr(os, "memfd_create") else "this system has no memfd_create"
+
+
+def features() -> list[str]:
+    return [each.feature for each in CHANNELS if each.feature and each.is_available()]
+
+
+def create_memory() -> int:
+    """Return a descriptor of memory for two rings. Its size is sealed, so it can't fault."""
+    return memfd.create("msgxfer", _ring.CONTROL_BYTES + 2 * RING_BYTES)
+
+
+class RingStream:
+    name = "shm"
+    chunk_bytes = CHUNK_BYTES
+
+    def __init__(self, doorbell: socket.socket, memory: int, is_listener: bool) -> None:
+        self.wire = _map_rings(memory, int(is_listener), doorbell)
+        self._doorbell = Doorbell(doorbell)
+        self._descriptor = doorbell.fileno()
+        self._reactor: Reactor | None = None
+        forks.in_child(self, RingStream._unmap)
+
+    def open_channels(
+        self, reactor: Reactor, features: frozenset[str], context: ChannelContext
+    ) -> list[Channel]:
+        usable = [each for each in CHANNELS if each.feature is None or each.feature in features]
+        return [each(context, self._doorbell, reactor) for each in usable]
+
+    def attach(self, reactor: Reactor, on_ready: Callable[[], None]) -> None:
+        self._reactor = reactor
+        reactor.watch_reads(self._descriptor, partial(self._on_doorbell, on_ready))
+
+    def arm(self, reading: bool, writing: bool) -> bool:
+        return self.wire.arm(reading, writing)
+
+    def disarm(self) -> None:
+        self.wire.disarm()
+
+    def use_reserve(self) -> None:
+        self.wire.use_reserve()
+
+    def is_flushed(self) -> bool:
+        return True
+
+    def confirmed(self) -> int:
+        return self.wire.confirmed()
+
+    def close(self) -> None:
+        self._stop_listening()
+        self._unmap()
+        self._doorbell.close()
+
+    def _unmap(self) -> None:
+        self.wire.unmap()
+
+    def _stop_listening(self) -> None:
+        if self._reactor is not None:
+            self._reactor.watch_reads(self._descriptor, None)
+        self._reactor = None
+
+    def _on_doorbell(self, on_ready: Callable[[], None]) -> None:
+        if self._doorbell.has_hung_up():
+            self.wire.peer_gone = True
+            self._stop_listening()
+        on_ready()
+
+
+def _map_rings(memory: int, side: int, doorbell: socket.socket) -> "_ring.RingPair":
+    memfd.check_safe_to_map(memory)
+    status = os.fstat(memory)
+    capacity = max(0, status.st_size - _ring.CONTROL_BYTES) // 2
+    try:
+        return _ring.RingPair(memory, capacity, side, doorbell.fileno())
+    except ValueError as error:
+        raise ProtocolError(f"the shared memory has the wrong size: {error}") from None

@@ -1,0 +1,1 @@
+"""A socket with a UCX channel beside it."""

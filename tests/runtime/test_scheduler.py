@@ -1,0 +1,66 @@
+"""What goes wrong in one endpoint's part of a shared turn costs the others nothing."""
+
+import asyncio
+
+import pytest
+
+import msgxfer
+from msgxfer.runtime.asyncio_reactor import AsyncioReactor, running_reactor
+from msgxfer.runtime.scheduler import Scheduler
+from msgxfer.transports import tcp
+from tests.support.fixtures import only
+from tests.support.tasks import start
+
+
+def test_the_other_endpoints_get_their_turn_when_the_loop_runs_again():
+    turns = []
+
+    def interrupted_once():
+        turns.append("first")
+        if len(turns) == 1:
+            raise KeyboardInterrupt
+
+    loop = asyncio.new_event_loop()
+    try:
+        scheduler = Scheduler(AsyncioReactor(loop))
+        scheduler.at_next_turn(interrupted_once)
+        scheduler.at_next_turn(lambda: turns.append("second"))
+        with pytest.raises(KeyboardInterrupt):
+            loop.run_forever()
+        loop.run_until_complete(asyncio.sleep(0))
+    finally:
+        loop.close()
+    assert turns == ["first", "first", "second"]
+
+
+async def test_a_callback_that_raises_runs_once_and_drops_no_other():
+    turns, reported = [], []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: reported.append(context))
+
+    def faulty():
+        turns.append("faulty")
+        raise ValueError
+
+    scheduler = Scheduler(running_reactor())
+    scheduler.at_next_turn(faulty)
+    scheduler.at_next_turn(lambda: turns.append("second"))
+    await asyncio.sleep(0.01)
+    assert turns == ["faulty", "second"]
+    assert [type(context["exception"]) for context in reported] == [ValueError]
+
+
+@only("tcp")
+async def test_a_fault_in_the_turn_fails_that_connection_alone(link, monkeypatch, caplog):
+    def unsupported(sock):
+        raise OSError("the kernel lacks this")
+
+    (doomed, _), (client, server) = await link.pair(), await link.pair()
+    monkeypatch.setattr(tcp, "unacknowledged", unsupported)  # A close asks for this in its turn.
+    async with asyncio.timeout(10):
+        closing = asyncio.create_task(doomed.close())
+        receiving = await start(server.recv())
+        with pytest.raises(msgxfer.ConnectionLost, match="the kernel lacks this"):
+            await closing
+        await client.send("unharmed")
+        assert await receiving == "unharmed"
+    assert "failed" in caplog.text
