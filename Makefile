@@ -34,6 +34,7 @@ lint: .venv-test/ready
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports --no-cache
+	.venv-test/bin/python scripts/break_on_purpose.py --check
 
 bench: .venv-bench/ready
 	MSGXFER_REQUIRE_COMPILE=1 $(call compile,bench)

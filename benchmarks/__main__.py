@@ -16,6 +16,7 @@ from msgxfer.cli.units import parse_seconds, parse_sizes
 
 from . import (
     blocking_peers,
+    crowds,
     dask_cluster,
     dask_comm,
     fan_in,
@@ -38,6 +39,7 @@ SCENARIOS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "dict": small_arrays.run,
     "stream": stream.run,
     "fan-in": fan_in.run,
+    "crowds": crowds.run,
     "one-core": spinning.run_one_core,
     "slow-rate": spinning.run_slow_rate,
     "timer": timer.run,

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from msgxfer.arrays.base import BYTE, LARGE_FRAME, Array, is_flat
+from msgxfer.arrays.base import BYTE, COPY_BUDGET, LARGE_FRAME, MEDIUM_FRAME, Array, is_flat
 from msgxfer.arrays.memory import flat_view
 from msgxfer.arrays.strided import StridedSource, flat_copy
 from msgxfer.codec.encoder import Content, Encoder
 from msgxfer.codec.placement import download
-from msgxfer.codec.plans import COPY_BUDGET, MEDIUM_FRAME, read_plan
+from msgxfer.codec.plans import read_plan
 from msgxfer.codec.targets import host_target, make_target
 from msgxfer.errors import ProtocolError
 from msgxfer.gpu.gate import Gate

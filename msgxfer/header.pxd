@@ -1,14 +1,14 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from msgxfer.system.intrinsics cimport has_at, is_equal
+from msgxfer.system.intrinsics cimport has_at
 from msgxfer.system.packing cimport Packer, end_of, little_endian_at, unpack_literal
 
 cdef dict _written_forms, _single_forms, _tree_forms
 cdef bytes _SINGLE_PREFIX, _TREE_PREFIX, _BARE_PREFIX
 cdef int _PREFIX_BYTES, _NUMBER_BYTES, _SIZE_BYTES, _BIN8, _BIN32, _CACHED_FORM_BYTES
-cdef long long _MAX_HEADER_BYTES, _MAX_SINGLE_BYTES, _MAX_FORMS_BYTES, _MAX_FRAMES, _MAX_DIMENSIONS
-cdef object _MAX_PAYLOAD_BYTES
+cdef long long MAX_HEADER_BYTES, MAX_SINGLE_BYTES, MAX_FORMS_BYTES, MAX_FRAMES, MAX_DIMENSIONS
+cdef object MAX_PAYLOAD_BYTES
 
 @cython.final
 @cython.no_gc

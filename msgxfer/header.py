@@ -1,6 +1,6 @@
 """The msgpack header: writing it, and checking one that came from outside.
 
-docs/header-format.md defines the format. This module knows the envelope and the table of frames.
+docs/wire-format.md defines the format. This module knows the envelope and the table of frames.
 The structure inside it belongs to `codec.encoder` and `codec.decoder`.
 """
 
@@ -12,19 +12,17 @@ import msgpack
 import numpy as np
 
 from msgxfer.errors import ProtocolError
-from msgxfer.payload import MAX_HEADER_BYTES
+from msgxfer.payload import MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES
 from msgxfer.refusal import Refusal
-from msgxfer.system.intrinsics import has_at, is_equal
+from msgxfer.system.intrinsics import has_at
 from msgxfer.system.packing import MSGPACK_ERRORS, Packer, end_of, little_endian_at, unpack_literal
 
 VERSION = 1
 
 MAX_SINGLE_BYTES = 512 * 2**10 - 1
 MAX_FORMS_BYTES = 4 * 2**20
-MAX_PAYLOAD_BYTES = 2**62
 MAX_FRAMES = 2**20
 MAX_DEPTH = 128
-MAX_DIMENSIONS = 64
 
 _SINGLE, _TREE, _BARE = range(3)
 _SINGLE_PREFIX = bytes([0x95, VERSION, _SINGLE])
@@ -36,13 +34,6 @@ _BIN8, _BIN32 = 0xC4, 0xC6
 _NUMBER_BYTES = 4
 _SIZE_BYTES = 8
 
-# Local copies, which the compiled module keeps as C values.
-_MAX_HEADER_BYTES = MAX_HEADER_BYTES
-_MAX_SINGLE_BYTES = MAX_SINGLE_BYTES
-_MAX_PAYLOAD_BYTES = MAX_PAYLOAD_BYTES
-_MAX_FORMS_BYTES = MAX_FORMS_BYTES
-_MAX_FRAMES = MAX_FRAMES
-_MAX_DIMENSIONS = MAX_DIMENSIONS
 
 _MAX_NAME = 64
 _CACHED_FORMS = 128
@@ -161,7 +152,7 @@ class Writer:
         packer.raw(form.packed)
         packer.extend(self._shapes)
         packer.literal(nbytes)
-        return packer.packed() if packer.size <= _MAX_SINGLE_BYTES else None
+        return packer.packed() if packer.size <= MAX_SINGLE_BYTES else None
 
     def tree(self) -> bytes:
         """The header of any other message."""
@@ -177,7 +168,7 @@ class Writer:
 
     def _pack_table(self, packer: Packer) -> None:
         count = len(self.forms)
-        if count > _MAX_FRAMES:
+        if count > MAX_FRAMES:
             raise Refusal(
                 f"it has {count} frames, and the limit is {MAX_FRAMES}. "
                 "Stack small arrays into one, or split the message"
@@ -192,7 +183,7 @@ class Writer:
         packer.array(len(numbers))
         for packed in numbers:
             packer.raw(packed)
-            if packer.size - _PREFIX_BYTES > _MAX_FORMS_BYTES:
+            if packer.size - _PREFIX_BYTES > MAX_FORMS_BYTES:
                 raise Refusal(
                     f"describing its dtypes takes over {MAX_FORMS_BYTES} bytes. Split the message"
                 )
@@ -203,13 +194,6 @@ class Writer:
         packer.extend(self._sizes)
         packer.array(count)
         packer.extend(self._shapes)
-
-
-def oversized() -> Refusal:
-    return Refusal(
-        f"its header would be over the limit of {MAX_HEADER_BYTES} bytes. "
-        "Put bulk data in arrays, or split the message"
-    )
 
 
 # Reading.
@@ -225,7 +209,7 @@ def unreadable(error: Exception) -> ProtocolError:
 
 def count_items(shape: Any) -> int:
     """Check a shape, and return its product."""
-    if (type(shape) is not tuple and type(shape) is not list) or len(shape) > _MAX_DIMENSIONS:
+    if (type(shape) is not tuple and type(shape) is not list) or len(shape) > MAX_DIMENSIONS:
         raise malformed("a shape is not a short array")
     lengths = tuple(shape)
     count = None
@@ -242,7 +226,7 @@ def check_size(frame: Frame, itemsize: int) -> None:
     shape, nbytes = frame.shape, frame.nbytes
     count = count_items(shape)
     if nbytes:
-        fits = itemsize > 0 and nbytes % itemsize == 0 and is_equal(count, nbytes // itemsize)
+        fits = itemsize > 0 and nbytes % itemsize == 0 and count == nbytes // itemsize
     else:
         fits = not (itemsize and count)
     if not fits:
@@ -259,7 +243,7 @@ def is_single(header: bytes) -> bool:
 
 def read_single(header: bytes) -> Frame:
     """Check a header for which `is_single` holds."""
-    if len(header) > _MAX_SINGLE_BYTES:
+    if len(header) > MAX_SINGLE_BYTES:
         raise malformed(f"it describes one frame in over {MAX_SINGLE_BYTES} bytes")
     try:
         form = _last_single_form
@@ -272,7 +256,7 @@ def read_single(header: bytes) -> Frame:
         nbytes = unpack_literal(header, size_at, len(header))
     except MSGPACK_ERRORS as error:
         raise unreadable(error) from None
-    if type(nbytes) is not int or nbytes < 0 or nbytes > _MAX_PAYLOAD_BYTES:
+    if type(nbytes) is not int or nbytes < 0 or nbytes > MAX_PAYLOAD_BYTES:
         raise malformed("a frame's size is out of range")
     if type(shape) is not tuple:
         raise malformed("a shape is not a short array")
@@ -305,7 +289,7 @@ class Tree:
         is_bare = has_at(header, _BARE_PREFIX, 0)
         if not is_bare and not has_at(header, _TREE_PREFIX, 0):
             raise _unknown_prefix(header[:3])
-        if len(header) > _MAX_HEADER_BYTES:
+        if len(header) > MAX_HEADER_BYTES:
             raise malformed(f"it is over {MAX_HEADER_BYTES} bytes long")
         self.header = header
         self.nbytes = 0
@@ -352,7 +336,7 @@ class Tree:
             raise malformed("its frame table is ragged")
         self._numbers_at = sizes_at - count * _NUMBER_BYTES
         self._sizes_at = shapes_at - count * _SIZE_BYTES
-        room = _MAX_PAYLOAD_BYTES
+        room = MAX_PAYLOAD_BYTES
         for index in range(count):
             if self._form_number(index) >= len(forms):
                 raise malformed("its frame table refers to a form that isn't there")
@@ -402,7 +386,7 @@ def _check_end(header: bytes, last_field_at: int) -> None:
 def _column_length(header: bytes, start: int, stop: int, width: int) -> int:
     first = header[start]
     size = stop - start - 1 - (1 << first - _BIN8) if _BIN8 <= first <= _BIN32 else 0
-    if not 0 < size <= _MAX_FRAMES * width or size % width:
+    if not 0 < size <= MAX_FRAMES * width or size % width:
         raise malformed("a column of the frame table is not a run of integers")
     return size // width
 

@@ -21,6 +21,8 @@ cdef class Plan:
     cpdef bint fits_host(self, Target target)
     cpdef Sink new_sink(self, Target target)
     cpdef Sink full_sink(self, bytes data, Py_ssize_t start)
+    cpdef from_bytes(self, bytes data, Py_ssize_t start, bint allow_pickle)
+    cpdef assemble(self, list memories, bint allow_pickle)
 
 @cython.final
 cdef class PartQueue:

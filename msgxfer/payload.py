@@ -5,10 +5,13 @@ let it move that run in pieces, without knowing about strides, dtypes or devices
 methods waits: one that can't go on yet returns None or False, and `notify` says when to retry.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any, Protocol, Self, TypeAlias
 
 MAX_HEADER_BYTES = 256 * 2**20
+MAX_PAYLOAD_BYTES = 2**62
+MAX_DIMENSIONS = 64
 
 _STEP_BYTES = 2**20
 
@@ -96,18 +99,18 @@ class Sink:
 
     def settled(self) -> bool:
         """After the last byte: whether all of it is in place, so that `build` may be called."""
-        raise NotImplementedError
+        return True
 
     def notify(self, callback: Callable[[], None]) -> None:
         """Call back once, from any thread, when `window` or `settled` may succeed."""
-        raise NotImplementedError
+        callback()
 
     def serves(self, target: Target) -> bool:
         """Whether `build` gives what `target` asks for, with no further copy."""
         raise NotImplementedError
 
     def contents(self) -> list[Part]:
-        """Return exactly the bytes that have landed so far, leaving them in place."""
+        """Return exactly the bytes that have come so far, leaving them in place."""
         raise NotImplementedError
 
     def build(self, allow_pickle: bool) -> object:
@@ -116,7 +119,6 @@ class Sink:
 
     def close(self) -> None:
         """Stop writing the memory for good. Can be repeated."""
-        raise NotImplementedError
 
 
 class Plan:
@@ -154,6 +156,14 @@ class Plan:
         """
         raise NotImplementedError
 
+    def assemble(self, memories: list[Any], allow_pickle: bool) -> object:
+        """Make the message from what came, which empties `memories`."""
+        raise NotImplementedError
+
+    def from_bytes(self, data: bytes, start: int, allow_pickle: bool) -> object:
+        """Make the message from a payload that is the end of `data`."""
+        raise NotImplementedError
+
 
 class Codec(Protocol):
     def read_plan(self, header: bytes) -> Plan:
@@ -169,10 +179,8 @@ class SharedFrames:
     nbytes: int
     surcharge: int
     """What they add to the size that the message is charged for."""
-
-    def count(self) -> None:
-        """Note that the message is whole."""
-        raise NotImplementedError
+    channel: Any
+    """Its `nbytes` counts them, once the message is whole."""
 
     def new_sink(self, plan: Plan) -> Sink:
         """For the receiver. Raises MemoryError, OSError or ProtocolError."""
@@ -213,3 +221,14 @@ class PayloadCopy:
     def notify(self, callback: Callable[[], None]) -> None:
         part = self._parts.first()
         (self._sink if isinstance(part, memoryview) else part).notify(callback)
+
+    def finish_blocking(self) -> None:
+        while not self.done:
+            if not self.step():
+                block_on(self.notify)
+
+
+def block_on(notify: Callable[[Callable[[], None]], None]) -> None:
+    possible = threading.Event()
+    notify(possible.set)
+    possible.wait()

@@ -23,9 +23,6 @@ class Refusal(Exception):
     def inside(self, step: str) -> None:
         self._steps.append(step)
 
-    def forget_path(self) -> None:
-        self._steps.clear()
-
     def as_error(self) -> SerializationError:
         steps = self._steps[::-1]
         if len(steps) > 2 * _SHOWN_STEPS:

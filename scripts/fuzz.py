@@ -48,7 +48,7 @@ with atheris.instrument_imports(include=["msgxfer"]):
     from msgxfer.payload import PayloadCopy
     from msgxfer.protocol.inbox import Probe, Receive
     from msgxfer.protocol.session import Ending
-    from msgxfer.system.descriptors import Descriptors
+    from msgxfer.system.forks import Descriptors
     from msgxfer.transports.shm.moves import MoveChannel
     from msgxfer.transports.shm.segments import segment_of
     from tests.protocol import raw
@@ -118,7 +118,7 @@ def record_seeds():
 
 
 def open_channels(context):
-    return [MoveChannel(context, DOORBELL, None)]
+    return [MoveChannel(context, DOORBELL)]
 
 
 def fuzz_records(data):

@@ -5,10 +5,10 @@ from msgxfer.arrays.memory cimport (
 )
 from msgxfer.header cimport Form, Frame, check_size
 
-cdef Py_ssize_t _ALIGNED_FROM, _MAX_NUMPY_DIMENSIONS
+cdef Py_ssize_t ALIGNED_FROM, MAX_NUMPY_DIMENSIONS
 
-cdef dict _NUMERIC_NAMES
-cdef object _ndarray
+cdef dict NUMERIC_NAMES
+cdef object ndarray
 
 @cython.final
 @cython.freelist(4)

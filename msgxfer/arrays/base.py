@@ -5,9 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
+from numpy import ndarray
 
 from msgxfer.arrays import dtypes
-from msgxfer.arrays.dtypes import Dtype
+from msgxfer.arrays.dtypes import MAX_NUMPY_DIMENSIONS, NUMERIC_NAMES, Dtype
 from msgxfer.arrays.memory import (
     address_of,
     array_in,
@@ -28,16 +29,12 @@ Memory: TypeAlias = Any
 
 BYTE = np.dtype(np.uint8)
 LIBRARY_OF: dict[type, str] = {np.ndarray: "numpy", np.memmap: "numpy", np.recarray: "recarray"}
-MAX_NUMPY_DIMENSIONS = 32 if np.__version__.startswith("1.") else 64
 
 LARGE_FRAME = 64 * 2**10
 """From this size up, a frame lands in its final memory. Smaller ones may be copied there."""
-
-# Local copies, which the compiled module reaches without a lookup.
-_NUMERIC_NAMES = dtypes.NUMERIC_NAMES
-_ndarray = np.ndarray
-_ALIGNED_FROM = ALIGNED_FROM
-_MAX_NUMPY_DIMENSIONS = MAX_NUMPY_DIMENSIONS
+MEDIUM_FRAME = 16 * 2**10
+COPY_BUDGET = 8 * 2**20
+"""Small frames are all copied in one step. Past this many bytes, medium ones count as large."""
 
 
 class Exported:
@@ -69,8 +66,8 @@ def exported(library: str, dtype: DtypeSpec, device: str, data: Any) -> Exported
 def export(array: Array, library: str) -> Exported:
     """`array` holds no objects."""
     dtype = dtype_of(array)
-    spec = _NUMERIC_NAMES.get(numeric_code(dtype)) or dtypes.describe(dtype)
-    return exported(library, spec, "cpu", array if type(array) is _ndarray else np.asarray(array))
+    spec = NUMERIC_NAMES.get(numeric_code(dtype)) or dtypes.describe(dtype)
+    return exported(library, spec, "cpu", array if type(array) is ndarray else np.asarray(array))
 
 
 def order_of(array: Array) -> Order:
@@ -122,7 +119,7 @@ class Library:
     def copy(self, frame: Frame, source: Memory, start: int) -> object:
         """The value of a frame whose bytes are in `source`, in memory of its own."""
         form = frame.form
-        if form.numeric is None or form.is_fortran or frame.nbytes >= _ALIGNED_FROM:
+        if form.numeric is None or form.is_fortran or frame.nbytes >= ALIGNED_FROM:
             memory = aligned_empty(frame.nbytes)
             fill(memory, source, start)
             return self.view(frame, memory)
@@ -155,7 +152,7 @@ class RecordLibrary(Library):
 
 def _check(frame: Frame, itemsize: int) -> None:
     check_size(frame, itemsize)
-    if len(frame.shape) > _MAX_NUMPY_DIMENSIONS:
+    if len(frame.shape) > MAX_NUMPY_DIMENSIONS:
         raise cannot_rebuild(
             f"this version of NumPy has no arrays of {len(frame.shape)} dimensions"
         )

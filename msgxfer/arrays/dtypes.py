@@ -17,6 +17,7 @@ from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, too
 
 Dtype: TypeAlias = np.dtype[Any]
 
+MAX_NUMPY_DIMENSIONS = 32 if np.__version__.startswith("1.") else 64
 NATIVE = "<" if sys.byteorder == "little" else ">"
 
 NUMERIC_NAMES: dict[int, DtypeSpec] = {dtype.num: name for name, dtype in NUMERIC.items()}

@@ -3,6 +3,8 @@
 "Flat" memory is a C-contiguous array of any dtype without references, or a buffer of bytes.
 """
 
+from collections.abc import Callable
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +14,11 @@ import numpy.typing as npt
 from msgxfer.system.packing import Packer
 
 _NUMBERS = {dtype.type: dtype.num for dtype in map(np.dtype, "?bBhHiIlLqQefdFD")}
+
+is_contiguous: Callable[[Any], bool] = attrgetter("flags.c_contiguous")
+dtype_of = attrgetter("dtype")
+shape_of = attrgetter("shape")
+empty = np.empty
 
 
 def numeric_code(dtype: np.dtype[Any]) -> int:
@@ -23,10 +30,6 @@ def numeric_code(dtype: np.dtype[Any]) -> int:
     return _NUMBERS.get(dtype.type, -1) if is_plain else -1
 
 
-def is_contiguous(array: npt.NDArray[Any]) -> bool:
-    return array.flags.c_contiguous
-
-
 def is_fillable(obj: object) -> bool:
     """Whether it is a plain array of numbers, flat and writable."""
     if type(obj) is not np.ndarray or numeric_code(obj.dtype) < 0:
@@ -34,21 +37,9 @@ def is_fillable(obj: object) -> bool:
     return obj.flags.c_contiguous and obj.flags.writeable
 
 
-def dtype_of(array: npt.NDArray[Any]) -> np.dtype[Any]:
-    return array.dtype
-
-
-def shape_of(array: npt.NDArray[Any]) -> tuple[int, ...]:
-    return array.shape
-
-
 def size_of(memory: Any) -> int:
     """The bytes in flat memory."""
     return memory.nbytes if isinstance(memory, np.ndarray) else len(memory)
-
-
-def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
-    return np.empty(shape, dtype)
 
 
 def array_in(

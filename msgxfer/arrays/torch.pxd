@@ -9,7 +9,7 @@ from msgxfer.system.intrinsics cimport plain_tuple
 
 cdef dict _by_dtype, _by_spec
 cdef object _tensor_class
-cdef Py_ssize_t _MAX_DIMENSIONS
+cdef Py_ssize_t MAX_NUMPY_DIMENSIONS
 
 @cython.final
 cdef class TensorType:

@@ -14,14 +14,13 @@ import numpy as np
 from msgxfer.arrays import dtypes
 from msgxfer.arrays.base import (
     LARGE_FRAME,
-    MAX_NUMPY_DIMENSIONS,
     Array,
     Exported,
     Library,
     Memory,
     exported,
 )
-from msgxfer.arrays.dtypes import Dtype
+from msgxfer.arrays.dtypes import MAX_NUMPY_DIMENSIONS, Dtype
 from msgxfer.arrays.memory import (
     array_in,
     fill,
@@ -39,7 +38,6 @@ _SHARED_WITH_NUMPY = {
     dtype.name: dtypes.describe(dtype) for dtype in map(np.dtype, "?bBhHiIlLefdFD")
 }
 _COPIED_BELOW = 4096
-_MAX_DIMENSIONS = MAX_NUMPY_DIMENSIONS
 _TORCH_NAMES = {spec: name for name, spec in _SHARED_WITH_NUMPY.items()}
 
 
@@ -153,8 +151,8 @@ def _check_unmoved(storage: Any, address: int) -> None:
 def _array_over(tensor: Any, kind: TensorType) -> Array:
     """Checks that the items lie in the storage. No item is touched, so it can be a GPU's."""
     shape = plain_tuple(tensor.shape)
-    if len(shape) > _MAX_DIMENSIONS:
-        raise Unsupported(f"it has more than {_MAX_DIMENSIONS} dimensions")
+    if len(shape) > MAX_NUMPY_DIMENSIONS:
+        raise Unsupported(f"it has more than {MAX_NUMPY_DIMENSIONS} dimensions")
     storage = tensor.untyped_storage()
     strides = None
     reach = count_items(shape) * kind.itemsize

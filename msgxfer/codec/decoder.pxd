@@ -4,10 +4,10 @@ from msgxfer.arrays.memory cimport scalar_from
 from msgxfer.header cimport Tree
 from msgxfer.system.packing cimport Hooks, unpack
 
-cdef dict _MARKERS, _JOIN, _BY_NAME
-cdef frozenset _KEPT, _COPIES_ITS_FIELDS, _HOLDS_OBJECTS
-cdef object _TUPLE, _SCALAR, _PICKLE, _Marker
-cdef int _FRAME_REFERENCE, _VALUE_REFERENCE, _MAX_DEPTH
+cdef dict _MARKERS, _JOIN, BY_NAME
+cdef frozenset KEPT, _COPIES_ITS_FIELDS, _HOLDS_OBJECTS
+cdef object _TUPLE, _SCALAR, _PICKLE, Marker
+cdef int FRAME_REFERENCE, VALUE_REFERENCE, MAX_DEPTH
 
 @cython.no_gc
 cdef class _Decoder(Hooks):

@@ -7,23 +7,18 @@ from typing import Any
 import numpy as np
 
 from msgxfer.arrays.memory import scalar_from
-from msgxfer.codec import composites, nodes, pickling, registry, times
-from msgxfer.codec.nodes import KEPT, Marker
+from msgxfer.codec import composites, pickling, times
+from msgxfer.codec.nodes import FRAME_REFERENCE, KEPT, VALUE_REFERENCE, Marker
+from msgxfer.codec.registry import BY_NAME
 from msgxfer.errors import quote_peer
 from msgxfer.header import MAX_DEPTH, NUMERIC, Tree, malformed
 from msgxfer.refusal import cannot_rebuild, too_new
 from msgxfer.system.packing import Hooks, unpack
 
 # Local copies, which the compiled module reaches without a lookup.
-_FRAME_REFERENCE = nodes.FRAME_REFERENCE
-_VALUE_REFERENCE = nodes.VALUE_REFERENCE
 _TUPLE = Marker.TUPLE
 _SCALAR = Marker.SCALAR
 _PICKLE = Marker.PICKLE
-_Marker = Marker
-_KEPT = KEPT
-_BY_NAME = registry.BY_NAME
-_MAX_DEPTH = MAX_DEPTH
 
 _MARKERS = {int(marker): marker for marker in Marker}
 _HOLDS_OBJECTS = frozenset({Marker.OBJECT_ARRAY, Marker.OBJECT_RECORDS, Marker.STRING_ARRAY})
@@ -37,10 +32,6 @@ def _hashed(make: Callable[[Any], Any], items: Any) -> Any:
         return make(items)
     except Exception as error:
         raise cannot_rebuild(f"a key or set member can't be hashed ({error!r:.200})") from error
-
-
-def _pairs(items: tuple[object, ...]) -> list[tuple[object, object]]:
-    return list(zip(items[::2], items[1::2], strict=True))
 
 
 def _ordered_dict(attributes: dict[str, object], items: dict[object, object]) -> object:
@@ -60,7 +51,7 @@ def _integer(data: bytes) -> int:
 def _registered(name: str, state: object, attributes: dict[str, object]) -> object:
     if type(name) is not str or type(attributes) is not dict:
         raise malformed("a registered value has no name, or no map of attributes")
-    registration = _BY_NAME.get(name)
+    registration = BY_NAME.get(name)
     if registration is None:
         raise cannot_rebuild(
             f"no type is registered as {quote_peer(name)}. Call msgxfer.register for it here too"
@@ -74,7 +65,7 @@ def _registered(name: str, state: object, attributes: dict[str, object]) -> obje
 _JOIN: dict[Marker, Callable[..., object]] = {
     Marker.SET: lambda *items: _hashed(set, items),
     Marker.FROZENSET: lambda *items: _hashed(frozenset, items),
-    Marker.DICT: lambda *items: _hashed(dict, _pairs(items)),
+    Marker.DICT: lambda *items: _hashed(dict, list(zip(items[::2], items[1::2], strict=True))),
     Marker.ORDERED_DICT: _ordered_dict,
     Marker.INTEGER: _integer,
     Marker.COMPLEX: complex,
@@ -101,18 +92,18 @@ class _Decoder(Hooks):
         self._copied: dict[int, object] = {}
 
     def extension(self, code: int, index: int) -> object:
-        if code == _FRAME_REFERENCE:
+        if code == FRAME_REFERENCE:
             return self._frames[index]
         if not self.has_markers:
             self._prepare_for_markers()
-        if code == _VALUE_REFERENCE:
+        if code == VALUE_REFERENCE:
             value, height = self._kept[index]
             self._heights[-1] = max(self._heights[-1], height)
             return value
         marker = _MARKERS.get(code)
         if marker is None:
             raise too_new(f"a value of kind {code}")
-        if marker is not _TUPLE and marker in _KEPT:
+        if marker is not _TUPLE and marker in KEPT:
             if marker is _PICKLE and not self._allow_pickle:
                 raise cannot_rebuild(
                     "it holds a pickle. Pass allow_pickle=True here too if you trust the sender, "
@@ -135,9 +126,9 @@ class _Decoder(Hooks):
             is_records = marker is Marker.OBJECT_RECORDS
             self._copy_only_once(list(items) + items[-1] if is_records else items)
         value = _JOIN[marker](*items)
-        if marker in _KEPT:
+        if marker in KEPT:
             height = self._heights.pop() + (marker in _HOLDS_OBJECTS)
-            if height > _MAX_DEPTH:
+            if height > MAX_DEPTH:
                 raise cannot_rebuild(f"it nests object arrays more than {MAX_DEPTH} deep")
             self._heights[-1] = max(self._heights[-1], height)
             self._kept.append((value, height))
@@ -157,7 +148,7 @@ class _Decoder(Hooks):
 def decode(tree: Tree, frames: list[object], allow_pickle: bool) -> object:
     """`frames` holds each frame's value. Errors other than msgxfer's own mean a bad header."""
     decoder = _Decoder.__new__(_Decoder)  # Compiled, this is much quicker than calling the class.
-    decoder.marker_type, decoder.has_markers = _Marker, False
+    decoder.marker_type, decoder.has_markers = Marker, False
     decoder._frames, decoder._allow_pickle = frames, allow_pickle
     message = unpack(tree.header, tree.structure_at, len(tree.header), decoder)
     if decoder.has_markers and decoder.open_markers:

@@ -10,12 +10,12 @@ from msgxfer.codec cimport libraries
 from msgxfer.header cimport Form, form_of
 from msgxfer.system.packing cimport Packer
 
-cdef Py_ssize_t _LONG_BLOB, _SURVEY_AFTER, _MAX_DEPTH, _FRAME_REFERENCE
-cdef Py_ssize_t _ANY_LENGTH, _MAX_KEPT
-cdef long long _MAX_PAYLOAD_BYTES
+cdef Py_ssize_t _LONG_BLOB, _SURVEY_AFTER, MAX_DEPTH, FRAME_REFERENCE
+cdef Py_ssize_t _ANY_LENGTH, MAX_KEPT
+cdef long long MAX_PAYLOAD_BYTES
 cdef list _NUMERIC_FORMS
-cdef dict _SCALAR_NAMES, _REGISTRATIONS, _TIMES
-cdef object _TUPLE, _SCALAR, _REGISTERED, _ndarray, _OrderedDict
+cdef dict _SCALAR_NAMES, BY_TYPE, SPLIT
+cdef object _TUPLE, _SCALAR, _REGISTERED, ndarray, OrderedDict
 
 @cython.final
 cdef class Encoder:
@@ -34,7 +34,6 @@ cdef class Encoder:
     cpdef inner(self, value)
     cpdef literal(self, value)
     cpdef begin(self, marker, Py_ssize_t count)
-    @cython.locals(index=Py_ssize_t)
     cpdef sequence(self, marker, tuple values, step)
     cdef bint _leaf(self, container)
     @cython.locals(ancestors=list, depth=Py_ssize_t)
@@ -43,15 +42,12 @@ cdef class Encoder:
     cdef _count(self, Py_ssize_t count)
     @cython.locals(left=Py_ssize_t)
     cdef _dict(self, mapping, step)
-    @cython.locals(nbytes=Py_ssize_t)
     cdef _blob(self, blob)
-    @cython.locals(code=int)
     cdef _array(self, array)
     @cython.locals(form=Form)
     cdef _inner_array(self, array)
     @cython.locals(form=Form, nbytes=Py_ssize_t, is_on_host=bint, is_copyable=bint)
     cdef _exported(self, value, Exported exported)
-    @cython.locals(index=Py_ssize_t)
     cdef _frame(self, value, Form form, tuple shape, Py_ssize_t nbytes, content, bint can_copy)
     cdef _end_copies(self)
     cdef bint _refer(self, value)

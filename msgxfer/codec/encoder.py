@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy import ndarray
 
 from msgxfer import header
 from msgxfer.arrays import base, torch
@@ -24,12 +25,14 @@ from msgxfer.arrays.memory import (
     size_of,
 )
 from msgxfer.arrays.strided import flat_copy
-from msgxfer.codec import composites, libraries, nodes, pickling, registry, times
-from msgxfer.codec.nodes import FRAME_REFERENCE, VALUE_REFERENCE, Marker
+from msgxfer.codec import composites, libraries, pickling, registry
+from msgxfer.codec.nodes import FRAME_REFERENCE, MAX_KEPT, VALUE_REFERENCE, Marker
+from msgxfer.codec.registry import BY_TYPE
+from msgxfer.codec.times import SPLIT
 from msgxfer.errors import MessageTooLarge
 from msgxfer.gpu.layout import DeviceArray
 from msgxfer.header import MAX_DEPTH, NUMERIC, Form, Shape, form_of
-from msgxfer.payload import MAX_HEADER_BYTES
+from msgxfer.payload import MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES
 from msgxfer.refusal import Refusal, Unsupported, type_name
 from msgxfer.system.packing import TEXT_ERRORS, Full, Packer
 
@@ -54,26 +57,11 @@ _SCALAR_NAMES = {dtype.type: name for name, dtype in NUMERIC.items()}
 _TUPLE = Marker.TUPLE
 _SCALAR = Marker.SCALAR
 _REGISTERED = Marker.REGISTERED
-_MAX_DEPTH = MAX_DEPTH
-_MAX_PAYLOAD_BYTES = header.MAX_PAYLOAD_BYTES
-_FRAME_REFERENCE = FRAME_REFERENCE
-_REGISTRATIONS = registry.BY_TYPE
-_TIMES = times.SPLIT
-_MAX_KEPT = nodes.MAX_KEPT
-_ndarray = np.ndarray
-_OrderedDict = OrderedDict
 
-
-def _index_step(index: int) -> str:
-    return f"[{index}]"
-
-
-def _member_step(index: int) -> str:
-    return "{a member}"
-
-
-def _attribute_step(name: object) -> str:
-    return f".{name}"
+# How an error names a position.
+_index_step = "[{}]".format
+_member_step = "{{a member}}".format
+_attribute_step = ".{}".format
 
 
 def _key_step(key: object) -> str:
@@ -122,7 +110,9 @@ class Encoder:
             if packed is None:
                 packed = self._header.tree()
         except Full:
-            raise header.oversized().as_error() from None
+            reason = f"its header would be over the limit of {MAX_HEADER_BYTES} bytes"
+            full = Refusal(f"{reason}. Put bulk data in arrays, or split the message")
+            raise full.as_error() from None
         except Refusal as refusal:
             raise refusal.as_error() from refusal.__cause__
         self._end_copies()
@@ -139,7 +129,7 @@ class Encoder:
         if self._packer.atom(value, _LONG_BLOB):
             return
         kind = type(value)
-        if kind is _ndarray:
+        if kind is ndarray:
             self._array(value)
         elif kind is str or kind is bytes or kind is bytearray:
             self._blob(value)
@@ -154,7 +144,7 @@ class Encoder:
             self._nested(value, False)
 
     def inner(self, value: Any) -> None:
-        if type(value) is _ndarray and not value.dtype.hasobject:
+        if type(value) is ndarray and not value.dtype.hasobject:
             self._nested(value, True)
         else:
             self.value(value)
@@ -187,13 +177,13 @@ class Encoder:
     def _leaf(self, container: Any) -> bool:
         """Write a container in one step, if it holds only what msgpack has."""
         self._count(len(container))
-        return len(self._ancestors) < _MAX_DEPTH and self._packer.atoms(container, _LONG_BLOB)
+        return len(self._ancestors) < MAX_DEPTH and self._packer.atoms(container, _LONG_BLOB)
 
     def _nested(self, value: Any, is_inner: bool) -> None:
         """Encode anything that may hold other values, or turn out to need pickle."""
         ancestors = self._ancestors
         depth = len(ancestors)
-        if depth >= _MAX_DEPTH and (depth > MAX_DEPTH or _has_children(value)):
+        if depth >= MAX_DEPTH and (depth > MAX_DEPTH or _has_children(value)):
             raise Refusal(f"it is nested more than {MAX_DEPTH} deep. Flatten it")
         for ancestor in ancestors:
             if ancestor is value:
@@ -207,7 +197,7 @@ class Encoder:
                 self.sequence(_TUPLE, value, _index_step)
             elif kind is list:
                 self.sequence(None, tuple(value), _index_step)
-            elif kind is _OrderedDict:
+            elif kind is OrderedDict:
                 # A state_dict keeps its layers' versions in an attribute.
                 self.begin(Marker.ORDERED_DICT, 2)
                 self._dict(vars(value), _attribute_step)
@@ -296,7 +286,7 @@ class Encoder:
         if form is not None:
             self._frame(value, form, shape_of(data), size_of(data), data, True)
             return
-        is_on_host = type(data) is _ndarray
+        is_on_host = type(data) is ndarray
         order = order_of(data) if is_on_host else data.order
         form = form_of(exported.library, exported.dtype, order, exported.device)
         # A content's C order is the order on the wire.
@@ -312,9 +302,9 @@ class Encoder:
     ) -> None:
         index = len(self._header.forms)
         self._header.add_frame(form, shape, nbytes)
-        self._packer.reference(_FRAME_REFERENCE, index)
-        if nbytes > _MAX_PAYLOAD_BYTES - self._nbytes:
-            raise MessageTooLarge(f"the message takes over {_MAX_PAYLOAD_BYTES} bytes: split it")
+        self._packer.reference(FRAME_REFERENCE, index)
+        if nbytes > MAX_PAYLOAD_BYTES - self._nbytes:
+            raise MessageTooLarge(f"the message takes over {MAX_PAYLOAD_BYTES} bytes: split it")
         self._nbytes += nbytes
         if can_copy and nbytes < self._copy_below:
             append_to(self._copies, content)
@@ -345,7 +335,7 @@ class Encoder:
 
     def _keep(self, value: object) -> None:
         """Number the value that was just written, so that later occurrences can refer to it."""
-        if self._kept_count == _MAX_KEPT:
+        if self._kept_count == MAX_KEPT:
             raise Full
         self._references[id(value)] = ~self._kept_count
         self._kept_count += 1
@@ -355,15 +345,15 @@ class Encoder:
 
     def _other(self, value: Any) -> None:
         kind = type(value)
-        if (registration := _REGISTRATIONS.get(kind)) is not None:
+        if (registration := BY_TYPE.get(kind)) is not None:
             self._registered(registration, value)
             self._keep(value)
         elif (name := _SCALAR_NAMES.get(kind)) is not None:
             self.begin(_SCALAR, 2)
             self._packer.literal(name)
             self._packer.literal(scalar_bytes(value))
-        elif kind in _TIMES:
-            marker, split = _TIMES[kind]
+        elif kind in SPLIT:
+            marker, split = SPLIT[kind]
             self.sequence(marker, split(value), ".tzinfo".format)
         elif (exported := libraries.export(value, False)) is not None:
             self._exported(value, exported)
@@ -388,7 +378,7 @@ class Encoder:
         self.begin(_REGISTERED, 3)
         self._packer.literal(registration.name)
         try:
-            if isinstance(value, _ndarray):
+            if isinstance(value, ndarray):
                 self.inner(state)
             else:
                 self.value(state)
@@ -400,7 +390,7 @@ class Encoder:
 
     def _fall_back(self, value: object, reason: Unsupported) -> None:
         if not self._allow_pickle:
-            register = "" if type(value) is _ndarray else ", describe it with msgxfer.register"
+            register = "" if type(value) is ndarray else ", describe it with msgxfer.register"
             raise Refusal(
                 f"{reason}. Convert it{register}, or pass allow_pickle=True on both ends"
             ) from None
@@ -418,7 +408,7 @@ def _has_native_keys(mapping: Any) -> bool:
 
 
 def _has_children(value: object) -> bool:
-    if type(value) in _CONTAINERS or type(value) in registry.BY_TYPE:
+    if type(value) in _CONTAINERS or type(value) in BY_TYPE:
         return True
     return isinstance(value, np.ndarray) and value.dtype.hasobject
 

@@ -3,7 +3,7 @@ from msgxfer.arrays.base cimport Exported, Library
 from msgxfer.header cimport Form
 
 cdef dict _LIBRARIES
-cdef object _describe_on_gpu
+cdef object describe_on_gpu
 
 cpdef Exported export(obj, bint writable)
 cpdef Library library_of(Form form)

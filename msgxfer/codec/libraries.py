@@ -10,7 +10,7 @@ from msgxfer.arrays.blobs import FORM_OF, BlobLibrary
 from msgxfer.arrays.dtypes import Dtype
 from msgxfer.errors import quote_peer
 from msgxfer.gpu import cupy
-from msgxfer.gpu import torch as gpu_torch
+from msgxfer.gpu.torch import describe as describe_on_gpu
 from msgxfer.header import DtypeSpec, Form
 from msgxfer.refusal import too_new
 
@@ -25,7 +25,6 @@ _LIBRARIES: dict[str, Library] = {
     "torch": torch.TorchLibrary(),
     **{cls.__name__: BlobLibrary(cls) for cls in FORM_OF},
 }
-_describe_on_gpu = gpu_torch.describe
 # These are more than their memory, or have an encoding of their own.
 _NO_FRAMES = (np.ndarray, np.generic, bytes, bytearray, str, int, float)
 
@@ -46,7 +45,7 @@ def export(obj: Any, writable: bool) -> Exported | None:
     Returns None if it is no such array, and raises Unsupported if it is one that can't travel.
     """
     if torch.is_tensor(obj):
-        return torch.export(obj, writable, _describe_on_gpu)
+        return torch.export(obj, writable, describe_on_gpu)
     library = LIBRARY_OF.get(type(obj))
     if library is not None:
         return None if obj.dtype.hasobject else base.export(obj, library)

@@ -1,7 +1,6 @@
 """Which of a message's frames go to a GPU, and the arrays that they go into."""
 
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,7 +18,7 @@ from msgxfer.gpu.layout import DeviceArray, Run, runs_of
 from msgxfer.gpu.sink import DeviceSink
 from msgxfer.gpu.source import sources_for
 from msgxfer.header import Form, Frame, check_size
-from msgxfer.payload import Part, PayloadCopy
+from msgxfer.payload import Part, PayloadCopy, block_on
 
 _MOVABLE_LIBRARIES = ("numpy", "cupy", "torch")
 
@@ -73,11 +72,8 @@ class Placement:
         return is_wanted and form.library in _MOVABLE_LIBRARIES
 
     def _serves(self, other: Any) -> bool:
-        target = self._target
-        return other.out is None and (other.device, other.current) == (
-            target.device,
-            target.current,
-        )
+        ours = self._target.device, self._target.current
+        return other.out is None and (other.device, other.current) == ours
 
     def _allocate(self, frame: Frame, dtype: Dtype) -> tuple[object, DeviceArray]:
         current = self._target.current
@@ -118,17 +114,9 @@ def _nothing(allow_pickle: bool) -> None:
 
 def _fill_now(parts: list[Part], sink: DeviceSink) -> None:
     try:
-        with PayloadCopy(parts, sink) as transfer:
-            while not transfer.done:
-                if not transfer.step():
-                    _block_on(transfer.notify)
+        with PayloadCopy(parts, sink) as copy:
+            copy.finish_blocking()
         while not sink.settled():
-            _block_on(sink.notify)
+            block_on(sink.notify)
     finally:
         sink.close()
-
-
-def _block_on(notify: Callable[[Callable[[], None]], None]) -> None:
-    possible = threading.Event()
-    notify(possible.set)
-    possible.wait()

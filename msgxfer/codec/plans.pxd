@@ -1,20 +1,19 @@
 cimport cython
 
 from msgxfer.arrays.base cimport Exported, Library, is_flat
-from msgxfer.arrays.memory cimport empty, shape_of
+from msgxfer.arrays.memory cimport empty
 from msgxfer.codec.decoder cimport decode
-from msgxfer.codec.sinks cimport HostPlan, SharedFrame, bytes_sink, flat_sink
+from msgxfer.codec.sinks cimport SharedFrame, bytes_sink, flat_sink
 from msgxfer.codec.libraries cimport library_of
 from msgxfer.codec.targets cimport Destination
 from msgxfer.header cimport Form, Frame, Tree, is_single, read_single
 from msgxfer.system.intrinsics cimport has_at
-from msgxfer.payload cimport Sink, Target
+from msgxfer.payload cimport Plan, Sink, Target
 
-cdef long long _LARGE_FRAME, _COPY_BUDGET, _SHORT_HEADER
-cdef object _ndarray
+cdef long long LARGE_FRAME, COPY_BUDGET, _SHORT_HEADER
 
 @cython.no_gc
-cdef class BasePlan(HostPlan):
+cdef class BasePlan(Plan):
     cdef bytes header
     cdef long long _large_from
 

@@ -2,27 +2,28 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from msgxfer.arrays import dtypes
 from msgxfer.arrays.base import (
     BYTE,
+    COPY_BUDGET,
     LARGE_FRAME,
-    MAX_NUMPY_DIMENSIONS,
+    MEDIUM_FRAME,
     Array,
     Exported,
     Memory,
     is_flat,
 )
 from msgxfer.arrays.blobs import BlobLibrary
-from msgxfer.arrays.memory import empty, shape_of
+from msgxfer.arrays.dtypes import MAX_NUMPY_DIMENSIONS
+from msgxfer.arrays.memory import empty
 from msgxfer.codec.decoder import decode
 from msgxfer.codec.libraries import library_of
 from msgxfer.codec.placement import Placement, sink_in
 from msgxfer.codec.sinks import (
-    HostPlan,
     SharedFrame,
     StridedSink,
     bytes_sink,
@@ -37,23 +38,14 @@ from msgxfer.errors import (
     quote_peer,
 )
 from msgxfer.header import DtypeSpec, Frame, Shape, Tree, is_single, read_single, unreadable
-from msgxfer.payload import Sink
+from msgxfer.payload import Plan, Sink
 from msgxfer.refusal import cannot_rebuild
 from msgxfer.system.buffers import ALIGNED_FROM, allocate, allocate_aligned
 from msgxfer.system.intrinsics import has_at
 
-MEDIUM_FRAME = 16 * 2**10
-COPY_BUDGET = 8 * 2**20
-"""Small frames are all copied in one step. Past this many bytes, medium ones count as large."""
-
 # Runs are kept short so that each can be freed as soon as its frames are copied out.
 _RUN_BYTES = 2**20
 _SHORT_HEADER = 256
-# Local copies, which the compiled module reaches without a lookup.
-_LARGE_FRAME = LARGE_FRAME
-_COPY_BUDGET = COPY_BUDGET
-_ndarray = np.ndarray
-_NAMED_ERRORS = (SerializationError, ProtocolError, DeviceError)
 
 
 # A stream of arrays mostly repeats its shape, and a plan holds nothing of its message.
@@ -76,14 +68,16 @@ def read_plan(header: bytes) -> "BasePlan":
     return plan
 
 
-def _named(error: Exception) -> Exception:
+def _raise_named(error: Exception) -> NoReturn:
     """Blame the header for whatever NumPy, msgpack or a built-in type rejects."""
+    if isinstance(error, (SerializationError, ProtocolError, DeviceError)):
+        raise error
     if isinstance(error, (MemoryError, RecursionError)):
-        return cannot_rebuild(f"it raised {type(error).__name__}")
-    return unreadable(error)
+        raise cannot_rebuild(f"it raised {type(error).__name__}") from error
+    raise unreadable(error) from error
 
 
-class BasePlan(HostPlan):
+class BasePlan(Plan):
     """A large frame lands in memory of its own. Small ones land in runs, and are copied out."""
 
     header: bytes
@@ -110,18 +104,14 @@ class BasePlan(HostPlan):
     def assemble(self, memories: list[Memory], allow_pickle: bool) -> object:
         try:
             return self._join(self._take_values(memories), allow_pickle)
-        except _NAMED_ERRORS:
-            raise
         except Exception as error:
-            raise _named(error) from error
+            _raise_named(error)
 
     def from_bytes(self, data: bytes, start: int, allow_pickle: bool) -> object:
         try:
             return self._copy_from(data, start, allow_pickle)
-        except _NAMED_ERRORS:
-            raise
         except Exception as error:
-            raise _named(error) from error
+            _raise_named(error)
 
     def from_frames(
         self, buffers: Sequence[memoryview], target: Destination, allow_pickle: bool
@@ -217,10 +207,8 @@ class BasePlan(HostPlan):
                 else:
                     values.append(library.share(frame, host[index]))
             return self._join(values, allow_pickle)
-        except _NAMED_ERRORS:
-            raise
         except Exception as error:
-            raise _named(error) from error
+            _raise_named(error)
 
     def _read(self, header: bytes) -> None:
         raise NotImplementedError
@@ -309,10 +297,7 @@ class SinglePlan(BasePlan):
         """`out`, seen so that its C order is the order on the wire. Raises BufferMismatch."""
         frame, array = self._frame, memory.data
         form = frame.form
-        if form.dtype == memory.dtype and form.numeric is not None and type(array) is _ndarray:
-            if frame.shape == shape_of(array):
-                return array.T if form.is_fortran else array
-        elif form.library == "bytes" or form.library == "bytearray":
+        if form.library == "bytes" or form.library == "bytearray":
             if array.nbytes != self.nbytes:
                 raise _mismatch(f"{self.nbytes} bytes", f"has {array.nbytes} bytes")
             if dtypes.has_padding(array.dtype):
@@ -359,8 +344,8 @@ class TreePlan(BasePlan):
         tree = self._tree = Tree(header)
         self.nbytes = tree.nbytes
         self.foreign_device = tree.foreign_device
-        self._large_from = _LARGE_FRAME
-        if tree.nbytes > _COPY_BUDGET:
+        self._large_from = LARGE_FRAME
+        if tree.nbytes > COPY_BUDGET:
             sizes = [frame.nbytes for frame in tree.frames(False) if frame.nbytes < LARGE_FRAME]
             if sum(sizes) > COPY_BUDGET:
                 self._large_from = MEDIUM_FRAME

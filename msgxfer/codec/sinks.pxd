@@ -4,20 +4,14 @@ from msgxfer.arrays.memory cimport flat_view
 from msgxfer.codec.targets cimport Destination
 from msgxfer.payload cimport Sink, Plan, Target
 
-@cython.no_gc
-cdef class HostPlan(Plan):
-    cpdef from_bytes(self, bytes data, Py_ssize_t start, bint allow_pickle)
-    cpdef assemble(self, list memories, bint allow_pickle)
-
 @cython.final
 cdef class SharedFrame:
     cdef object _items
 
 @cython.no_gc
 cdef class HostSink(Sink):
-    cdef HostPlan _plan
+    cdef Plan _plan
     cdef Destination _into
-    cpdef bint settled(self)
     cpdef bint serves(self, Target target)
     cpdef close(self)
 
@@ -46,6 +40,6 @@ cdef class StridedSink(HostSink):
     cpdef build(self, bint allow_pickle)
 
 @cython.locals(sink=BytesSink)
-cpdef BytesSink bytes_sink(HostPlan plan, bytes data, Py_ssize_t start)
+cpdef BytesSink bytes_sink(Plan plan, bytes data, Py_ssize_t start)
 @cython.locals(sink=FlatSink)
-cpdef FlatSink flat_sink(HostPlan plan, list memories, result, Destination into)
+cpdef FlatSink flat_sink(Plan plan, list memories, result, Destination into)

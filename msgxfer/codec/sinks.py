@@ -3,7 +3,7 @@
 A queued message is charged little more than its bytes, so a sink keeps no views.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,16 +14,6 @@ from msgxfer.codec.targets import Destination
 from msgxfer.errors import ProtocolError
 from msgxfer.header import Frame
 from msgxfer.payload import Part, Plan, Sink, Target
-
-
-class HostPlan(Plan):
-    def assemble(self, memories: list[Memory], allow_pickle: bool) -> object:
-        """Make the message from what landed, which empties `memories`."""
-        raise NotImplementedError
-
-    def from_bytes(self, data: bytes, start: int, allow_pickle: bool) -> object:
-        """Make the message from a payload that is the end of `data`."""
-        raise NotImplementedError
 
 
 class SharedFrame:
@@ -49,14 +39,8 @@ class SharedFrame:
 class HostSink(Sink):
     """`into` is set if the memory is that receive's `out`."""
 
-    _plan: HostPlan
+    _plan: Plan
     _into: Destination | None
-
-    def settled(self) -> bool:
-        return True
-
-    def notify(self, callback: Callable[[], None]) -> None:
-        callback()
 
     def serves(self, target: Target) -> bool:
         out = None if self._into is None else self._into.out
@@ -82,14 +66,14 @@ class BytesSink(HostSink):
 
 
 # Compiled, these two take half the time of calling a class.
-def bytes_sink(plan: HostPlan, data: bytes, start: int) -> BytesSink:
+def bytes_sink(plan: Plan, data: bytes, start: int) -> BytesSink:
     sink = BytesSink.__new__(BytesSink)
     sink._plan, sink._data, sink._start, sink._into = plan, data, start, None
     return sink
 
 
 def flat_sink(
-    plan: HostPlan, memories: list[Memory], result: object, into: Destination | None
+    plan: Plan, memories: list[Memory], result: object, into: Destination | None
 ) -> "FlatSink":
     sink = FlatSink.__new__(FlatSink)
     sink._plan, sink._memories, sink._result, sink._into = plan, memories, result, into
@@ -145,7 +129,7 @@ class FlatSink(HostSink):
 class StridedSink(HostSink):
     """Fills a non-empty array of any layout in C order, a piece at a time."""
 
-    def __init__(self, plan: HostPlan, array: Array, into: Destination) -> None:
+    def __init__(self, plan: Plan, array: Array, into: Destination) -> None:
         self._plan = plan
         self._array = array
         self._into = into

@@ -5,7 +5,6 @@ import errno
 import os
 import socket
 from collections.abc import Coroutine, Generator
-from types import TracebackType
 from typing import Any, Unpack
 
 from msgxfer.connection.address import Address, parse_address
@@ -41,13 +40,8 @@ class Connecting(Coroutine[Any, Any, Endpoint]):
         self._endpoint = await self._coroutine
         return self._endpoint
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        await self._endpoint.__aexit__(kind, error, traceback)
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        await self._endpoint.__aexit__(kind, *details)
 
 
 def connect(address: str, **options: Unpack[ConnectArguments]) -> Connecting:

@@ -9,7 +9,6 @@ import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator
 from functools import partial
-from types import TracebackType
 from typing import Any, Self, TypeAlias, Unpack
 
 from msgxfer.connection.acceptor import Acceptor
@@ -152,12 +151,7 @@ class Listener:
         self._start()
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
         await self.close()
 
     def __aiter__(self) -> Self:

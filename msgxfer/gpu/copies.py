@@ -97,12 +97,6 @@ def view(address: int, shape: Lengths, strides: Lengths, word: int, device: int,
     return cupy.ndarray(shape, f"u{word}", cupy.cuda.MemoryPointer(memory, before), strides)
 
 
-def in_place_view(run: Run, start: int, nbytes: int) -> Any:
-    """A range of the run's own memory as a flat CuPy array, or None if it isn't flat."""
-    address = run.flat_address(start, start + nbytes)
-    return None if address is None else view(address, (nbytes,), (1,), 1, run.device, run)
-
-
 def failure(error: BaseException) -> DeviceError:
     raised = DeviceError(f"a copy to or from the GPU failed: {error}")
     raised.__cause__ = error

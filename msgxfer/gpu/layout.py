@@ -159,11 +159,6 @@ class Run:
             start = end
             index += 1
 
-    def flat_address(self, start: int, stop: int) -> int | None:
-        """Where this non-empty range begins, if it is one stretch of memory."""
-        first = next(self.blocks(start, stop))
-        return first.address if first.is_flat and first.nbytes == stop - start else None
-
 
 def runs_of(arrays: Sequence[DeviceArray]) -> list[Run]:
     """Group consecutive arrays, so that many small ones share a chunk."""

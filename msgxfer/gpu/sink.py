@@ -35,12 +35,11 @@ class DeviceSink(Sink):
         self._stretches = stretches
         self._gate = gate
         self._index = 0
-        # How much of the current stretch has landed, apart from what is in `_chunk`.
+        # How much of the current stretch has come, apart from what is in `_chunk`.
         self._position = 0
         self._chunk: memoryview | None = None
         self._chunk_filled = 0
         self._device_window: Any = None
-        self._is_in_place = False
         self._copies: deque[copies.Copy] = deque()
         try:
             for stretch in stretches:
@@ -62,7 +61,7 @@ class DeviceSink(Sink):
 
     def advance(self, count: int) -> None:
         window, self._device_window = self._device_window, None
-        if window is not None and not self._is_in_place:
+        if window is not None:
             self._start_copy(window)
         elif self._chunk is None:
             self._move_on(count)
@@ -80,13 +79,11 @@ class DeviceSink(Sink):
         ahead = len(stretch) - self._position - self._chunk_filled
         return ahead if isinstance(stretch, Run) else 0
 
-    def device_window(self, nbytes: int, *, in_place: bool = True) -> Any:
+    def device_window(self, nbytes: int) -> Any:
         """Return a flat uint8 CuPy array for the next `nbytes`, from 1 to `device_bytes_ahead`.
 
-        None means: `notify`, then ask again. Any stream may write the window at once. Where the
-        layout allows, it is the destination itself, unless `in_place` is false; then the writer
-        must have stopped before `close`. All of it must be filled, for every stream, before
-        `advance`. Raises DeviceError.
+        None means: `notify`, then ask again. The window is a buffer of its own, which any stream
+        may write at once. All of it must be filled before `advance`. Raises DeviceError.
         """
         if not 0 < nbytes <= self.device_bytes_ahead:
             raise ValueError(f"the next {nbytes} bytes don't all go to one GPU")
@@ -97,18 +94,11 @@ class DeviceSink(Sink):
             return None
         if self._gate.error is not None:
             raise copies.failure(self._gate.error)
-        window = copies.in_place_view(run, self._position, nbytes) if in_place else None
-        # What has landed in place must all come before what is still being copied.
-        if window is not None and not self.settled():
-            return None
-        self._is_in_place = window is not None
         try:
-            if window is None:
-                window = copies.copier(run.device, False).allocate(nbytes)
+            self._device_window = copies.copier(run.device, False).allocate(nbytes)
         except (RuntimeError, MemoryError) as error:
             raise copies.failure(error) from error
-        self._device_window = window
-        return window
+        return self._device_window
 
     def settled(self) -> bool:
         """Raises DeviceError if a copy has failed."""
@@ -134,11 +124,11 @@ class DeviceSink(Sink):
             waiting.setdefault(id(copy.run), []).append(copy)
         parts: list[Part] = []
         for index, stretch in enumerate(self._stretches[: self._index + 1]):
-            landed = self._position if index == self._index else len(stretch)
+            filled = self._position if index == self._index else len(stretch)
             if isinstance(stretch, Run):
-                parts += self._contents_of(stretch, landed, waiting.get(id(stretch), []))
-            elif landed:
-                parts.append(stretch[:landed])
+                parts += self._contents_of(stretch, filled, waiting.get(id(stretch), []))
+            elif filled:
+                parts.append(stretch[:filled])
         if self._chunk is not None and self._chunk_filled:
             parts.append(self._chunk[: self._chunk_filled])
         return parts
@@ -150,8 +140,8 @@ class DeviceSink(Sink):
         if self._on_close is not None:
             self._on_close()
 
-    def _contents_of(self, run: Run, landed: int, waiting: list[copies.Copy]) -> list[Part]:
-        copied = waiting[0].start if waiting else landed
+    def _contents_of(self, run: Run, filled: int, waiting: list[copies.Copy]) -> list[Part]:
+        copied = waiting[0].start if waiting else filled
         parts: list[Part] = [DeviceSource(run, self._gate, copied)] if copied else []
         for buffer in (copy.buffer for copy in waiting):
             if not isinstance(buffer, memoryview):

@@ -38,22 +38,17 @@ class DeviceSource:
         piece: memoryview | None = self._take_finished() if self._copies else EMPTY
         return piece
 
-    def read_device(self, nbytes: int, *, in_place: bool = True) -> Any:
+    def read_device(self, nbytes: int) -> Any:
         """Return the next `nbytes` (at least 1) as a flat uint8 CuPy array, with no host staging.
 
-        None means: `notify`, then ask again with the same arguments. The piece is complete for
-        every stream, and keeps its memory alive. Where the layout allows, it is the caller's
-        own memory, unless `in_place` is false. Otherwise it is a copy on the same device.
+        None means: `notify`, then ask again with the same arguments. The piece is a copy on the
+        same device, which is complete for every stream.
         """
         if not self._is_open():
             return None
         if not self._copies:
             if self._run is None or not 0 < nbytes <= self.nbytes - self._started:
                 raise ValueError(f"{nbytes} bytes are asked for, which isn't what is left")
-            piece = copies.in_place_view(self._run, self._started, nbytes) if in_place else None
-            if piece is not None:
-                self._started += nbytes
-                return piece
             self._start_copy(nbytes, on_host=False)
         return self._take_finished()
 

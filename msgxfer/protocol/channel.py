@@ -10,13 +10,16 @@ from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.records import Field
 from msgxfer.protocol.wire import Contiguous
+from msgxfer.system.reactor import Reactor
 
 
 @dataclass(frozen=True)
 class ChannelContext:
-    """`retry` may be called from any thread, and leads to `resume` and then to `receive`."""
+    """`retry` may be called from any thread, and leads to `Session.resume` on the reactor's."""
 
     peer: str
+    features: frozenset[str]
+    reactor: Reactor
     controls: Controls
     retry: Callable[[], None]
 

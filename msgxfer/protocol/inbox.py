@@ -7,6 +7,7 @@ So a receive that is cancelled at the last moment passes its message on without 
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from msgxfer.errors import ProtocolError
@@ -17,6 +18,8 @@ from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.queues import Queues
 from msgxfer.tags import Tag, decode_tag
+
+_age = attrgetter("number")
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,8 @@ class Inbox:
         if not self._freed:
             return
         # Cancellations come in crowds, so the first receive that runs repairs for all.
-        survivor = self._earliest_unpaired(next(iter(self._freed)).tag) or self._any_loose_receive()
+        loose = (each for each in self._pairs.values() if not each.committed)
+        survivor = self._earliest_unpaired(next(iter(self._freed)).tag) or next(loose, None)
         if survivor is None:
             self._pair_again()
         else:
@@ -267,9 +271,6 @@ class Inbox:
             return wild
         return tagged
 
-    def _any_loose_receive(self) -> Receive | None:
-        return next((each for each in self._pairs.values() if not each.committed), None)
-
     def _pair(self, receive: Receive, message: Incoming) -> None:
         receive.message = message
         self._pairs[message] = receive
@@ -309,7 +310,7 @@ class Inbox:
         the messages that were paired are dealt out again, however many receives wait.
         """
         before = {message: owner for message, owner in self._pairs.items() if not owner.committed}
-        for message, receive in sorted(before.items(), key=_youngest_receive_first):
+        for message, receive in sorted(before.items(), key=lambda pair: -pair[1].number):
             self._freed[message] = None
             self._unpaired.prepend(receive.tag, receive)
             del self._pairs[message]
@@ -391,11 +392,3 @@ def _describe(tag: bytes, nbytes: int, plan: Plan | None) -> MessageInfo:
     if plan is None:
         return MessageInfo(decode_tag(tag), nbytes, None, None, None)
     return MessageInfo(decode_tag(tag), nbytes, *plan.describe())
-
-
-def _age(message: Incoming) -> int:
-    return message.number
-
-
-def _youngest_receive_first(pair: tuple[Incoming, Receive]) -> int:
-    return -pair[1].number

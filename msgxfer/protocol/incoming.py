@@ -1,6 +1,5 @@
 """One message that is being received: how far it has come, and the memory that it is filling."""
 
-import threading
 from collections.abc import Callable
 
 from msgxfer.errors import BufferMismatch, DeviceError, ProtocolError
@@ -141,11 +140,7 @@ class Incoming:
         try:
             new = self.plan.new_sink(None)
             with PayloadCopy(self.sink.contents(), new) as copy:
-                while not copy.done:
-                    if not copy.step():
-                        possible = threading.Event()
-                        copy.notify(possible.set)
-                        possible.wait()
+                copy.finish_blocking()
         except (MemoryError, DeviceError) as error:
             self.fail(error)
         else:

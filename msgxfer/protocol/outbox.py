@@ -150,7 +150,7 @@ class Outbox:
     def _offer(self, outgoing: Outgoing) -> None:
         header = outgoing.header if self._codec.is_single(outgoing.header) else b""
         self._offered[outgoing.tag] = outgoing
-        body = records.offer_body(outgoing.number, header)
+        body = records.OFFER_ID.pack(outgoing.number) + header
         self._controls.add(records.OFFER, outgoing.tag, outgoing.nbytes, body)
 
     def _leave_queue(self, outgoing: Outgoing) -> None:

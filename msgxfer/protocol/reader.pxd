@@ -7,9 +7,9 @@ from msgxfer.protocol.incoming cimport Incoming
 from msgxfer.system.intrinsics cimport has_at
 from msgxfer.system.packing cimport little_endian_at
 
-cdef unsigned long long _MAX_SIZE
-cdef long long _MOST_READS, _PREFIX_BYTES, _MESSAGE, _CHUNK, _READ_LIMIT
-cdef long long _MAX_TAG_BYTES, _MAX_HEADER_BYTES, _MAX_BODY_BYTES
+cdef unsigned long long MAX_SIZE
+cdef long long _MOST_READS, PREFIX_BYTES, MESSAGE, CHUNK, READ_LIMIT
+cdef long long MAX_ENCODED_TAG_BYTES, MAX_HEADER_BYTES, MAX_BODY_BYTES
 
 @cython.final
 cdef class Reader:

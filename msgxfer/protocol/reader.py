@@ -9,6 +9,7 @@ from msgxfer.protocol import records
 from msgxfer.protocol.channel import Channel
 from msgxfer.protocol.inbox import Inbox
 from msgxfer.protocol.incoming import Incoming
+from msgxfer.protocol.records import CHUNK, MAX_BODY_BYTES, MESSAGE, PREFIX_BYTES
 from msgxfer.protocol.wire import READ_LIMIT, Wire
 from msgxfer.system.intrinsics import has_at
 from msgxfer.system.packing import little_endian_at
@@ -16,16 +17,6 @@ from msgxfer.tags import MAX_ENCODED_TAG_BYTES, decode_tag
 
 # Bounds how long a peer that trickles bytes can hold up `read_for`.
 _MOST_READS = 64
-
-# Local copies, which the compiled module keeps as C integers.
-_PREFIX_BYTES = records.PREFIX_BYTES
-_MESSAGE = records.MESSAGE
-_CHUNK = records.CHUNK
-_MAX_SIZE = MAX_SIZE
-_READ_LIMIT = READ_LIMIT
-_MAX_TAG_BYTES = MAX_ENCODED_TAG_BYTES
-_MAX_HEADER_BYTES = MAX_HEADER_BYTES
-_MAX_BODY_BYTES = records.MAX_BODY_BYTES
 
 
 class Reader:
@@ -82,9 +73,9 @@ class Reader:
         if not self.read_prefix():
             return False
         kind, tag_size, lead_size = self._kind, self._tag_size, self._body_size
-        if kind == _MESSAGE:
+        if kind == MESSAGE:
             lead_size = min(lead_size, self._header_size)
-        elif kind == _CHUNK and message is not None:
+        elif kind == CHUNK and message is not None:
             lead_size = min(lead_size, message.header_left)
         lead = self._gather(tag_size + lead_size)
         if lead is None:
@@ -93,9 +84,9 @@ class Reader:
         tag, lead = lead[:tag_size], lead[tag_size:]
         if tag_size:
             decode_tag(tag)
-        if kind == _MESSAGE:
+        if kind == MESSAGE:
             self._read_body(self._begin(tag), lead)
-        elif kind == _CHUNK and message is not None:
+        elif kind == CHUNK and message is not None:
             self._read_body(message, lead)
         elif kind == records.WITHDRAW:
             self.withdraw()
@@ -113,15 +104,15 @@ class Reader:
         A whole message for the host needs no place in the inbox's queues then: its full sink is
         returned. Anything else is left as `step` would leave it, with nothing in `target`.
         """
-        is_channels = self._kind != _MESSAGE and self._kind in self._owners
+        is_channels = self._kind != MESSAGE and self._kind in self._owners
         if is_channels and not (self.step() and self.read_prefix()):
             return None
         tag_size, nbytes = self._tag_size, self._value
         payload_at = tag_size + self._header_size
-        if self._kind != _MESSAGE or self._body_size != self._header_size + nbytes:
+        if self._kind != MESSAGE or self._body_size != self._header_size + nbytes:
             return None
         data = None
-        if payload_at + nbytes <= _READ_LIMIT and target.out is None and self._shared is None:
+        if payload_at + nbytes <= READ_LIMIT and target.out is None and self._shared is None:
             data = self._read(payload_at + nbytes)
         is_whole = data is not None
         if data is None and (data := self._gather(payload_at)) is None:
@@ -172,17 +163,17 @@ class Reader:
         """Whether the next record's prefix has come."""
         if self._has_prefix:
             return True
-        raw = self._read(_PREFIX_BYTES)
+        raw = self._read(PREFIX_BYTES)
         if raw is None:
             return False
         self._parse_prefix(raw)
         kind, body_size = self._kind, self._body_size
-        if kind == _MESSAGE:
+        if kind == MESSAGE:
             self._check_message()
         else:
             sizes = self._tag_size, body_size, self._header_size, self._value
             records.check_prefix(kind, self._kinds.get(kind), *sizes)
-            if kind == _CHUNK or kind == records.WITHDRAW:
+            if kind == CHUNK or kind == records.WITHDRAW:
                 if self.current is None:
                     raise ProtocolError("a record continues a message that hasn't begun")
                 self.current.check_room(body_size)
@@ -194,7 +185,7 @@ class Reader:
         self._body_size = little_endian_at(raw, 4, 4)
         self._header_size = little_endian_at(raw, 8, 4)
         value = little_endian_at(raw, 12, 8)
-        if value > _MAX_SIZE:
+        if value > MAX_SIZE:
             raise ProtocolError(f"a record has the impossible value {value}")
         self._value = value
 
@@ -202,19 +193,19 @@ class Reader:
         size = self._header_size + self._value
         if self.current is not None or self._inbox.ended:
             raise ProtocolError("a message begins inside another, or after END")
-        if self._tag_size > _MAX_TAG_BYTES:
+        if self._tag_size > MAX_ENCODED_TAG_BYTES:
             raise ProtocolError(f"a message has a tag of {self._tag_size} bytes")
-        if not 0 < self._header_size <= _MAX_HEADER_BYTES:
+        if not 0 < self._header_size <= MAX_HEADER_BYTES:
             raise ProtocolError(f"a message has a header of {self._header_size} bytes")
         if size > self._max_message_size:
             raise ProtocolError(f"a message of {size} bytes is over max_message_size")
         if self._shared is not None and self._shared.nbytes > self._max_message_size - size:
             raise ProtocolError("a moved message is over max_message_size")
-        if self._body_size > min(size, _MAX_BODY_BYTES):
+        if self._body_size > min(size, MAX_BODY_BYTES):
             raise ProtocolError("a record is longer than its message, or than any record may be")
 
     def _gather(self, count: int) -> bytes | None:
-        if count <= _READ_LIMIT:
+        if count <= READ_LIMIT:
             return self._read(count) if count else b""
         gathered = self._gathered
         while len(gathered) < count:
@@ -286,7 +277,7 @@ class Reader:
     def _end(self, message: Incoming) -> None:
         self.current = None
         if message.shared is not None:
-            message.shared.count()
+            message.shared.channel.nbytes += message.shared.nbytes
             message.shared = None
 
     def _read_for_channel(self, channel: Channel, body: bytes) -> None:
@@ -300,7 +291,9 @@ class Reader:
             self._complete_if_whole(message)
 
     def _read_offer(self, tag: bytes, nbytes: int, body: bytes) -> None:
-        number, header = records.parse_offer_body(body)
+        if len(body) < records.OFFER_ID.size:
+            raise ProtocolError("an OFFER record has no id")
+        [number], header = records.OFFER_ID.unpack_from(body), body[records.OFFER_ID.size :]
         plan = self._read_plan(header) if header else None
         if nbytes > self._max_message_size or (plan is not None and plan.nbytes != nbytes):
             raise ProtocolError(f"an OFFER record has the impossible size {nbytes}")

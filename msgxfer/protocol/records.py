@@ -43,11 +43,12 @@ KINDS = {
 PREFIX = struct.Struct("<HHIIQ")
 PREFIX_BYTES = PREFIX.size
 
+# An OFFER's body starts with this.
+OFFER_ID = struct.Struct("<Q")
+
 MAX_BODY_BYTES = 4 * 2**20
 _MESSAGE = MESSAGE
 _MESSAGE_OVERHEAD = 1024
-
-_OFFER_ID = struct.Struct("<Q")
 
 
 def cost_of(size: int) -> int:
@@ -71,16 +72,6 @@ def message_start(packer: Packer, tag: bytes, header: bytes, nbytes: int) -> byt
 
 def control(kind: int, tag: bytes = b"", value: int = 0, body: bytes = b"") -> bytes:
     return PREFIX.pack(kind, len(tag), len(body), 0, value) + tag + body
-
-
-def offer_body(offer_id: int, header: bytes) -> bytes:
-    return _OFFER_ID.pack(offer_id) + header
-
-
-def parse_offer_body(body: bytes) -> tuple[int, bytes]:
-    if len(body) < _OFFER_ID.size:
-        raise ProtocolError("an OFFER record has no id")
-    return _OFFER_ID.unpack_from(body)[0], body[_OFFER_ID.size :]
 
 
 def check_prefix(

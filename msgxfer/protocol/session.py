@@ -1,12 +1,9 @@
 """One connection's protocol: both directions, and how they end."""
 
-from collections.abc import Callable
-
 from msgxfer.errors import EndpointClosed, Error, ProtocolError
 from msgxfer.payload import Codec
 from msgxfer.protocol import records
 from msgxfer.protocol.channel import Channel, ChannelContext
-from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.inbox import Inbox, Receive
 from msgxfer.protocol.outbox import Outbox
 from msgxfer.protocol.outgoing import Outgoing
@@ -27,24 +24,20 @@ class Ending:
 
 
 class Session:
-    """`retry` may be called from any thread, and must lead to `resume` on this one."""
-
     def __init__(
         self,
         wire: Wire,
         codec: Codec,
-        open_channels: Callable[[ChannelContext], list[Channel]],
-        peer: str,
+        context: ChannelContext,
+        channels: list[Channel],
         *,
         max_buffered: int,
         max_message_size: int,
         peer_max_buffered: int,
-        retry: Callable[[], None],
         chunk_bytes: int = CHUNK_BYTES,
     ) -> None:
-        self.peer = peer
-        self.controls = Controls()
-        channels = self.channels = open_channels(ChannelContext(peer, self.controls, retry))
+        self.peer, self.controls, retry = context.peer, context.controls, context.retry
+        self.channels = channels
         self.inbox = Inbox(max_buffered, self.controls)
         self.outbox = Outbox(peer_max_buffered, codec, self.controls, retry)
         self.writer = Writer(wire, channels, self.outbox, self.controls, retry, chunk_bytes)

@@ -7,7 +7,7 @@ from msgxfer.protocol.outgoing cimport Outgoing
 from msgxfer.system.packing cimport Packer
 
 cdef object _pack_prefix
-cdef Py_ssize_t _MAX_BUFFERS
+cdef Py_ssize_t MAX_BUFFERS
 
 @cython.final
 cdef class Writer:

@@ -13,7 +13,6 @@ from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.wire import CHUNK_BYTES, MAX_BUFFERS, Contiguous, Wire
 from msgxfer.system.packing import Packer
 
-_MAX_BUFFERS = MAX_BUFFERS  # A local copy, which the compiled module keeps as a C integer.
 _pack_prefix = records.PREFIX.pack
 
 
@@ -127,7 +126,7 @@ class Writer:
             self._forget(self.current, error)
 
     def _fits_a_record(self, parts: list[Any], size: int, nbytes: int) -> bool:
-        if size > self._chunk_bytes or nbytes >= self._channels_from or len(parts) > _MAX_BUFFERS:
+        if size > self._chunk_bytes or nbytes >= self._channels_from or len(parts) > MAX_BUFFERS:
             return False
         for part in parts:  # noqa: SIM110, since a generator costs as much as the write
             if type(part) is not bytes and type(part) is not memoryview:
@@ -152,7 +151,7 @@ class Writer:
     def _count_outgoing(self, outgoing: Outgoing) -> None:
         self._count_whole(outgoing.nbytes)
         if outgoing.shared is not None:
-            outgoing.shared.count()
+            outgoing.shared.channel.nbytes += outgoing.shared.nbytes
 
     def _count_whole(self, nbytes: int) -> None:
         self.messages_sent += 1

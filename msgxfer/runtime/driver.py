@@ -13,6 +13,8 @@ from msgxfer import frames
 from msgxfer.errors import ConnectionLost, ProtocolError
 from msgxfer.options import Options, Peer
 from msgxfer.payload import Sink, Target
+from msgxfer.protocol.channel import ChannelContext
+from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.session import Ending, Session
 from msgxfer.protocol.wire import StreamEnded
@@ -33,16 +35,17 @@ class Driver:
     ) -> None:
         self.reactor = reactor
         self.stream = stream
+        retry = partial(reactor.call_from_any_thread, self._resume)
+        context = ChannelContext(peer_address, peer.features, reactor, Controls(), retry)
         self.session = Session(
             stream.wire,
             frames,
-            partial(stream.open_channels, reactor, peer.features),
-            peer_address,
+            context,
+            stream.open_channels(context),
             max_buffered=options.max_buffered,
             max_message_size=options.max_message_size,
             peer_max_buffered=peer.max_buffered,
             chunk_bytes=stream.chunk_bytes,
-            retry=partial(reactor.call_from_any_thread, self._resume),
         )
         self.is_inherited = False
         # Set if the connection broke with a message undelivered, for `close` to report.

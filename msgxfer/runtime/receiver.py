@@ -66,12 +66,14 @@ class Receiver:
             driver.activate()
             driver.flush()
         if sink is None:
+            failure = message.failure
+            cause = describe_os_error(failure) if isinstance(failure, OSError) else repr(failure)
             dropped = SerializationError(
                 f"a message of {message.plan.nbytes} bytes from {session.peer} "
-                f"had to be dropped: {_describe(message.failure)}"
+                f"had to be dropped: {cause}"
             )
             dropped.tag = decode_tag(message.tag)
-            raise dropped from message.failure
+            raise dropped from failure
         return self._result(key, message.tag, sink)
 
     async def probe(self, key: bytes) -> MessageInfo:
@@ -93,17 +95,17 @@ class Receiver:
             inbox.end_probe(probe)
             driver.nudge()
 
-    async def _deliver(self, receive: Receive, message: Incoming, landed: Sink) -> Sink:
+    async def _deliver(self, receive: Receive, message: Incoming, filled: Sink) -> Sink:
         """Bring a whole message to the receive's target. It stays queued until that is done."""
         receive.committed = True
         if message.is_for(receive.target):
-            await self._settle(landed)
-            return landed
+            await self._settle(filled)
+            return filled
         sink = message.plan.new_sink(receive.target)
         # Each try starts over, so without longer runs a short timeout would cancel them all.
         run_seconds = _FIRST_RUN_SECONDS * 4 ** min(message.cancelled_copies, 10)
         try:
-            with PayloadCopy(landed.contents(), sink) as copy:
+            with PayloadCopy(filled.contents(), sink) as copy:
                 run_end = monotonic() + run_seconds
                 while not copy.done:
                     if not copy.step():
@@ -145,7 +147,3 @@ class Receiver:
     def _ending(self) -> Exception:
         assert self._session.receive_ending is not None
         return self._session.receive_ending.error()
-
-
-def _describe(failure: Exception | None) -> str:
-    return describe_os_error(failure) if isinstance(failure, OSError) else repr(failure)

@@ -13,9 +13,7 @@ cdef class SpinPolicy:
     cdef bint _is_paying
     cdef int _to_skip, _penalty, _long_spins, _late_answers
     cpdef sent(self, double nbytes)
-    @cython.locals(usual=double, reading_time=double)
     cpdef double budget(self, double now, bint is_writing)
     cdef double _usual_budget(self, double now)
     cpdef double patience(self)
-    @cython.locals(late_from=double)
     cpdef learn(self, bint found)

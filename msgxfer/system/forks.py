@@ -3,7 +3,7 @@
 import os
 import socket
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -23,6 +23,18 @@ def private(sock: socket.socket) -> socket.socket:
     sock.setblocking(False)
     in_child(sock, socket.socket.close)
     return sock
+
+
+class Descriptors:
+    """Closing them can be repeated, and happens by itself in a forked child."""
+
+    def __init__(self, numbers: Iterable[int] = ()) -> None:
+        self.numbers = list(numbers)
+        in_child(self, Descriptors.close)
+
+    def close(self) -> None:
+        while self.numbers:
+            os.close(self.numbers.pop())
 
 
 @cache

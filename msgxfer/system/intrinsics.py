@@ -4,16 +4,11 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-__all__ = ["get_ident", "has_at", "is_equal", "monotonic", "plain_tuple"]
+__all__ = ["get_ident", "has_at", "monotonic", "plain_tuple"]
 
 
 def has_at(data: bytes, part: bytes, start: int) -> bool:
     return data.startswith(part, start)
-
-
-def is_equal(number: int, size: int) -> bool:
-    """Compare an int of any length with one that fits a machine word."""
-    return number == size
 
 
 def plain_tuple(items: tuple[Any, ...]) -> tuple[Any, ...]:

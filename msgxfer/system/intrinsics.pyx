@@ -1,7 +1,6 @@
 # cython: language_level=3
 """The compiled twin of `intrinsics.py`."""
 
-from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.tuple cimport PyTuple_GetSlice, PyTuple_Size
 from libc.string cimport memcmp
@@ -22,11 +21,6 @@ cpdef bint has_at(bytes data, bytes part, Py_ssize_t start) except -1:
     if not 0 <= start <= len(data) - len(part):
         return False
     return not memcmp(<char *>data + start, <char *>part, len(part))
-
-
-cpdef bint is_equal(number, long long size) except -1:
-    cdef int overflow = 0
-    return PyLong_AsLongLongAndOverflow(number, &overflow) == size and not overflow
 
 
 cpdef tuple plain_tuple(items):

@@ -501,7 +501,9 @@ cdef inline tuple read_tuple(Cursor *cursor, Hooks hooks, int depth, Py_ssize_t 
     cdef tuple items = PyTuple_New(count)
     cdef Py_ssize_t index
     for index in range(count):
-        set_in_tuple(items, index, read_value(cursor, hooks, depth, False))
+        item = read_value(cursor, hooks, depth, False)
+        Py_INCREF(item)
+        PyTuple_SET_ITEM(items, index, item)
     return items
 
 
@@ -513,11 +515,6 @@ cdef inline tuple untracked_if_plain(tuple items):
             return items
     PyObject_GC_UnTrack(<void *>items)
     return items
-
-
-cdef inline void set_in_tuple(tuple items, Py_ssize_t index, item) noexcept:
-    Py_INCREF(item)
-    PyTuple_SET_ITEM(items, index, item)
 
 
 cdef dict read_map(Cursor *cursor, Hooks hooks, int depth, Py_ssize_t count):

@@ -98,9 +98,7 @@ class SocketStream:
                 return False
         return True
 
-    def open_channels(
-        self, reactor: Reactor, features: frozenset[str], context: ChannelContext
-    ) -> list[Channel]:
+    def open_channels(self, context: ChannelContext) -> list[Channel]:
         return []
 
     def attach(self, reactor: Reactor, on_ready: Callable[[], None]) -> None:

@@ -9,20 +9,15 @@ from msgxfer.system.reactor import Reactor
 
 
 class Stream(Protocol):
-    @property
-    def name(self) -> str:
-        """What `Endpoint.transport` says."""
+    name: str
+    """What `Endpoint.transport` says."""
+    chunk_bytes: int
+    """The longest record body to write. A cancelled send can leave that much to flush."""
 
     @property
     def wire(self) -> Wire: ...
 
-    @property
-    def chunk_bytes(self) -> int:
-        """The longest record body to write. A cancelled send can leave that much to flush."""
-
-    def open_channels(
-        self, reactor: Reactor, features: frozenset[str], context: ChannelContext
-    ) -> list[Channel]:
+    def open_channels(self, context: ChannelContext) -> list[Channel]:
         """Those that go beside this stream, given the features that both sides have."""
 
     def attach(self, reactor: Reactor, on_ready: Callable[[], None]) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import fractions
 import typing
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -18,9 +19,9 @@ from .support import assert_same, payload_of, queued, through_serialize, transfe
 
 
 @pytest.fixture(autouse=True)
-def empty_registry(monkeypatch):
-    monkeypatch.setattr(registry, "BY_TYPE", {})
-    monkeypatch.setattr(registry, "BY_NAME", {})
+def empty_registry():
+    with patch.dict(registry.BY_TYPE, clear=True), patch.dict(registry.BY_NAME, clear=True):
+        yield
 
 
 @dataclasses.dataclass

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import itertools
 import os
 import random
@@ -97,6 +98,9 @@ def interrupt_at_call(number, modules):
     raised = []
 
     def trace(frame, event, argument):
+        # What a generator raises as it is being freed reaches nobody.
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return
         if frame.f_globals.get("__name__", "").startswith(modules) and next(calls) == number:
             raised.append(frame.f_code.co_qualname)
             raise Interrupt

@@ -101,10 +101,9 @@ def when_ready(attempt, holdup):
     return result
 
 
-@pytest.mark.parametrize("in_place", [True, False])
 @pytest.mark.parametrize("out_step", [1, 2])
 @pytest.mark.parametrize("step", [1, 2])
-def test_device_pieces_are_ordered_and_skip_the_host(gpu, step, out_step, in_place):
+def test_device_pieces_are_ordered_and_skip_the_host(gpu, step, out_step):
     host, stream, channel = pattern(4000 * step).view(np.int32), gpu.stream(), gpu.stream()
     whole, before = gpu.upload(0 * host), pattern(4000 * out_step, 1).view(np.int32)
     destination = gpu.upload(0 * before)
@@ -114,18 +113,18 @@ def test_device_pieces_are_ordered_and_skip_the_host(gpu, step, out_step, in_pla
         header, (source,), nbytes = frames.encode(array, False)
         kernels.append(gpu.fill_later(stream, destination, before))
         sink = frames.read_plan(header).new_sink(frames.make_target(out, None))
-    assert source.read_device(1001, in_place=in_place) is None
-    assert sink.device_window(1001, in_place=in_place) is None
+    assert source.read_device(1001) is None
+    assert sink.device_window(1001) is None
     for kernel in kernels:
         kernel.release()
 
     for offset in range(0, nbytes, 1001):
         size = min(1001, sink.device_bytes_ahead)
-        piece = when_ready(lambda n=size: source.read_device(n, in_place=in_place), source)
-        window = when_ready(lambda n=size: sink.device_window(n, in_place=in_place), sink)
+        piece = when_ready(lambda n=size: source.read_device(n), source)
+        window = when_ready(lambda n=size: sink.device_window(n), sink)
         assert piece.shape == window.shape == (size,)
-        assert (piece.data.ptr == array.data.ptr + offset) == (in_place and step == 1)
-        assert (window.data.ptr == out.data.ptr + offset) == (in_place and out_step == 1)
+        assert piece.data.ptr != array.data.ptr + offset
+        assert window.data.ptr != out.data.ptr + offset
         gpu.copy_later(channel, window, piece).release()
         channel.synchronize()
         sink.advance(window.nbytes)
@@ -141,19 +140,18 @@ def test_device_windows_mix_with_host_windows(simulated):
     sink = frames.read_plan(frames.encode(host, False)[0]).new_sink(
         frames.make_target(None, "cuda")
     )
-    pause = gpu.machine.pause_copies()
     sink.window()[:100] = host[:100].data
     sink.advance(100)
-    # Otherwise `contents` would take the bytes after the unfinished copy for missing.
-    assert sink.device_window(100) is None
-    pause.release()
-    for start_at, in_place in [(100, True), (200, False)]:
-        window = when_ready(lambda p=in_place: sink.device_window(100, in_place=p), sink)
+    for start_at in (100, 200):
+        window = when_ready(lambda: sink.device_window(100), sink)
         stream = gpu.stream()
         gpu.fill_later(stream, window, host[start_at : start_at + 100]).release()
         stream.synchronize()
         sink.advance(window.nbytes)
-    pieces = [bytes(when_ready(part.read, part)) for part in sink.contents()]
+    pieces = [
+        bytes(part if isinstance(part, memoryview) else when_ready(part.read, part))
+        for part in sink.contents()
+    ]
     assert b"".join(pieces) == host.tobytes()
     when_ready(sink.settled, sink)
     assert_same(gpu.peek(sink.build(False)), host)

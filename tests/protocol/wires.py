@@ -3,6 +3,8 @@
 import math
 
 from msgxfer import frames
+from msgxfer.protocol.channel import ChannelContext
+from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.session import Session
 from msgxfer.protocol.wire import READ_LIMIT, StreamEnded
 
@@ -71,13 +73,13 @@ class MemoryWire:
 
 
 def make_session(wire, window, peer_window, retry=lambda: None, channels=lambda _: [], **options):
+    context = ChannelContext("the peer", frozenset(), None, Controls(), retry)
     return Session(
         wire,
         frames,
-        channels,
-        "the peer",
+        context,
+        channels(context),
         max_buffered=window,
         peer_max_buffered=peer_window,
-        retry=retry,
         **{"max_message_size": 2**30} | options,
     )

@@ -8,6 +8,7 @@ import msgxfer
 from msgxfer.runtime.asyncio_reactor import AsyncioReactor, running_reactor
 from msgxfer.runtime.scheduler import Scheduler
 from msgxfer.transports import tcp
+from tests.conformance.programs import stay_busy
 from tests.support.fixtures import only
 from tests.support.tasks import start
 
@@ -52,9 +53,11 @@ async def test_a_callback_that_raises_runs_once_and_drops_no_other():
 @only("tcp")
 async def test_a_fault_in_the_turn_fails_that_connection_alone(link, monkeypatch, caplog):
     def unsupported(sock):
-        raise OSError("the kernel lacks this")
+        if doomed.local_address.endswith(f":{sock.getsockname()[1]}"):
+            raise OSError("the kernel lacks this")
+        return 0
 
-    (doomed, _), (client, server) = await link.pair(), await link.pair()
+    (doomed, _), (client, server) = await link.peer(stay_busy), await link.pair()
     monkeypatch.setattr(tcp, "unacknowledged", unsupported)  # A close asks for this in its turn.
     async with asyncio.timeout(10):
         closing = asyncio.create_task(doomed.close())

@@ -12,7 +12,7 @@ import socket
 import struct
 
 from msgxfer.errors import ProtocolError
-from msgxfer.system.descriptors import Descriptors
+from msgxfer.system.forks import Descriptors
 from msgxfer.transports.shm import segments
 
 MAX_DESCRIPTORS = 64

@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 from msgxfer.errors import ProtocolError
 from msgxfer.system import forks
-from msgxfer.system.descriptors import Descriptors
+from msgxfer.system.forks import Descriptors
 from msgxfer.system.reactor import Reactor
 
 try:

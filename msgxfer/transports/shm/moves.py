@@ -16,15 +16,13 @@ from msgxfer.arrays.strided import overlaps_itself
 from msgxfer.errors import ProtocolError
 from msgxfer.frames import parts_of
 from msgxfer.gpu.layout import DeviceArray
-from msgxfer.header import MAX_DIMENSIONS
-from msgxfer.payload import Plan, SharedFrames, Sink
+from msgxfer.payload import MAX_DIMENSIONS, Plan, SharedFrames, Sink
 from msgxfer.protocol.channel import Channel, ChannelContext
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.records import MAX_BODY_BYTES, Field, control
 from msgxfer.protocol.wire import Contiguous
 from msgxfer.system.packing import MSGPACK_ERRORS, Packer
-from msgxfer.system.reactor import Reactor
 from msgxfer.transports.shm import segments
 from msgxfer.transports.shm.doorbell import MAX_DESCRIPTORS, Doorbell
 from msgxfer.transports.shm.segments import NO_DESCRIPTOR, Segment, segment_of
@@ -44,7 +42,7 @@ class MoveChannel(Channel):
     name = "moved"
     kinds = dict.fromkeys([MOVED], Field.BODY)
 
-    def __init__(self, context: ChannelContext, doorbell: Doorbell, reactor: Reactor) -> None:
+    def __init__(self, context: ChannelContext, doorbell: Doorbell) -> None:
         self._doorbell = doorbell
 
     def share(self, contents: list[Any]) -> SharedFrames | None:
@@ -87,21 +85,14 @@ class MoveChannel(Channel):
         return taken
 
 
-class _InSegments(SharedFrames):
-    _channel: Channel
-
-    def count(self) -> None:
-        self._channel.nbytes += self.nbytes
-
-
-class _Move(_InSegments):
+class _Move(SharedFrames):
     """The frames of an outgoing message that lie in segments."""
 
     def __init__(self, channel: Channel, contents: list[Any]) -> None:
         self.nbytes = 0
         self.segments: list[Segment] = []
         self.contents = contents
-        self._channel = channel
+        self.channel = channel
         self._references: list[tuple[Any, ...]] = []
         self.others = [each for at, each in enumerate(contents) if not self._refer_to(at, each)]
         self.surcharge = REFERENCE_OVERHEAD * len(self._references)
@@ -135,14 +126,14 @@ class _Move(_InSegments):
         return True
 
 
-class _Moved(_InSegments):
+class _Moved(SharedFrames):
     """The frames that a MOVED record names."""
 
     def __init__(self, channel: Channel, references: list["_Reference"]) -> None:
         self.nbytes = sum([reference.nbytes for reference in references])
         self.surcharge = REFERENCE_OVERHEAD * len(references)
         self.failure: OSError | None = None
-        self._channel = channel
+        self.channel = channel
         self._references = references
         self._frames: dict[int, Array] = {}
 

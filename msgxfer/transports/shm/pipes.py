@@ -15,7 +15,6 @@ from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.records import Field, control
 from msgxfer.protocol.wire import Contiguous
-from msgxfer.system.reactor import Reactor
 from msgxfer.transports.shm import loans
 from msgxfer.transports.shm.doorbell import Doorbell
 
@@ -35,10 +34,9 @@ class PipeChannel(Channel):
     name = feature = "pipes"
     kinds = dict.fromkeys((PIPED, PIPE_TAKEN, PIPE_DECLINED), Field.VALUE)
 
-    def __init__(self, context: ChannelContext, doorbell: Doorbell, reactor: Reactor) -> None:
+    def __init__(self, context: ChannelContext, doorbell: Doorbell) -> None:
         self._context = context
         self._doorbell = doorbell
-        self._reactor = reactor
         # A peer could keep the pages that it is lent, and watch what is put in them later.
         self._is_trusted = doorbell.peer_user() == os.geteuid()
         # Whether to try again within the message under way.
@@ -106,7 +104,7 @@ class PipeChannel(Channel):
         count = self._usable_pipes()
         if not (count and loans.can_lend()):
             return None
-        loan = loans.Lent(len(stretch), self._reactor)
+        loan = loans.Lent(len(stretch), self._context.reactor)
         with contextlib.ExitStack() as undo, contextlib.suppress(OSError):
             undo.callback(loan.close)
             if self._doorbell.give(_DOORBELL_BYTE, loan.start(stretch, count)):
@@ -147,7 +145,7 @@ class PipeChannel(Channel):
             undo.callback(read_ends.close)
             loans.check_pipes(read_ends.numbers)
             if place is not None and self._usable_pipes():
-                loan = loans.Borrowed(len(place), self._reactor, self._context.retry)
+                loan = loans.Borrowed(len(place), self._context.reactor, self._context.retry)
                 undo.callback(loan.close)
                 loan.start(place, read_ends)
                 undo.pop_all()

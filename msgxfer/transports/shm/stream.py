@@ -48,13 +48,11 @@ class RingStream:
         self._doorbell = Doorbell(doorbell)
         self._descriptor = doorbell.fileno()
         self._reactor: Reactor | None = None
-        forks.in_child(self, RingStream._unmap)
+        forks.in_child(self, lambda stream: stream.wire.unmap())
 
-    def open_channels(
-        self, reactor: Reactor, features: frozenset[str], context: ChannelContext
-    ) -> list[Channel]:
-        usable = [each for each in CHANNELS if each.feature is None or each.feature in features]
-        return [each(context, self._doorbell, reactor) for each in usable]
+    def open_channels(self, context: ChannelContext) -> list[Channel]:
+        usable = [each for each in CHANNELS if each.feature in {None, *context.features}]
+        return [each(context, self._doorbell) for each in usable]
 
     def attach(self, reactor: Reactor, on_ready: Callable[[], None]) -> None:
         self._reactor = reactor
@@ -77,11 +75,8 @@ class RingStream:
 
     def close(self) -> None:
         self._stop_listening()
-        self._unmap()
-        self._doorbell.close()
-
-    def _unmap(self) -> None:
         self.wire.unmap()
+        self._doorbell.close()
 
     def _stop_listening(self) -> None:
         if self._reactor is not None:

@@ -75,7 +75,7 @@ class UcxChannel(Channel):
         elif kind == UCX_CHUNK:
             if not 0 < value <= min(message.payload_size - self._announced, MAX_BODY_BYTES):
                 raise ProtocolError(f"it announced a chunk of the impossible size {value}")
-            self._fetcher.expect(value)
+            self._chunks.expect(value)
             self._announced += value
             self.is_receiving = message.is_in_channel = True
         elif self._announced == message.filled == message.payload_size:
@@ -110,7 +110,7 @@ class UcxChannel(Channel):
     def _send_from_device(self, outgoing: Outgoing, source: DeviceSource) -> None:
         size = min(self._source_left, MAX_BODY_BYTES)
         try:
-            chunk = source.read_device(size, in_place=False)
+            chunk = source.read_device(size)
             if chunk is None:
                 source.notify(self._context.retry)
                 outgoing.stalled = True
@@ -131,5 +131,5 @@ class UcxChannel(Channel):
 
     def _acknowledge(self) -> None:
         self._taken += 1
-        self.is_receiving = bool(self._fetcher.awaited)
+        self.is_receiving = bool(self._chunks.awaited)
         self._context.controls.add(UCX_ACK, b"", self._taken)

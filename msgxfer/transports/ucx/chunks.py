@@ -34,18 +34,19 @@ class Chunks:
         self._worker = worker
         self._sending: deque[tuple[Request, memoryview | None]] = deque()
         self._on_room: Callable[[], None] | None = None
-        self._expected = 0
+        # The sizes of the chunks that the peer has announced, and that aren't yet released.
+        self.awaited: deque[int] = deque()
         self._fetch: Request | None = None
         self._fetch_block: memoryview | None = None
 
     def is_busy(self) -> bool:
-        return bool(self._expected or self._sending)
+        return bool(self.awaited or self._sending)
 
     def has_news(self) -> bool:
         """Whether the receiving side could go on."""
         if self._fetch is not None:
             return self._worker.has_ended(self._fetch)
-        return self._expected > 0 and self._worker.next_size() is not None
+        return bool(self.awaited) and self._worker.next_size() is not None
 
     def collect(self) -> None:
         """Take back the copies that UCX is done with."""
@@ -77,39 +78,46 @@ class Chunks:
         """Send memory that nothing else will touch again."""
         self._sending.append((self._worker.send(chunk), None))
 
-    def expect(self) -> None:
-        self._expected += 1
+    def expect(self, size: int) -> None:
+        if len(self.awaited) >= MAX_UNACKNOWLEDGED:
+            raise ProtocolError("it announced more chunks than may be under way")
+        self.awaited.append(size)
 
-    def has_come(self, size: int) -> bool:
+    def has_begun(self) -> bool:
+        return self._fetch is not None
+
+    def has_come(self) -> bool:
+        size = self.awaited[0]
         self._worker.progress()
         found = self._worker.next_size()
         if found is not None and found != size:
             raise ProtocolError(f"it announced a chunk of {size} bytes, and sent {found} by UCX")
         return found is not None
 
-    def begin(self, size: int, place: Flat | None) -> None:
+    def begin(self, place: Flat | None) -> None:
         """Begin to fetch the next chunk, into `place` or a spare block. It can't be stopped."""
         if place is None:
             self._fetch_block = self._block()
-            place = self._fetch_block[:size]
+            place = self._fetch_block[: self.awaited[0]]
         self._fetch = self._worker.receive(place)
 
     def fetched(self) -> Flat | None:
         """The chunk that was begun, once it is whole. It is valid until `release`."""
-        assert self._fetch is not None
+        if self._fetch is None:
+            return None
         self._worker.progress()
         return self._fetch.memory if self._worker.has_ended(self._fetch) else None
 
     def release(self) -> None:
         self._recycle(self._fetch_block)
         self._fetch = self._fetch_block = None
-        self._expected -= 1
+        self.awaited.popleft()
 
     def close(self) -> None:
         self._worker.close()
         self._sending.clear()
         self._fetch = self._fetch_block = self._on_room = None
-        self._expected = 0
+        self.awaited.clear()
         self._spare_blocks = deque()
 
     def _block(self) -> memoryview:

@@ -47,9 +47,7 @@ class UcxStream:
         self._chunks.collect()
         return True
 
-    def open_channels(
-        self, reactor: Reactor, features: frozenset[str], context: ChannelContext
-    ) -> list[Channel]:
+    def open_channels(self, context: ChannelContext) -> list[Channel]:
         return [UcxChannel(context, self._chunks)]
 
     def attach(self, reactor: Reactor, on_ready: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""The UCX side of a `RawPeer`, written from docs/ucx.md on top of ucxx."""
+"""The UCX side of a `RawPeer`, written from docs/wire-format.md on top of ucxx."""
 
 import asyncio
 

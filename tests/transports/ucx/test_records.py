@@ -1,4 +1,4 @@
-"""The lane's records as docs/ucx.md gives them, and a peer that lies in them."""
+"""The UCX channel's records as docs/wire-format.md gives them, and a peer that lies in them."""
 
 import asyncio
 
