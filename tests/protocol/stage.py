@@ -58,7 +58,7 @@ class Stage:
             if self.wire_name == "shm":
                 await raw.take_rings()
             if self.wire_name == "ucx":
-                raw.lane = await join_by_ucx(raw, self._cleanup)
+                raw.ucx = await join_by_ucx(raw, self._cleanup)
             return await self.link.accept(listener), raw
         connecting, raw = await self.answer(**options)
         await self.greet(raw, **claims or {})
@@ -68,7 +68,7 @@ class Stage:
             assert await raw.hear() == {"ok": True}
             raw.use_rings(memory, 1, doorbell)
         if self.wire_name == "ucx":
-            raw.lane = await join_by_ucx(raw, self._cleanup)
+            raw.ucx = await join_by_ucx(raw, self._cleanup)
         return await connecting, raw
 
 

@@ -14,7 +14,7 @@ def announcement(size):
     return record(UCX_CHUNK, value=size)
 
 
-class RawLane:
+class RawUcx:
     def __init__(self):
         self._api = api = ucx_library.load()
         settings = {"RNDV_THRESH": "0", "MM_ERROR_HANDLING": "y", "CMA_MEMORY_INVALIDATE": "y"}
@@ -69,8 +69,8 @@ class RawLane:
 
 async def join_by_ucx(raw, cleanup):
     """Either side's part of the handshake after the hellos."""
-    lane = RawLane()
-    cleanup.callback(lane.close)
-    await lane.connect(raw)
-    await lane.greet(raw)
-    return lane
+    ucx = RawUcx()
+    cleanup.callback(ucx.close)
+    await ucx.connect(raw)
+    await ucx.greet(raw)
+    return ucx

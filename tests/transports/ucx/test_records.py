@@ -10,7 +10,7 @@ from tests.protocol.raw import message, record
 from tests.support.data import KiB, MiB, assert_same, pattern
 from tests.support.fixtures import only
 from tests.support.tasks import assert_all_raise, assert_waiting, cancel, start
-from tests.transports.ucx.raw import UCX_ACK, UCX_CHUNK, UCX_COMMIT, RawLane, announcement
+from tests.transports.ucx.raw import UCX_ACK, UCX_CHUNK, UCX_COMMIT, RawUcx, announcement
 
 pytestmark = [only("ucx"), pytest.mark.asyncio(loop_factories=["asyncio"])]
 
@@ -27,9 +27,9 @@ def acknowledgement(count):
 
 
 async def hand_over(raw, data, number):
-    sent = raw.lane.send(data)
+    sent = raw.ucx.send(data)
     await raw.write(announcement(len(data)))
-    await raw.lane.finish(sent)
+    await raw.ucx.finish(sent)
     assert await raw.read_record() == acknowledgement(number)
 
 
@@ -46,7 +46,7 @@ async def test_a_send_returns_only_once_its_chunks_are_acknowledged(stage):
     assert await raw.read_record() == opening(sent.nbytes)
     chunks = []
     while sum(map(len, chunks)) < sent.nbytes:
-        chunks.append(await raw.lane.receive(await read_announcement(raw)))
+        chunks.append(await raw.ucx.receive(await read_announcement(raw)))
     assert_same(b"".join(chunks), sent.tobytes())
     await assert_waiting(sending)
     await raw.write(acknowledgement(len(chunks)))
@@ -64,7 +64,7 @@ async def test_four_chunks_are_under_way_and_they_are_copies(stage):
     assert await cancel(sending)
     sent[:] = 0
     assert await raw.read_record() == WITHDRAW
-    chunks = [await raw.lane.receive(size) for size in sizes]
+    chunks = [await raw.ucx.receive(size) for size in sizes]
     assert_same(b"".join(chunks), pattern(20 * MiB)[: sum(sizes)].tobytes())
 
 
@@ -104,8 +104,8 @@ LIES = {
     "a huge chunk": opening(8 * MiB) + announcement(4 * MiB + 1),
     "too many chunks": opening(8) + announcement(1) * 5,
     "too many, over messages": (opening(8) + announcement(8) + WITHDRAW) * 5,
-    "socket then lane": message(b"1234", nbytes=8) + announcement(4),
-    "lane then socket": opening(8) + announcement(4) + record(wire.CHUNK, body=b"1234"),
+    "socket then ucx": message(b"1234", nbytes=8) + announcement(4),
+    "ucx then socket": opening(8) + announcement(4) + record(wire.CHUNK, body=b"1234"),
     "a commit of nothing": COMMIT,
     "a commit with no chunks": opening(8) + COMMIT,
     "an early commit": opening(8) + announcement(8) + COMMIT,
@@ -127,7 +127,7 @@ async def test_a_chunk_of_another_size_than_was_announced(stage, size):
     ep, raw = await stage.pair()
     out = pattern(200 * KiB)
     receiving = await start(ep.recv_into(out[: 100 * KiB]))
-    raw.lane.send(bytes(size))
+    raw.ucx.send(bytes(size))
     await raw.write(opening(100 * KiB) + announcement(100 * KiB))
     with pytest.raises(msgxfer.ProtocolError, match=f"and sent {size} by UCX"):
         await receiving
@@ -137,8 +137,8 @@ async def test_a_chunk_of_another_size_than_was_announced(stage, size):
 async def test_ucx_failing_under_a_live_socket_is_a_loss(stage, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")  # Shared memory has no connection to lose.
     ep, raw = await stage.pair()
-    raw.lane.send(bytes(MiB))
-    raw.lane.close()
+    raw.ucx.send(bytes(MiB))
+    raw.ucx.close()
     await raw.write(opening(MiB) + announcement(MiB))
     with pytest.raises(msgxfer.ConnectionLost, match="UCX failed"):
         await ep.recv()
@@ -164,11 +164,11 @@ async def test_a_malformed_worker_address(stage, note):
 async def test_a_path_that_ucx_cant_use_fails_in_connect(stage):
     connecting, raw = await stage.answer(connect_timeout=1)
     await stage.greet(raw)
-    lane = RawLane()
+    ucx = RawUcx()
     try:
-        await lane.connect(raw)
+        await ucx.connect(raw)
         await raw.say(ok=True)  # But it never greets.
         async with asyncio.timeout(10):
             await assert_all_raise(msgxfer.ConnectError, connecting)
     finally:
-        lane.close()
+        ucx.close()
