@@ -211,6 +211,8 @@ class Inbox:
             receive.message = receive.refusal = None
             if not self._claim_for(receive):
                 self._unpaired.prepend(receive.tag, receive)
+        if None in self._unpaired.by_tag:
+            self._ask(None)
 
     def on_offer(self, tag: bytes, number: int, nbytes: int, plan: Plan | None) -> None:
         self.peer_blocked = True
@@ -310,6 +312,9 @@ class Inbox:
         the messages that were paired are dealt out again, however many receives wait.
         """
         before = {message: owner for message, owner in self._pairs.items() if not owner.committed}
+        if all(owner.tag is not None for owner in before.values()):
+            tags = {message.tag for message in self._freed}
+            before = {message: owner for message, owner in before.items() if message.tag in tags}
         for message, receive in sorted(before.items(), key=lambda pair: -pair[1].number):
             self._freed[message] = None
             self._unpaired.prepend(receive.tag, receive)

@@ -5,4 +5,5 @@ cdef class Queues:
     cdef readonly dict by_tag
     cpdef first(self, bytes tag)
     cpdef append(self, bytes tag, entry)
+    cpdef prepend(self, bytes tag, entry)
     cpdef discard(self, bytes tag, entry)

@@ -25,7 +25,7 @@ class Queues:
 
     def prepend(self, tag: bytes | None, entry: object) -> None:
         self.append(tag, entry)
-        self.by_tag[tag].move_to_end(entry, last=False)
+        self.by_tag[tag].move_to_end(entry, False)
 
     def discard(self, tag: bytes | None, entry: object) -> None:
         queue = self.by_tag.get(tag)

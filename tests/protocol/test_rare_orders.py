@@ -40,3 +40,18 @@ def test_a_receive_whose_message_is_withdrawn_asks_for_a_blocked_one():
     sender.cancel_send(1)
     connection.settle(overdraw=False)
     assert not receiver.receives and not sender.waiting_sends()
+
+
+def test_a_message_withdrawn_within_its_header_leaves_recv_any_asking():
+    connection = Connection((0, 0), math.inf, 20)
+    sender, receiver = connection.sides
+    sender.send("withdrawn", 100, halting=False)
+    sender.send("blocked", 100, halting=False)
+    receiver.receive(ANY)
+    while receiver.session.reader.current is None:
+        for side in connection.sides:
+            side.write(), side.deliver(), side.read()
+    assert receiver.session.reader.current.header_left
+    sender.cancel_send(0)
+    connection.settle(overdraw=False)
+    assert not receiver.receives and not sender.waiting_sends()
