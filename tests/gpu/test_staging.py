@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from msgxfer import frames
-from msgxfer.gpu import pinned
+from msgxfer.gpu import copies, pinned
 from tests.gpu.harness import exchange
 from tests.support.data import CLOG, MiB, assert_same, pattern
 from tests.support.fixtures import only
@@ -133,6 +133,30 @@ def test_device_pieces_are_ordered_and_skip_the_host(gpu, step, out_step):
     before[::out_step] = host[::step]
     assert_same(gpu.peek(destination), before)
     assert gpu.machine is None or not gpu.machine.host_copies
+
+
+def test_a_piece_is_given_only_once_its_copy_has_finished(simulated):
+    gpu, host = simulated, pattern(300)
+    array = gpu.upload(host)
+    pause = gpu.machine.pause_copies()
+    _, (source,), _ = frames.encode(array, False)
+    when_ready(source.ready, source)
+    assert source.read() is None
+    pause.release()
+    assert bytes(when_ready(source.read, source)) == host.tobytes()
+
+
+def test_a_piece_takes_no_device_memory_while_its_kernel_runs(simulated, monkeypatch):
+    gpu, host, stream = simulated, pattern(300), simulated.stream()
+    array, taken, allocate = gpu.upload(0 * host), [], copies.Copier.allocate
+    monkeypatch.setattr(copies.Copier, "allocate", lambda *a: taken.append(a[1]) or allocate(*a))
+    kernel = gpu.fill_later(stream, array, host)
+    with stream:
+        _, (source,), _ = frames.encode(array, False)
+    assert source.read_device(300) is None and not taken
+    kernel.release()
+    assert_same(gpu.peek(when_ready(lambda: source.read_device(300), source)), host)
+    assert taken == [300]
 
 
 def test_device_windows_mix_with_host_windows(simulated):
