@@ -4,7 +4,7 @@
 
 An input that raises anything but msgxfer's own refusals, hangs, or takes much memory is saved in
 the current folder. Name such a file to run it again, and then turn it into a test.
-MSGXFER_FUZZ_COMPILED=1 fuzzes the compiled modules, as `sanitize.sh` does, with little to guide it.
+MSGXFER_FUZZ_COMPILED=1 fuzzes the compiled modules, as `sanitize.sh` does, by mutating the corpus.
 """
 
 import argparse
@@ -26,6 +26,7 @@ import numpy as np
 
 ROOT = Path(__file__).parents[1]
 LARGEST_PAYLOAD = 2**16
+IS_COMPILED = bool(os.environ.get("MSGXFER_FUZZ_COMPILED"))
 
 
 def prefer_sources(folder):
@@ -38,7 +39,7 @@ def prefer_sources(folder):
 
 
 sys.path.insert(0, str(ROOT))
-if not os.environ.get("MSGXFER_FUZZ_COMPILED"):
+if not IS_COMPILED:
     sys.path_hooks.insert(0, prefer_sources)
 sys.modules.update(torch=None, cupy=None)
 
@@ -189,6 +190,8 @@ def main():
         (corpus / f"seed-{index}").write_bytes(seed)
     warnings.simplefilter("error")
     limits = [f"-max_total_time={arguments.seconds}", "-timeout=10", "-malloc_limit_mb=256"]
+    # With no coverage to tell inputs apart, it would throw the corpus away.
+    limits.append(f"-keep_seed={IS_COMPILED:d}")
     atheris.Setup([sys.argv[0], *limits, *(arguments.files or [str(corpus)])], target)
     atheris.Fuzz()
 

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Builds the compiled core with AddressSanitizer in a temporary copy, and runs tests against it.
-# With no arguments it then fuzzes that build, for FUZZ_SECONDS (60) on each target.
+# It then fuzzes that build for FUZZ_SECONDS (60) on each target, unless that is 0.
 #
 #     PYTHON=.venv-test/bin/python scripts/sanitize.sh [pytest arguments]
 #
@@ -11,20 +11,20 @@ python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 cd "$(dirname "$0")/.."
+root=$PWD
 tar -c --exclude='*.so' --exclude=__pycache__ \
-    msgxfer tests examples scripts setup.py pyproject.toml README.md |
+    msgxfer tests docs examples scripts setup.py pyproject.toml README.md |
     tar -x -C "$copy"
 cd "$copy"
 
 CC=gcc CFLAGS="-O1 -fsanitize=address -fno-omit-frame-pointer" LDFLAGS=-fsanitize=address \
     MSGXFER_NO_COMPILE='' MSGXFER_REQUIRE_COMPILE=1 "$python" setup.py --quiet build_ext --inplace
 
-targets=
 if [ $# -eq 0 ]; then
-    targets="header records"
-    # An impossible allocation draws a report of its own, so the test that makes one is left out.
+    # An impossible allocation draws a report of its own, so the tests that make one are left out.
     set -- tests/codec tests/protocol tests/security tests/transports \
-        tests/faults/test_cancellation.py tests/faults/test_kills.py -k "not ucx and not MemoryError"
+        tests/faults/test_cancellation.py tests/faults/test_kills.py \
+        -k "not ucx and not MemoryError and not memory_error"
 fi
 
 # Python's own allocator would hide overruns of small objects. Python never frees everything, so
@@ -40,11 +40,13 @@ status=0
 ring=$(sanitized -c 'from msgxfer.transports.shm import _ring; print(_ring.__file__)')
 grep -q __asan_report "$ring" || { echo "$ring is not the sanitized build" >&2; exit 1; }
 sanitized -m pytest -q --timeout=600 "$@" || status=$?
-for target in $targets; do
-    # Coverage of the plain sources finds the inputs from which the compiled run then starts.
-    fuzz="scripts/fuzz.py $target --seconds ${FUZZ_SECONDS:-60} --corpus corpus-$target"
-    sanitized $fuzz || status=$?
-    (export MSGXFER_FUZZ_COMPILED=1 && sanitized $fuzz) || status=$?
+for target in header records; do
+    [ "${FUZZ_SECONDS:=60}" != 0 ] || break
+    # GCC's sanitizer hides coverage from the fuzzer, so a run on the plain sources finds the inputs.
+    set -- "$target" --seconds "$FUZZ_SECONDS" --corpus "$copy/corpus-$target"
+    (cd "$root" && "$python" scripts/fuzz.py "$@") || status=$?
+    (cd "$root" && export MSGXFER_FUZZ_COMPILED=1 && sanitized "$copy/scripts/fuzz.py" "$@") ||
+        status=$?
 done
 if cat report.* 2>/dev/null; then
     exit 1

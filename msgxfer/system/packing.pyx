@@ -41,7 +41,7 @@ cdef enum:
     MAX_NESTING = 1024
     TIMESTAMP = -1
     TUPLE_CODE = 2
-    KEPT_BYTES = 1 << 17
+    KEPT_BYTES = 1 << 19
     KEY_SLOTS = 1024
     LONGEST_KEY = 48
 
