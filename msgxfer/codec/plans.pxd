@@ -1,7 +1,7 @@
 cimport cython
 
 from msgxfer.arrays.base cimport Exported, Library, is_flat
-from msgxfer.arrays.memory cimport empty
+from msgxfer.arrays.memory cimport array_in, empty
 from msgxfer.codec.decoder cimport decode
 from msgxfer.codec.sinks cimport SharedFrame, bytes_sink, flat_sink
 from msgxfer.codec.libraries cimport library_of
@@ -10,7 +10,7 @@ from msgxfer.header cimport Form, Frame, Tree, is_single, read_single
 from msgxfer.system.intrinsics cimport has_at
 from msgxfer.payload cimport Plan, Sink, Target
 
-cdef long long LARGE_FRAME, COPY_BUDGET, _SHORT_HEADER
+cdef long long ALIGNED_FROM, MAX_NUMPY_DIMENSIONS, LARGE_FRAME, COPY_BUDGET, _SHORT_HEADER
 
 @cython.no_gc
 cdef class BasePlan(Plan):

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-import numpy as np
-
 from msgxfer.arrays import dtypes
 from msgxfer.arrays.base import (
     BYTE,
@@ -19,7 +17,7 @@ from msgxfer.arrays.base import (
 )
 from msgxfer.arrays.blobs import BlobLibrary
 from msgxfer.arrays.dtypes import MAX_NUMPY_DIMENSIONS
-from msgxfer.arrays.memory import empty
+from msgxfer.arrays.memory import array_in, empty
 from msgxfer.codec.decoder import decode
 from msgxfer.codec.libraries import library_of
 from msgxfer.codec.placement import Placement, sink_in
@@ -40,7 +38,7 @@ from msgxfer.errors import (
 from msgxfer.header import DtypeSpec, Frame, Shape, Tree, is_single, read_single, unreadable
 from msgxfer.payload import Plan, Sink
 from msgxfer.refusal import cannot_rebuild
-from msgxfer.system.buffers import ALIGNED_FROM, allocate, allocate_aligned
+from msgxfer.system.buffers import ALIGNED_FROM, allocate, take_block
 from msgxfer.system.intrinsics import has_at
 
 # Runs are kept short so that each can be freed as soon as its frames are copied out.
@@ -271,13 +269,13 @@ class SinglePlan(BasePlan):
             return flat_sink(self, [], None, None)
         if form.numeric is None or len(frame.shape) > MAX_NUMPY_DIMENSIONS:
             return flat_sink(self, [library_of(form).allocate(frame.nbytes)], None, None)
+        shape = frame.shape[::-1] if form.is_fortran else frame.shape
         if frame.nbytes >= ALIGNED_FROM:
-            array = allocate_aligned(frame.shape, form.numeric, frame.nbytes, form.order)
-        elif form.is_fortran:
-            array = np.empty(frame.shape, form.numeric, "F")
+            block, offset = take_block(frame.nbytes)
+            flat = array_in(block, offset, shape, form.numeric)
         else:
-            array = empty(frame.shape, form.numeric)
-        return flat_sink(self, [array.T if form.is_fortran else array], array, None)
+            flat = empty(shape, form.numeric)
+        return flat_sink(self, [flat], flat.T if form.is_fortran else flat, None)
 
     def _sink_in(self, target: Destination) -> Sink:
         assert target.memory is not None

@@ -40,13 +40,7 @@ def allocate(
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < ALIGNED_FROM:
         return np.empty(shape, dtype, order)
-    return allocate_aligned(shape, dtype, nbytes, order)
-
-
-def allocate_aligned(
-    shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int, order: Literal["C", "F"]
-) -> npt.NDArray[Any]:
-    memory, offset = _take_block(nbytes)
+    memory, offset = take_block(nbytes)
     return np.ndarray(shape, dtype, memory, offset, None, order)
 
 
@@ -68,7 +62,8 @@ def _references(block: _Block) -> int:
 _UNUSED = _references((np.empty(0, np.uint8), 0))
 
 
-def _take_block(nbytes: int) -> _Block:
+def take_block(nbytes: int) -> _Block:
+    """It is in use for as long as anything refers to its memory."""
     for block in _pool.get(nbytes, ()):
         # Claiming before counting keeps two threads from both finding the block unused.
         claim = (block[0], block[1])

@@ -80,6 +80,14 @@ def deployment(tmp_path):
     print(deployment.logs())
 
 
+def quieten(client):
+    """On any protocol, Dask logs a traceback if a worker leaves just as it sends a heartbeat or
+    is sent an order. So the workers fall quiet first, and go one at a time."""
+    client.run(lambda dask_worker: dask_worker.periodic_callbacks["heartbeat"].stop())
+    while any(client.run(lambda dask_worker: len(dask_worker.state.tasks)).values()):
+        time.sleep(0.02)
+
+
 def test_the_command_line(deployment):
     address = deployment.scheduler()
     assert address.startswith("msgxfer://127.0.0.1:")
@@ -88,11 +96,7 @@ def test_the_command_line(deployment):
     with Client(address) as client:
         client.wait_for_workers(2, timeout=60)
         assert list(exchange_between_all(client).values()) == [{"shm"}] * 2
-        # On any protocol, Dask logs a traceback if a worker leaves just as it sends a heartbeat or
-        # is sent an order. So the workers fall quiet first, and go one at a time.
-        client.run(lambda dask_worker: dask_worker.periodic_callbacks["heartbeat"].stop())
-        while any(client.run(lambda dask_worker: len(dask_worker.state.tasks)).values()):
-            time.sleep(0.02)
+        quieten(client)
     deployment.interrupt()
     for sign_of_trouble in ("Traceback", "Warning", "WARNING", "ERROR", "never", "destroyed"):
         assert sign_of_trouble not in deployment.logs()
@@ -104,6 +108,7 @@ def print_paths(address):
         names = client.run(lambda dask_worker: dask_worker.name)
         paths = exchange_between_all(client).items()
         print(json.dumps({names[one] + names[other]: list(used) for (one, other), used in paths}))
+        quieten(client)
 
 
 def paths_seen_from(host, address):
