@@ -16,12 +16,12 @@ def time_sizes(sizes: Sequence[int], seconds: float) -> list[float]:
     return list(map(float, run_ranks(partial(_time_rank, sizes, seconds))[0]))
 
 
-def _time_batch(world: Any, payload: Any, sink: Any, count: int) -> Any:
+def _time_batch(world: Any, payload: Any, received: Any, count: int) -> Any:
     from mpi4py import MPI
 
     send, recv, clock = world.Send, world.Recv, time.perf_counter
-    outgoing, incoming = [payload, MPI.BYTE], [sink, MPI.BYTE]
-    sink.fill(0)
+    outgoing, incoming = [payload, MPI.BYTE], [received, MPI.BYTE]
+    received.fill(0)
     world.Barrier()
     marks = [clock()]
     if world.rank == 0:
@@ -33,7 +33,7 @@ def _time_batch(world: Any, payload: Any, sink: Any, count: int) -> Any:
         for _ in range(count):
             recv(incoming, 0)
             send(incoming, 0)
-    check_equal(sink, payload)
+    check_equal(received, payload)
     return world.bcast(np.diff(marks) / 2)
 
 

@@ -131,7 +131,7 @@ async def _measure_sizes(address: str, args: argparse.Namespace, options: dict[s
             endpoint,
             seconds=DEFAULT_SECONDS if args.seconds is None else args.seconds,
             device=device,
-            sink=echo_server.sink_device(device, server_device),
+            asked_for=echo_server.device_to_ask_for(device, server_device),
         )
         try:
             results = [

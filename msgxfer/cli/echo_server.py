@@ -28,7 +28,7 @@ def loopback_address(transport: str, folder: str) -> str:
     return "127.0.0.1:0" if transport == "auto" else f"{transport}://127.0.0.1:0"
 
 
-def sink_device(own: str, other: str) -> str | None:
+def device_to_ask_for(own: str, other: str) -> str | None:
     """The `device` to receive with. Between hosts' arrays it is left out, as programs leave it."""
     return None if own == other == "cpu" else own
 
@@ -61,10 +61,10 @@ async def _echo(endpoint: msgxfer.Endpoint, device: str | None) -> None:
         await endpoint.send({"error": describe(error)})
         return
     await endpoint.send({"device": device})
-    sink = sink_device(device, client_device)
+    asked_for = device_to_ask_for(device, client_device)
     try:
         while True:
-            await endpoint.send(await endpoint.recv(device=sink))
+            await endpoint.send(await endpoint.recv(device=asked_for))
     except msgxfer.ConnectionLost:
         endpoint.abort()  # An interrupted client is nothing to log.
 

@@ -37,10 +37,10 @@ async def measure(
     *,
     seconds: float,
     device: str,
-    sink: str | None,
+    asked_for: str | None,
     show_progress: Callable[[float], None],
 ) -> Result:
-    """Bounce `nbytes` from `device` for about `seconds`, receiving with `device=sink`."""
+    """Bounce `nbytes` from `device` for about `seconds`, receiving with `device=asked_for`."""
     expected = np.random.default_rng().integers(0, 256, nbytes, np.uint8)
     array = await asyncio.to_thread(lambda: array_module(device).asarray(expected))
 
@@ -49,7 +49,7 @@ async def measure(
         deadline = last + duration
         while True:
             await endpoint.send(array)
-            reply = await endpoint.recv(device=sink)
+            reply = await endpoint.recv(device=asked_for)
             now = time.perf_counter()
             times.append(now - last)
             if now >= deadline:

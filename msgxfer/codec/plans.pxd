@@ -7,7 +7,6 @@ from msgxfer.codec.sinks cimport SharedFrame, bytes_sink, flat_sink
 from msgxfer.codec.libraries cimport library_of
 from msgxfer.codec.targets cimport Destination
 from msgxfer.header cimport Form, Frame, Tree, is_single, read_single
-from msgxfer.system.intrinsics cimport has_at
 from msgxfer.payload cimport Plan, Sink, Target
 
 cdef long long ALIGNED_FROM, MAX_NUMPY_DIMENSIONS, LARGE_FRAME, COPY_BUDGET, _SHORT_HEADER

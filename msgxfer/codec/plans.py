@@ -39,7 +39,6 @@ from msgxfer.header import DtypeSpec, Frame, Shape, Tree, is_single, read_single
 from msgxfer.payload import Plan, Sink
 from msgxfer.refusal import cannot_rebuild
 from msgxfer.system.buffers import ALIGNED_FROM, allocate, take_block
-from msgxfer.system.intrinsics import has_at
 
 # Runs are kept short so that each can be freed as soon as its frames are copied out.
 _RUN_BYTES = 2**20
@@ -54,7 +53,7 @@ def read_plan(header: bytes) -> "BasePlan":
     """Check a header from outside. Raises ProtocolError and nothing else."""
     global _last_plan
     plan: BasePlan | None = _last_plan
-    if plan is not None and len(header) == len(plan.header) and has_at(header, plan.header, 0):
+    if plan is not None and header == plan.header:
         return plan
     is_one_frame = is_single(header)
     # Compiled, this takes half the time of calling the class.

@@ -53,3 +53,4 @@ cdef class Inbox:
     cdef _release(self, long long cost)
     cdef _count_received(self, long long nbytes)
     cdef _ask(self, bytes tag)
+    cdef _ask_for_any(self)

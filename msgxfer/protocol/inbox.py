@@ -191,8 +191,7 @@ class Inbox:
             self._direct(receive, message)
         if self._probes.by_tag:
             self._answer_probes(tag, message.plan.nbytes, message.plan)
-        if None in self._unpaired.by_tag:
-            self._ask(None)
+        self._ask_for_any()
 
     def complete(self, message: Incoming) -> None:
         self._repair()
@@ -211,8 +210,7 @@ class Inbox:
             receive.message = receive.refusal = None
             if not self._claim_for(receive):
                 self._unpaired.prepend(receive.tag, receive)
-        if None in self._unpaired.by_tag:
-            self._ask(None)
+        self._ask_for_any()
 
     def on_offer(self, tag: bytes, number: int, nbytes: int, plan: Plan | None) -> None:
         self.peer_blocked = True
@@ -230,8 +228,7 @@ class Inbox:
 
     def on_retract(self, tag: bytes) -> None:
         self._forget_pull(tag)
-        if None in self._unpaired.by_tag:
-            self._ask(None)
+        self._ask_for_any()
 
     def end(self) -> None:
         """No more messages will come."""
@@ -385,6 +382,10 @@ class Inbox:
             self._controls.add(records.ASK, tag)
         elif self._pulled_for_any is None:
             self._controls.add(records.ASK_ANY)
+
+    def _ask_for_any(self) -> None:
+        if None in self._unpaired.by_tag:
+            self._ask(None)
 
     def _forget_pull(self, tag: bytes) -> None:
         self._pulled.discard(tag)
