@@ -7,6 +7,7 @@ from msgxfer.system.packing cimport Packer, end_of, little_endian_at, unpack_lit
 cdef dict _written_forms, _single_forms, _tree_forms
 cdef bytes _SINGLE_PREFIX, _TREE_PREFIX, _BARE_PREFIX
 cdef int _PREFIX_BYTES, _NUMBER_BYTES, _SIZE_BYTES, _BIN8, _BIN32, _CACHED_FORM_BYTES
+cdef int _CACHED_TABLE_BYTES
 cdef long long MAX_HEADER_BYTES, MAX_SINGLE_BYTES, MAX_FORMS_BYTES, MAX_FRAMES, MAX_DIMENSIONS
 cdef object MAX_PAYLOAD_BYTES
 
@@ -20,7 +21,7 @@ cdef class Form:
     cdef public object adapter
 
 cdef Form _last_single_form
-cdef tuple _last_tree_forms
+cdef tuple _last_tree_forms, _last_table
 
 @cython.final
 @cython.no_gc
@@ -39,14 +40,17 @@ cdef class Writer:
     cdef readonly Packer structure
     cdef readonly list forms
     cdef Packer _numbers, _sizes, _shapes, _header
+    cdef list _last_forms
+    cdef bytes _last_start
 
     cpdef add_frame(self, Form form, tuple shape, long long nbytes)
     cpdef clear(self)
     @cython.locals(form=Form)
     cpdef bytes single(self, long long nbytes)
     cpdef bytes tree(self)
-    @cython.locals(form=Form, numbers=dict, count=Py_ssize_t, number=Py_ssize_t, column=Packer)
     cdef _pack_table(self, Packer packer)
+    @cython.locals(form=Form, numbers=dict, number=Py_ssize_t, column=Packer)
+    cdef _pack_forms(self, Packer packer, Py_ssize_t count)
 
 @cython.locals(frame=Frame)
 cdef Frame _frame(Form form, tuple shape, long long nbytes)
@@ -70,6 +74,7 @@ cdef class Tree:
     cdef readonly Py_ssize_t frame_count, structure_at
     cdef Py_ssize_t _numbers_at, _sizes_at, _shapes_at
 
+    cdef _read(self, bytes header)
     @cython.locals(forms=tuple, index=Py_ssize_t)
     cpdef list frames(self, bint with_shapes)
     @cython.locals(
@@ -86,6 +91,8 @@ cdef class Tree:
     cdef Py_ssize_t _form_number(self, Py_ssize_t index) except -1
     cdef uint64_t _size(self, Py_ssize_t index) except? 0xDEAD
 
+@cython.locals(tree=Tree)
+cpdef Tree read_tree(bytes header)
 cdef tuple _forms_of(bytes header)
 cdef _check_end(bytes header, Py_ssize_t last_field_at)
 @cython.locals(first=int, size=Py_ssize_t)

@@ -38,6 +38,7 @@ _SIZE_BYTES = 8
 _MAX_NAME = 64
 _CACHED_FORMS = 128
 _CACHED_FORM_BYTES = 1024
+_CACHED_TABLE_BYTES = 8192
 
 DtypeSpec: TypeAlias = str | bytes
 Shape: TypeAlias = tuple[int, ...]
@@ -97,6 +98,8 @@ _single_forms: dict[bytes, Form] = {}
 _tree_forms: dict[bytes, tuple[Form, ...]] = {}
 _last_single_form: Form | None = None
 _last_tree_forms: tuple[bytes, tuple[Form, ...]] | None = None
+# Often the shapes repeat too, and only the values around them change.
+_last_table: tuple[bytes, list[Frame]] | None = None
 
 
 def _remember(cache: dict[Any, Any], key: object, value: object, packed: bytes) -> None:
@@ -131,6 +134,9 @@ class Writer:
         self._sizes = Packer(MAX_HEADER_BYTES)
         self._shapes = Packer(MAX_HEADER_BYTES)
         self._header = Packer(MAX_HEADER_BYTES)
+        # Those of an earlier header, and how that began.
+        self._last_forms: list[Form] = []
+        self._last_start = b""
 
     def add_frame(self, form: Form, shape: Shape, nbytes: int) -> None:
         self.forms.append(form)
@@ -159,7 +165,6 @@ class Writer:
         packer = self._header
         packer.clear()
         if self.forms:
-            packer.raw(_TREE_PREFIX)
             self._pack_table(packer)
         else:
             packer.raw(_BARE_PREFIX)
@@ -168,6 +173,18 @@ class Writer:
 
     def _pack_table(self, packer: Packer) -> None:
         count = len(self.forms)
+        if self.forms == self._last_forms:
+            packer.raw(self._last_start)
+        else:
+            self._pack_forms(packer, count)
+            if packer.size <= _CACHED_TABLE_BYTES:
+                self._last_forms, self._last_start = self.forms, packer.packed()
+        packer.binary(_SIZE_BYTES * count)
+        packer.extend(self._sizes)
+        packer.array(count)
+        packer.extend(self._shapes)
+
+    def _pack_forms(self, packer: Packer, count: int) -> None:
         if count > MAX_FRAMES:
             raise Refusal(
                 f"it has {count} frames, and the limit is {MAX_FRAMES}. "
@@ -180,6 +197,7 @@ class Writer:
             if form is not last:
                 last, number = form, numbers.setdefault(form.packed, len(numbers))
             column.little_endian(number, _NUMBER_BYTES)
+        packer.raw(_TREE_PREFIX)
         packer.array(len(numbers))
         for packed in numbers:
             packer.raw(packed)
@@ -190,10 +208,6 @@ class Writer:
         packer.binary(_NUMBER_BYTES * count)
         packer.extend(column)
         column.clear()
-        packer.binary(_SIZE_BYTES * count)
-        packer.extend(self._sizes)
-        packer.array(count)
-        packer.extend(self._shapes)
 
 
 # Reading.
@@ -284,8 +298,7 @@ def _single_form(header: bytes) -> Form:
 class Tree:
     """A header with a structure. It stays in packed form, which is many times smaller."""
 
-    def __init__(self, header: bytes) -> None:
-        """Check that the header is whole, well-formed msgpack, and check its forms and sizes."""
+    def _read(self, header: bytes) -> None:
         is_bare = has_at(header, _BARE_PREFIX, 0)
         if not is_bare and not has_at(header, _TREE_PREFIX, 0):
             raise _unknown_prefix(header[:3])
@@ -306,9 +319,13 @@ class Tree:
 
     def frames(self, with_shapes: bool) -> list[Frame]:
         """Shapes cost the most. Whether each fits its frame is the caller's to check."""
+        global _last_table
         frames: list[Frame] = []
         if not self.frame_count:
             return frames
+        last = _last_table
+        if last is not None and has_at(self.header, last[0], 0):
+            return list(last[1])
         header, forms = self.header, _forms_of(self.header)[1]
         try:
             start, stop = self._shapes_at, self.structure_at
@@ -322,6 +339,8 @@ class Tree:
             if type(shape) is not tuple:
                 raise malformed("the shapes are not an array of arrays")
             frames.append(_frame(forms[self._form_number(index)], shape, self._size(index)))
+        if with_shapes and self.structure_at <= _CACHED_TABLE_BYTES:
+            _last_table = header[: self.structure_at], list(frames)
         return frames
 
     def _read_table(self) -> None:
@@ -357,6 +376,13 @@ class Tree:
 
     def _size(self, index: int) -> int:
         return little_endian_at(self.header, self._sizes_at + index * _SIZE_BYTES, _SIZE_BYTES)
+
+
+def read_tree(header: bytes) -> Tree:
+    """Check that the header is whole, well-formed msgpack, and check its forms and sizes."""
+    tree = Tree.__new__(Tree)
+    tree._read(header)
+    return tree
 
 
 def _forms_of(header: bytes) -> tuple[bytes, tuple[Form, ...]]:

@@ -15,7 +15,6 @@ cdef object ndarray
 cdef class Exported:
     cdef readonly object library, dtype, device, data
     cdef public object on_write, check_unmoved
-    cdef public Form flat_form
 
 @cython.locals(made=Exported)
 cpdef Exported exported(library, dtype, device, data)

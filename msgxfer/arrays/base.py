@@ -18,7 +18,7 @@ from msgxfer.arrays.memory import (
     is_contiguous,
     numeric_code,
 )
-from msgxfer.header import DtypeSpec, Form, Frame, Order, check_size, malformed
+from msgxfer.header import DtypeSpec, Frame, Order, check_size, malformed
 from msgxfer.refusal import cannot_rebuild
 from msgxfer.system import buffers
 from msgxfer.system.buffers import ALIGNED_FROM, ALIGNMENT
@@ -52,14 +52,12 @@ class Exported:
     """Tells the library that the memory was written behind its back."""
     check_unmoved: Callable[[], None] | None
     """Raises BufferMismatch if the library has since given the array other memory."""
-    flat_form: Form | None
-    """The frame's form, if it is at hand and `data` is flat host memory."""
 
 
 def exported(library: str, dtype: DtypeSpec, device: str, data: Any) -> Exported:
     made = Exported.__new__(Exported)  # Compiled, this is much quicker than calling the class.
     made.library, made.dtype, made.device, made.data = library, dtype, device, data
-    made.on_write = made.check_unmoved = made.flat_form = None
+    made.on_write = made.check_unmoved = None
     return made
 
 

@@ -1,9 +1,7 @@
 cimport cython
 
 from msgxfer.arrays.base cimport Exported, Library, exported
-from msgxfer.arrays.memory cimport (
-    array_in, fill, is_contiguous, memory_at, owner_of, prefer_huge_pages
-)
+from msgxfer.arrays.memory cimport fill, memory_at, owner_of, prefer_huge_pages
 from msgxfer.header cimport Form, Frame, check_size, count_items
 from msgxfer.system.intrinsics cimport plain_tuple
 
@@ -13,12 +11,18 @@ cdef Py_ssize_t MAX_NUMPY_DIMENSIONS
 
 @cython.final
 cdef class TensorType:
-    cdef readonly object dtype, spec, itemsize, numpy_dtype, template
-    cdef object new_empty
+    cdef readonly object dtype, spec, itemsize, numpy_dtype
+    cdef object allocator
     cdef Form flat_form
     cdef bint is_complex, can_have_names
+    cpdef empty(self, tuple shape, bint is_fortran)
 
 cpdef bint is_tensor(obj)
+cpdef bint is_plain(obj)
+@cython.locals(kind=TensorType, shape=tuple)
+cpdef tuple export_flat(tensor)
+cpdef tuple strides_of(tuple shape, bint is_fortran)
+cdef _memory_of(tensor, TensorType kind, reach)
 cpdef TensorType type_of(dtype)
 cpdef TensorType type_named(spec)
 @cython.locals(kind=TensorType, made=Exported, is_on_host=bint)

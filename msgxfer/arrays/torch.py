@@ -22,15 +22,13 @@ from msgxfer.arrays.base import (
 )
 from msgxfer.arrays.dtypes import MAX_NUMPY_DIMENSIONS, Dtype
 from msgxfer.arrays.memory import (
-    array_in,
     fill,
-    is_contiguous,
     memory_at,
     owner_of,
     prefer_huge_pages,
 )
 from msgxfer.errors import BufferMismatch, quote_peer
-from msgxfer.header import NUMERIC, DtypeSpec, Frame, Shape, check_size, count_items, form_of
+from msgxfer.header import NUMERIC, DtypeSpec, Form, Frame, Shape, check_size, count_items, form_of
 from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, type_name
 from msgxfer.system.intrinsics import plain_tuple
 
@@ -57,9 +55,22 @@ class TensorType:
         self.can_have_names = hasattr(torch.Tensor, "names")
         self.numpy_dtype: Dtype = NUMERIC[spec] if is_shared else np.dtype(f"i{dtype.itemsize}")
         self.flat_form = form_of("torch", spec, "C", "cpu")
-        # Its `new_empty` is the quickest way to a new tensor, and ignores the default device.
-        self.template = torch.from_numpy(np.empty(1, self.numpy_dtype)).view(dtype)
-        self.new_empty = self.template.new_empty
+        self.allocator = _allocator_of(torch)
+
+    def empty(self, shape: Shape, is_fortran: bool) -> Any:
+        return self.allocator(shape, strides_of(shape, is_fortran), self.dtype)
+
+
+def _allocator_of(torch: Any) -> Callable[[Shape, Shape, Any], Any]:
+    """What torch.compile's output allocates with, in half the time. It isn't public, though."""
+
+    def public(shape: Shape, strides: Shape, dtype: Any) -> Any:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+    try:
+        return torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[no-any-return]
+    except AttributeError:
+        return public
 
 
 _by_dtype: dict[Any, TensorType] = {}
@@ -96,6 +107,27 @@ def type_named(spec: DtypeSpec) -> TensorType:
     return known
 
 
+def is_plain(obj: object) -> bool:
+    """Whether it is of exactly torch's own class, once `is_tensor` has seen that."""
+    return type(obj) is _tensor_class
+
+
+def export_flat(tensor: Any) -> tuple[Form, Shape, Memory] | None:
+    """Like `export` and much quicker, for a plain tensor that is its own bytes in host memory."""
+    kind = _by_dtype.get(tensor.dtype)
+    if kind is None or kind.is_complex or not tensor.is_cpu or tensor.is_neg():
+        return None
+    try:
+        if (kind.can_have_names and any(tensor.names)) or not tensor.is_contiguous():
+            return None
+        shape = plain_tuple(tensor.shape)
+        if len(shape) > MAX_NUMPY_DIMENSIONS:
+            return None
+        return kind.flat_form, shape, _memory_of(tensor, kind, count_items(shape) * kind.itemsize)
+    except (RuntimeError, TypeError, ValueError):
+        return None
+
+
 def export(tensor: Any, writable: bool, on_gpu: Callable[[Any], tuple[str, Any]]) -> Exported:
     """`on_gpu` gives the device and the DeviceArray of a CUDA tensor that has passed the checks."""
     if type(tensor) is not _tensor_class and type(tensor) is not sys.modules["torch"].nn.Parameter:
@@ -124,8 +156,6 @@ def export(tensor: Any, writable: bool, on_gpu: Callable[[Any], tuple[str, Any]]
             raise
         raise Unsupported(f"the tensor's memory can't be reached ({error})") from error
     made = exported("torch", kind.spec, device, data)
-    if is_on_host and is_contiguous(data):
-        made.flat_form = kind.flat_form
     if writable:
         # Autograd can then tell that a value which it saved has been overwritten.
         made.on_write = partial(sys.modules["torch"].autograd.graph.increment_version, tensor)
@@ -139,7 +169,7 @@ def lasting(tensor: Any, array: Array) -> Array:
     if array.nbytes < _COPIED_BELOW:
         return array.copy("A")
     # A storage that NumPy has seen refuses to be resized.
-    type_named("|u1").new_empty(0).set_(tensor.untyped_storage()).numpy()
+    type_named("|u1").empty((0,), False).set_(tensor.untyped_storage()).numpy()
     return array
 
 
@@ -153,7 +183,6 @@ def _array_over(tensor: Any, kind: TensorType) -> Array:
     shape = plain_tuple(tensor.shape)
     if len(shape) > MAX_NUMPY_DIMENSIONS:
         raise Unsupported(f"it has more than {MAX_NUMPY_DIMENSIONS} dimensions")
-    storage = tensor.untyped_storage()
     strides = None
     reach = count_items(shape) * kind.itemsize
     if reach and not tensor.is_contiguous():
@@ -161,23 +190,27 @@ def _array_over(tensor: Any, kind: TensorType) -> Array:
         reach = kind.itemsize
         for length, stride in zip(shape, strides, strict=True):
             reach += (length - 1) * stride
+    return np.ndarray(shape, kind.numpy_dtype, _memory_of(tensor, kind, reach), 0, strides)
+
+
+def _memory_of(tensor: Any, kind: TensorType, reach: int) -> Memory:
+    storage = tensor.untyped_storage()
     # Sharded training frees a tensor's storage and keeps its shape.
     if reach and tensor.storage_offset() * kind.itemsize + reach > storage.nbytes():
         raise RuntimeError("it has been freed")
-    memory = memory_at(tensor.data_ptr(), reach, storage)
-    if strides is None:
-        return array_in(memory, 0, shape, kind.numpy_dtype)
-    return np.ndarray(shape, kind.numpy_dtype, memory, 0, strides)
+    return memory_at(tensor.data_ptr(), reach, storage)
 
 
-def strides_of(shape: Shape, is_fortran: bool) -> list[int]:
+def strides_of(shape: Shape, is_fortran: bool) -> Shape:
     """The strides of a dense tensor, in items."""
+    if len(shape) == 1:
+        return (1,)
     strides = []
     step = 1
     for length in shape if is_fortran else shape[::-1]:
         strides.append(step)
-        step *= max(length, 1)
-    return strides if is_fortran else strides[::-1]
+        step *= length or 1
+    return tuple(strides if is_fortran else strides[::-1])
 
 
 class TorchLibrary(Library):
@@ -211,17 +244,13 @@ class TorchLibrary(Library):
         kind = type_named(frame.form.dtype)
         check_size(frame, kind.itemsize)
         strides = strides_of(frame.shape, frame.form.is_fortran)
-        return kind.new_empty(0).set_(storage, 0, frame.shape, strides)
+        return kind.empty((0,), False).set_(storage, 0, frame.shape, strides)
 
     def copy(self, frame: Frame, source: Memory, start: int) -> object:
         kind, shape = type_named(frame.form.dtype), frame.shape
         check_size(frame, kind.itemsize)
         try:
-            if frame.form.is_fortran:
-                tensor = kind.template.new_empty_strided(shape, strides_of(shape, True))
-            else:
-                # torch takes half as long over separate lengths as over a tuple.
-                tensor = kind.new_empty(*shape) if shape else kind.new_empty(())
+            tensor = kind.empty(shape, frame.form.is_fortran)
             memory = memory_at(tensor.data_ptr(), frame.nbytes, tensor)
         except (RuntimeError, ValueError) as error:
             raise cannot_rebuild(f"torch can't allocate a tensor ({error})") from error

@@ -1,13 +1,14 @@
 cimport cython
 
 from msgxfer cimport header
-from msgxfer.arrays cimport base
+from msgxfer.arrays cimport base, torch
 from msgxfer.arrays.base cimport Exported, is_flat, order_of
 from msgxfer.arrays.memory cimport (
-    append_to, dtype_of, is_contiguous, numeric_code, scalar_bytes, shape_of, size_of
+    append_to, dtype_of, flat_view, is_contiguous, numeric_code, scalar_bytes, shape_of, size_of
 )
 from msgxfer.codec cimport libraries
 from msgxfer.header cimport Form, form_of
+from msgxfer.system.intrinsics cimport identity
 from msgxfer.system.packing cimport Packer
 
 cdef Py_ssize_t _LONG_BLOB, _SURVEY_AFTER, MAX_DEPTH, FRAME_REFERENCE
@@ -44,6 +45,8 @@ cdef class Encoder:
     cdef _dict(self, mapping, step)
     cdef _blob(self, blob)
     cdef _array(self, array)
+    @cython.locals(flat=tuple, nbytes=Py_ssize_t)
+    cdef _tensor(self, tensor)
     @cython.locals(form=Form)
     cdef _inner_array(self, array)
     @cython.locals(form=Form, nbytes=Py_ssize_t, is_on_host=bint, is_copyable=bint)

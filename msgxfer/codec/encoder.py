@@ -18,6 +18,7 @@ from msgxfer.arrays.blobs import FORM_OF
 from msgxfer.arrays.memory import (
     append_to,
     dtype_of,
+    flat_view,
     is_contiguous,
     numeric_code,
     scalar_bytes,
@@ -34,6 +35,7 @@ from msgxfer.gpu.layout import DeviceArray
 from msgxfer.header import MAX_DEPTH, NUMERIC, Form, Shape, form_of
 from msgxfer.payload import MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES
 from msgxfer.refusal import Refusal, Unsupported, type_name
+from msgxfer.system.intrinsics import identity
 from msgxfer.system.packing import TEXT_ERRORS, Full, Packer
 
 Content: TypeAlias = bytes | memoryview | Array | DeviceArray
@@ -133,6 +135,8 @@ class Encoder:
             self._array(value)
         elif kind is str or kind is bytes or kind is bytearray:
             self._blob(value)
+        elif torch.is_plain(value):
+            self._tensor(value)
         elif kind is int:
             self.begin(Marker.INTEGER, 1)
             self.literal(value.to_bytes(value.bit_length() // 8 + 1, signed=True))
@@ -271,21 +275,28 @@ class Encoder:
         elif not self._refer(array):
             self._frame(array, _NUMERIC_FORMS[code], shape_of(array), size_of(array), array, True)
 
+    def _tensor(self, tensor: Any) -> None:
+        flat = None if self._is_lasting or type(tensor) in BY_TYPE else torch.export_flat(tensor)
+        if flat is None:
+            self._nested(tensor, False)
+        elif not self._refer(tensor):
+            form, shape, memory = flat
+            nbytes = size_of(memory)
+            content = memory if nbytes < self._copy_below else flat_view(memory)
+            self._frame(tensor, form, shape, nbytes, content, True)
+
     def _inner_array(self, array: Array) -> None:
         if not self._refer(array):
             self._exported(array, base.export(array, libraries.INNER))
-        elif (index := self._references[id(array)]) >= 0:
+        elif (index := self._references[identity(array)]) >= 0:
             # It came up earlier as a value of its own, which `device=` could move.
             form = self._header.forms[index]
             self._header.forms[index] = form_of(libraries.INNER, form.dtype, form.order, "cpu")
 
     def _exported(self, value: object, exported: Exported) -> None:
-        data, form = exported.data, exported.flat_form
+        data = exported.data
         if self._is_lasting and exported.library == "torch" and exported.device == "cpu":
             data = torch.lasting(value, data)
-        if form is not None:
-            self._frame(value, form, shape_of(data), size_of(data), data, True)
-            return
         is_on_host = type(data) is ndarray
         order = order_of(data) if is_on_host else data.order
         form = form_of(exported.library, exported.dtype, order, exported.device)
@@ -315,7 +326,7 @@ class Encoder:
             self._is_single = type(value) is not str
         else:
             self._alive.append(value)
-            self._references[id(value)] = index
+            self._references[identity(value)] = index
 
     def _end_copies(self) -> None:
         if self._copies.size:
@@ -324,7 +335,7 @@ class Encoder:
 
     def _refer(self, value: object) -> bool:
         """Write a reference, if the value has come up before as a frame or a kept value."""
-        known = self._references.get(id(value)) if self._references else None
+        known = self._references.get(identity(value)) if self._references else None
         if known is None:
             return False
         if known >= 0:
@@ -337,7 +348,7 @@ class Encoder:
         """Number the value that was just written, so that later occurrences can refer to it."""
         if self._kept_count == MAX_KEPT:
             raise Full
-        self._references[id(value)] = ~self._kept_count
+        self._references[identity(value)] = ~self._kept_count
         self._kept_count += 1
         self._alive.append(value)
 

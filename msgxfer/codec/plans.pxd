@@ -6,8 +6,9 @@ from msgxfer.codec.decoder cimport decode
 from msgxfer.codec.sinks cimport SharedFrame, bytes_sink, flat_sink
 from msgxfer.codec.libraries cimport library_of
 from msgxfer.codec.targets cimport Destination
-from msgxfer.header cimport Form, Frame, Tree, is_single, read_single
+from msgxfer.header cimport Form, Frame, Tree, is_single, read_single, read_tree
 from msgxfer.payload cimport Plan, Sink, Target
+from msgxfer.system.buffers cimport take_block
 
 cdef long long ALIGNED_FROM, MAX_NUMPY_DIMENSIONS, LARGE_FRAME, COPY_BUDGET, _SHORT_HEADER
 

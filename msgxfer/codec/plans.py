@@ -35,7 +35,7 @@ from msgxfer.errors import (
     SerializationError,
     quote_peer,
 )
-from msgxfer.header import DtypeSpec, Frame, Shape, Tree, is_single, read_single, unreadable
+from msgxfer.header import DtypeSpec, Frame, Shape, is_single, read_single, read_tree, unreadable
 from msgxfer.payload import Plan, Sink
 from msgxfer.refusal import cannot_rebuild
 from msgxfer.system.buffers import ALIGNED_FROM, allocate, take_block
@@ -338,7 +338,7 @@ class TreePlan(BasePlan):
     """Any other message: a structure, and the frames that it refers to."""
 
     def _read(self, header: bytes) -> None:
-        tree = self._tree = Tree(header)
+        tree = self._tree = read_tree(header)
         self.nbytes = tree.nbytes
         self.foreign_device = tree.foreign_device
         self._large_from = LARGE_FRAME

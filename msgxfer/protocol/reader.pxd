@@ -8,18 +8,18 @@ from msgxfer.system.intrinsics cimport has_at
 from msgxfer.system.packing cimport little_endian_at
 
 cdef unsigned long long MAX_SIZE
-cdef long long _MOST_READS, PREFIX_BYTES, MESSAGE, CHUNK, READ_LIMIT
+cdef long long _MOST_SPINS, PREFIX_BYTES, MESSAGE, CHUNK, READ_LIMIT
 cdef long long MAX_ENCODED_TAG_BYTES, MAX_HEADER_BYTES, MAX_BODY_BYTES
 
 @cython.final
 cdef class Reader:
     cdef readonly Incoming current
     cdef readonly bytes tag
-    cdef object _wire, _read, _read_plan, _on_control, _retry, _gathered, _shared
+    cdef object _wire, _read, _read_into, _read_plan, _on_control, _retry, _gathered, _shared
     cdef list _channels
     cdef dict _owners, _kinds
     cdef Inbox _inbox
-    cdef long long _max_message_size, _count, _payload_left
+    cdef long long _max_message_size, _count, _payload_left, _spins_left
     cdef bint _has_prefix
     cdef long long _kind, _tag_size, _body_size, _header_size, _value
 
@@ -43,7 +43,7 @@ cdef class Reader:
     cdef _read_body(self, Incoming message, bytes header_part)
     cdef bint _fill(self, Incoming message, double patience)
     cdef bint _read_payload(self, Incoming message)
-    @cython.locals(count=cython.longlong)
-    cdef bint _copy(self, Incoming message)
+    @cython.locals(count=cython.longlong, stop=cython.longlong)
+    cdef bint _copy(self, Incoming message, double patience)
     cdef _complete_if_whole(self, Incoming message)
     cdef _end(self, Incoming message)

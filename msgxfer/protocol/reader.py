@@ -16,7 +16,7 @@ from msgxfer.system.packing import little_endian_at
 from msgxfer.tags import MAX_ENCODED_TAG_BYTES, decode_tag
 
 # Bounds how long a peer that trickles bytes can hold up `read_for`.
-_MOST_READS = 64
+_MOST_SPINS = 64
 
 
 class Reader:
@@ -34,7 +34,7 @@ class Reader:
         # The tag of what `read_for` returned last.
         self.tag = b""
         self._wire = wire
-        self._read = wire.read
+        self._read, self._read_into = wire.read, wire.read_into
         self._channels = channels
         self._owners = {kind: channel for channel in channels for kind in channel.kinds}
         self._kinds = records.KINDS | {kind: own.kinds[kind] for kind, own in self._owners.items()}
@@ -50,7 +50,7 @@ class Reader:
         self._has_prefix = False
         self._kind = self._tag_size = self._body_size = self._header_size = self._value = 0
         self._gathered = bytearray()
-        self._payload_left = 0
+        self._payload_left = self._spins_left = 0
 
     def between_messages(self) -> bool:
         return self.current is None and not self._has_prefix and self._shared is None
@@ -244,24 +244,29 @@ class Reader:
 
     def _fill(self, message: Incoming, patience: float) -> bool:
         """Read the rest of the record into a host sink, and return whether all of it came."""
-        for _ in range(_MOST_READS):
-            if not self._payload_left:
-                break
-            if not (self._copy(message) or (patience and self._wire.spin(True, False, patience))):
-                break
+        self._spins_left = _MOST_SPINS if patience else 0
+        while self._payload_left and self._copy(message, patience):
+            pass
         return not self._payload_left
 
     def _read_payload(self, message: Incoming) -> bool:
-        if has_read := self._copy(message):
+        if has_read := self._copy(message, 0.0):
             self._complete_if_whole(message)
         return has_read
 
-    def _copy(self, message: Incoming) -> bool:
+    def _copy(self, message: Incoming, patience: float) -> bool:
         window = message.window(self._retry)
         if window is None:
             message.stalled = True
             return False
-        count = self._wire.read_into(window, min(len(window), self._payload_left))
+        stop = min(len(window), self._payload_left)
+        count = self._read_into(window, 0, stop)
+        while count < stop and patience and self._spins_left:
+            self._spins_left -= 1
+            if self._wire.spin(True, False, patience):
+                count += self._read_into(window, count, stop)
+            else:
+                self._spins_left = 0
         if not count:
             return False
         message.advance(count)

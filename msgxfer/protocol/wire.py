@@ -33,8 +33,8 @@ class Wire(Protocol):
     def read(self, count: int) -> bytes | None:
         """Return exactly `count` bytes, at most READ_LIMIT, or None if they aren't all there."""
 
-    def read_into(self, place: memoryview, count: int) -> int:
-        """Fill what it can of the first `count` bytes of `place`, and return how many."""
+    def read_into(self, place: memoryview, start: int, stop: int) -> int:
+        """Fill what it can of `place[start:stop]`, from the front, and return how many bytes."""
 
     def spin(self, reading: bool, writing: bool, seconds: float) -> bool:
         """Poll for at most `seconds`, and return whether a read or a write can go on."""

@@ -4,7 +4,7 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-__all__ = ["get_ident", "has_at", "monotonic", "plain_tuple"]
+__all__ = ["get_ident", "has_at", "identity", "monotonic", "plain_tuple"]
 
 
 def has_at(data: bytes, part: bytes, start: int) -> bool:
@@ -14,3 +14,7 @@ def has_at(data: bytes, part: bytes, start: int) -> bool:
 def plain_tuple(items: tuple[Any, ...]) -> tuple[Any, ...]:
     """The items of a subclass of tuple."""
     return tuple(items)
+
+
+def identity(obj: object) -> int:
+    return id(obj)

@@ -25,3 +25,7 @@ cpdef bint has_at(bytes data, bytes part, Py_ssize_t start) except -1:
 
 cpdef tuple plain_tuple(items):
     return PyTuple_GetSlice(items, 0, PyTuple_Size(items))
+
+
+cpdef size_t identity(obj) noexcept:
+    return <size_t><void *>obj

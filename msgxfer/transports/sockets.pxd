@@ -17,8 +17,8 @@ cdef class SocketStream:
 
     @cython.locals(start=Py_ssize_t, data=bytes)
     cpdef read(self, Py_ssize_t count)
-    @cython.locals(first=Py_ssize_t)
-    cpdef read_into(self, place, Py_ssize_t count)
+    @cython.locals(first=Py_ssize_t, count=Py_ssize_t)
+    cpdef read_into(self, place, Py_ssize_t start, Py_ssize_t stop)
     @cython.locals(events=int, deadline=double)
     cpdef spin(self, bint reading, bint writing, double seconds)
     cpdef _send(self, buffers)

@@ -74,14 +74,14 @@ class SocketStream:
             self._bursts.read()
         return self._ahead[start : start + count]
 
-    def read_into(self, place: memoryview, count: int) -> int:
+    def read_into(self, place: memoryview, start: int, stop: int) -> int:
         first = self._ahead_start
         if first < len(self._ahead):
-            count = min(len(self._ahead) - first, count)
-            place[:count] = self._ahead[first : first + count]
+            count = min(len(self._ahead) - first, stop - start)
+            place[start : start + count] = self._ahead[first : first + count]
             self._ahead_start = first + count
         else:
-            count = self._receive_into(place[:count])
+            count = self._receive_into(place[start:stop])
         self._starved = not count
         if not count and self._bursts is not None:
             self._bursts.starved()

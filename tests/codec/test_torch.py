@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from msgxfer import frames
+from msgxfer.arrays.torch import TensorType
 from msgxfer.errors import BufferMismatch, SerializationError
 
 from .support import through_serialize, transfer
@@ -166,3 +167,12 @@ def test_an_out_that_is_resized_while_its_receive_waits_is_not_written():
 def test_too_many_dimensions_are_the_senders_fault():
     with pytest.raises(SerializationError, match="dimensions"):
         frames.encode(torch.ones([1] * 65), False)
+
+
+@pytest.mark.parametrize("has_private_allocator", [True, False])
+def test_new_tensors_ignore_torchs_defaults(monkeypatch, has_private_allocator):
+    if not has_private_allocator:
+        monkeypatch.delattr(torch._C._dynamo.guards, "_empty_strided_cpu")
+    with torch.device("meta"):
+        made = TensorType(torch, torch.int16).empty((3, 4), True)
+    assert made.is_cpu and (made.dtype, made.shape, made.stride()) == (torch.int16, (3, 4), (1, 3))

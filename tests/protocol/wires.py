@@ -50,10 +50,10 @@ class MemoryWire:
         assert count <= READ_LIMIT
         return self._take(count) if self._has(count) else None
 
-    def read_into(self, place, count):
-        assert 0 < count <= len(place)
-        data = self._take(count) if self._has(1) else b""
-        place[: len(data)] = data
+    def read_into(self, place, start, stop):
+        assert 0 <= start < stop <= len(place)
+        data = self._take(stop - start) if self._has(1) else b""
+        place[start : start + len(data)] = data
         return len(data)
 
     def spin(self, reading, writing, seconds):

@@ -164,26 +164,26 @@ cdef class RingPair:
         self.copy_out(PyBytes_AS_STRING(data), count, count)
         return data
 
-    def read_into(self, place, uint64_t count):
+    def read_into(self, place, uint64_t start, uint64_t stop):
         cdef Py_buffer view
-        cdef uint64_t position = 0
+        cdef uint64_t position = start
         cdef uint64_t step
         self.check_mapped()
         PyObject_GetBuffer(place, &view, PyBUF_WRITABLE)
         try:
-            if count > <uint64_t>view.len:
+            if start > stop or stop > <uint64_t>view.len:
                 raise ValueError("the range is outside the buffer")
-            while position < count:
-                step = min(self.available(1), count - position, <uint64_t>STEP)
+            while position < stop:
+                step = min(self.available(1), stop - position, <uint64_t>STEP)
                 if step == 0:
                     break
                 self.copy_out(<char *>view.buf + position, step, view.len - position)
                 position += step
         finally:
             PyBuffer_Release(&view)
-        if not position:
+        if position == start:
             self.starve(1)
-        return position
+        return position - start
 
     def spin(self, bint reading, bint writing, double seconds):
         cdef double deadline = clock() + seconds
