@@ -27,7 +27,7 @@ from msgxfer.arrays.memory import (
     owner_of,
     prefer_huge_pages,
 )
-from msgxfer.errors import BufferMismatch, quote_peer
+from msgxfer.errors import BufferMismatch, ProtocolError, quote_peer
 from msgxfer.header import NUMERIC, DtypeSpec, Form, Frame, Shape, check_size, count_items, form_of
 from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, type_name
 from msgxfer.system.intrinsics import plain_tuple
@@ -124,7 +124,7 @@ def export_flat(tensor: Any) -> tuple[Form, Shape, Memory] | None:
         if len(shape) > MAX_NUMPY_DIMENSIONS:
             return None
         return kind.flat_form, shape, _memory_of(tensor, kind, count_items(shape) * kind.itemsize)
-    except (RuntimeError, TypeError, ValueError):
+    except (ProtocolError, RuntimeError, TypeError, ValueError):
         return None
 
 
@@ -145,7 +145,7 @@ def export(tensor: Any, writable: bool, on_gpu: Callable[[Any], tuple[str, Any]]
             tensor = tensor.detach().resolve_conj().resolve_neg()
         array = _array_over(tensor, kind)
         device, data = ("cpu", array) if is_on_host else on_gpu(tensor)
-    except (Unsupported, RuntimeError, TypeError, ValueError) as error:
+    except (Unsupported, ProtocolError, RuntimeError, TypeError, ValueError) as error:
         # Tensors that aren't dense have no storage, shape or portable dtype, so they end up here.
         is_strided = tensor.layout is sys.modules["torch"].strided
         if not is_strided or tensor.is_nested or tensor.is_quantized:
@@ -194,11 +194,15 @@ def _array_over(tensor: Any, kind: TensorType) -> Array:
 
 
 def _memory_of(tensor: Any, kind: TensorType, reach: int) -> Memory:
-    storage = tensor.untyped_storage()
+    storage, address = tensor.untyped_storage(), tensor.data_ptr()
+    offset = tensor.storage_offset() * kind.itemsize
     # Sharded training frees a tensor's storage and keeps its shape.
-    if reach and tensor.storage_offset() * kind.itemsize + reach > storage.nbytes():
+    if reach and offset + reach > storage.nbytes():
         raise RuntimeError("it has been freed")
-    return memory_at(tensor.data_ptr(), reach, storage)
+    # Autograd's zeros and functionalized tensors have a storage with a size and no address.
+    if reach and address == offset:
+        raise RuntimeError("it has none")
+    return memory_at(address, reach, storage)
 
 
 def strides_of(shape: Shape, is_fortran: bool) -> Shape:

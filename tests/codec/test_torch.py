@@ -176,3 +176,11 @@ def test_new_tensors_ignore_torchs_defaults(monkeypatch, has_private_allocator):
     with torch.device("meta"):
         made = TensorType(torch, torch.int16).empty((3, 4), True)
     assert made.is_cpu and (made.dtype, made.shape, made.stride()) == (torch.int16, (3, 4), (1, 3))
+
+
+def test_a_view_of_a_tensor_that_has_no_memory_is_refused():
+    x = torch.ones(4, requires_grad=True)
+    [zeros] = torch.autograd.grad(torch.sgn(x).sum(), x)
+    for call in (transfer, through_serialize):
+        with pytest.raises(SerializationError, match="memory can't be reached"):
+            call(zeros[1:])
