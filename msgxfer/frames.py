@@ -15,7 +15,7 @@ from msgxfer.arrays.strided import StridedSource, flat_copy
 from msgxfer.codec.encoder import Content, Encoder
 from msgxfer.codec.placement import download
 from msgxfer.codec.plans import read_plan
-from msgxfer.codec.targets import host_target, make_target
+from msgxfer.codec.targets import host_target, make_target, target_in
 from msgxfer.errors import ProtocolError
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import DeviceArray
@@ -33,6 +33,7 @@ __all__ = [
     "parts_of",
     "read_plan",
     "serialize",
+    "target_in",
 ]
 
 _TINY_FRAME = 4096

@@ -54,7 +54,7 @@ _HOST = _destination(None, None, None, "cpu", _UNKNOWN)
 def make_target(out: object | None, device: str | None) -> Destination:
     """Check a receive's arguments. Raises BufferMismatch, ValueError or DeviceError."""
     if out is not None:
-        return _in_out(out)
+        return target_in(out)
     if device is not None:
         return _on_device(device)
     if "cupy" not in sys.modules and "torch" not in sys.modules:
@@ -73,7 +73,10 @@ def host_target(device: str | None) -> Destination | None:
     return _HOST if type(device) is str and device == "cpu" else None
 
 
-def _in_out(out: Any) -> Destination:
+def target_in(out: Any) -> Destination:
+    """Raises BufferMismatch if `out` could take no message."""
+    if out is None:
+        raise BufferMismatch("out is None: give an array or a writable buffer, or use recv")
     if is_fillable(out):
         return _destination(out, base.export(out, "numpy"), None, None, _UNKNOWN)
     memory = _export(out)

@@ -10,14 +10,16 @@ from time import monotonic
 
 from msgxfer.connection.address import Address
 from msgxfer.connection.binding import Binding
-from msgxfer.connection.establish import NothingSaid, establish
-from msgxfer.endpoint import Endpoint
+from msgxfer.connection.establish import AnyFace, NothingSaid, establish
 from msgxfer.errors import describe_os_error
 from msgxfer.options import Options
 from msgxfer.system import forks
 from msgxfer.transports import tcp
 
 logger = logging.getLogger("msgxfer")
+
+# Connections that `accept` hasn't taken yet. Further clients wait in the kernel's backlog.
+MAX_UNACCEPTED = 4096
 
 _MAX_PENDING = 1024
 # How long a handshake may keep its place from a newcomer, even with no connect_timeout.
@@ -31,13 +33,15 @@ class Acceptor:
         self,
         binding: Binding,
         options: Options,
-        on_endpoint: Callable[[Endpoint], None],
+        face: type[AnyFace],
+        on_endpoint: Callable[[AnyFace], None],
         has_room: Callable[[], bool],
     ) -> None:
         self.loop = asyncio.get_running_loop()
         self.tasks: set[asyncio.Task[None]] = set()
         self._binding = binding
         self._options = options
+        self._face = face
         self._on_endpoint = on_endpoint
         self._has_room = has_room
         # Oldest first: when each began, and with whom.
@@ -53,6 +57,11 @@ class Acceptor:
             for task in self._pending:
                 task.cancel()
         self._pending.clear()
+
+    async def close(self) -> None:
+        self.stop()
+        if self.tasks:
+            await asyncio.wait(self.tasks)
 
     def _resume(self) -> None:
         self._pause = None
@@ -128,7 +137,9 @@ class Acceptor:
             async with asyncio.timeout(options.connect_timeout):
                 if address.scheme != "unix":
                     tcp.tune(sock, address.host, options.peer_timeout)
-                endpoint = await establish(sock, self._binding.address, options, is_listener=True)
+                endpoint = await establish(
+                    sock, self._binding.address, options, self._face, is_listener=True
+                )
         except OSError as error:
             sock.close()
             cause = describe_os_error(error)

@@ -8,7 +8,7 @@ from collections.abc import Coroutine, Generator
 from typing import Any, Unpack
 
 from msgxfer.connection.address import Address, parse_address
-from msgxfer.connection.establish import establish, transports_for, wait_for_socket
+from msgxfer.connection.establish import AnyFace, establish, transports_for, wait_for_socket
 from msgxfer.endpoint import Endpoint
 from msgxfer.errors import AddressError, ConnectError, describe_os_error
 from msgxfer.options import ConnectArguments, Options, parse_options
@@ -49,13 +49,17 @@ def connect(address: str, **options: Unpack[ConnectArguments]) -> Connecting:
 
     Leaving the block normally closes the endpoint, and leaving it by an exception aborts it.
     """
+    return Connecting(dial(*parse_arguments(address, options), Endpoint))
+
+
+def parse_arguments(address: str, options: ConnectArguments) -> tuple[Address, Options]:
     parsed = parse_address(address)
     if parsed.scheme != "unix" and parsed.port == 0:
         raise AddressError(f"bad address {address!r}: port 0 is for listen; use listener.address")
-    return Connecting(_connect(parsed, parse_options(options, is_listener=False)))
+    return parsed, parse_options(options, is_listener=False)
 
 
-async def _connect(address: Address, options: Options) -> Endpoint:
+async def dial(address: Address, options: Options, face: type[AnyFace]) -> AnyFace:
     failure = f"can't connect to {address}"
     deadline = asyncio.timeout(options.connect_timeout)
     stage = "its host didn't answer"
@@ -64,7 +68,7 @@ async def _connect(address: Address, options: Options) -> Endpoint:
         async with deadline:
             sock = await _open_socket(address, options)
             stage = "it didn't finish the handshake (is it msgxfer, and is its event loop running?)"
-            return await establish(sock, address, options, is_listener=False)
+            return await establish(sock, address, options, face, is_listener=False)
     except ConnectError as error:
         named = type(error)(f"{failure}: {error}")
         named.errno = error.errno
@@ -90,7 +94,7 @@ def _explain(error: OSError) -> str:
 
 async def _open_socket(address: Address, options: Options) -> socket.socket:
     if address.scheme == "unix":
-        return await _dial(socket.AF_UNIX, address.host, options)
+        return await _connect_socket(socket.AF_UNIX, address.host, options)
     try:
         found = socket.getaddrinfo(
             address.host, address.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST
@@ -104,13 +108,13 @@ async def _open_socket(address: Address, options: Options) -> socket.socket:
         is_last = index == len(found) - 1
         try:
             async with asyncio.timeout(None if is_last else options.connect_timeout / len(found)):
-                return await _dial(family, target, options)
+                return await _connect_socket(family, target, options)
         except OSError as error:
             errors.append(error)
     raise next((error for error in errors if error.errno == errno.ECONNREFUSED), errors[-1])
 
 
-async def _dial(family: int, target: Any, options: Options) -> socket.socket:
+async def _connect_socket(family: int, target: Any, options: Options) -> socket.socket:
     sock = forks.private(socket.socket(family))
     try:
         if family != socket.AF_UNIX:

@@ -3,15 +3,16 @@
 import asyncio
 import socket
 import ssl
+from typing import TypeVar
 
 from msgxfer.connection import ucx_upgrade
 from msgxfer.connection.address import Address
 from msgxfer.connection.handshake import TLS_FIRST_BYTE, Conversation, greet_client, greet_listener
 from msgxfer.connection.shm_upgrade import Declined, upgrade_client, upgrade_listener
-from msgxfer.endpoint import Endpoint
 from msgxfer.errors import AuthenticationError, ConnectError, ProtocolError, unavailable
 from msgxfer.options import Options, Peer
 from msgxfer.protocol.wire import StreamEnded
+from msgxfer.runtime.face import Face
 from msgxfer.transports import tcp
 from msgxfer.transports.shm import stream as shm
 from msgxfer.transports.sockets import SocketStream
@@ -21,6 +22,8 @@ from msgxfer.transports.ucx import library as ucx_library
 
 # The transport that stays on the first socket, whatever its kind.
 _SOCKET = "socket"
+
+AnyFace = TypeVar("AnyFace", bound=Face)
 
 
 class NothingSaid(ConnectError):
@@ -49,8 +52,13 @@ def transports_for(address: Address, options: Options) -> list[str]:
 
 
 async def establish(
-    sock: socket.socket, address: Address, options: Options, *, is_listener: bool
-) -> Endpoint:
+    sock: socket.socket,
+    address: Address,
+    options: Options,
+    face: type[AnyFace],
+    *,
+    is_listener: bool,
+) -> AnyFace:
     """Takes over `sock`. Raises ConnectError or OSError, without naming the peer."""
     stream: SocketStream | None = None
     best: Stream | None = None
@@ -58,11 +66,12 @@ async def establish(
         local = Address.of_socket(address.scheme, sock.getsockname())
         remote = Address.of_socket(address.scheme, sock.getpeername())
         stream = await _open_stream(sock, address, options, is_listener)
-        best, peer = await _negotiate(Conversation(stream), address, remote, options, is_listener)
+        talk = Conversation(stream, face.stays_on_loop)
+        best, peer = await _negotiate(talk, address, remote, options, is_listener)
         if address.scheme == "unix":
             # A client's socket has no name, so both ends go by the listener's.
             local = remote = address
-        return Endpoint(best, options, peer, str(local), str(remote))
+        return face(best, options, peer, str(local), str(remote))
     except BaseException:
         if best is not None:
             best.close()

@@ -31,8 +31,9 @@ _T = TypeVar("_T")
 class Conversation:
     """Sends and receives the handshake's notes, each a small msgpack map."""
 
-    def __init__(self, stream: SocketStream) -> None:
+    def __init__(self, stream: SocketStream, stays_on_loop: bool) -> None:
         self.stream = stream
+        self.stays_on_loop = stays_on_loop
         self.has_heard = False
         self.transcript = hashlib.sha256()
         self._ready = asyncio.Event()

@@ -29,7 +29,7 @@ async def upgrade(talk: Conversation, is_loopback: bool) -> UcxStream:
     ucx_library.check_descriptors()
     with contextlib.ExitStack() as undo:
         try:
-            worker = Worker(ucx_library.shared_context(talk.reactor, is_loopback), talk.reactor)
+            worker = Worker(_context_for(talk, is_loopback), talk.reactor)
             undo.callback(worker.close)
             await _connect(talk, worker)
         except api.UCXError as error:
@@ -42,6 +42,13 @@ async def upgrade(talk: Conversation, is_loopback: bool) -> UcxStream:
         await _exchange_greetings(talk, worker)
         undo.pop_all()
     return UcxStream(talk.stream, worker)
+
+
+def _context_for(talk: Conversation, is_loopback: bool) -> ucx_library.Context:
+    # ucxx makes no context that the workers of several threads can share.
+    if talk.stays_on_loop:
+        return ucx_library.shared_context(talk.reactor, is_loopback)
+    return ucx_library.Context(is_loopback)
 
 
 async def _connect(talk: Conversation, worker: Worker) -> None:

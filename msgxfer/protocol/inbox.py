@@ -156,6 +156,11 @@ class Inbox:
             return not self._unclaimed
         return not (tag in receives or tag in messages or tag in probes)
 
+    def has_unclaimed(self) -> bool:
+        """Whether there is a whole message that no receive has."""
+        self._repair()
+        return any(message.complete for message in self._unclaimed)
+
     def is_reading_paused(self) -> bool:
         """Whether to read no further until the woken callers have run.
 

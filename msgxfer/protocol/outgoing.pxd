@@ -10,7 +10,7 @@ cdef class Outgoing(Operation):
     cdef readonly PartQueue parts
     cdef readonly long long nbytes, payload_size, cost
     cdef public long long number, left
-    cdef public bint pulled, may_overdraw, is_in_channel, stalled
+    cdef public bint pulled, may_overdraw, is_revocable, is_in_channel, stalled
     cdef readonly bint done
     cdef readonly object error, shared, first_source
     cdef public object failure

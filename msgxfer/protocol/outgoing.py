@@ -20,6 +20,8 @@ class Outgoing(Operation):
         self.number = 0
         self.pulled = False
         self.may_overdraw = False
+        # Whether it must be possible to withdraw it for as long as its send waits.
+        self.is_revocable = False
         # Whether its payload is left to a channel, which has yet to commit it.
         self.is_in_channel = False
         # Whether it can't go on before a `retry`, or a channel's answer.

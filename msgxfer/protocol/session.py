@@ -62,7 +62,9 @@ class Session:
 
     def why_sends_wait(self) -> str:
         if self.writer.backlog or any(each.is_waiting_for_peer() for each in self.channels):
-            return "the peer isn't reading the connection, so its event loop is busy or stopped"
+            return (
+                "the peer isn't reading the connection, so it or its event loop is busy or stopped"
+            )
         if self.outbox.credit < 0:
             return (
                 "the peer holds max_buffered of unread messages and isn't receiving them; "

@@ -7,7 +7,7 @@ from msgxfer.protocol.outgoing cimport Outgoing
 from msgxfer.system.packing cimport Packer
 
 cdef object _pack_prefix
-cdef Py_ssize_t MAX_BUFFERS
+cdef Py_ssize_t MAX_BUFFERS, _SURE_BYTES
 
 @cython.final
 cdef class Writer:
@@ -18,12 +18,17 @@ cdef class Writer:
     cdef Packer _packer
     cdef object _wire, _write, _retry
     cdef list _channels
+    cdef bint _holds_last_record
     cdef Outbox _outbox
     cdef Controls _controls
     cdef long long _chunk_bytes, _channels_from
 
     @cython.locals(size=cython.longlong, count=cython.longlong, is_next=bint, outgoing=Outgoing)
-    cpdef Outgoing send(self, bytes tag, bytes header, list parts, long long nbytes, shared)
+    cpdef Outgoing send(
+        self, bytes tag, bytes header, list parts, long long nbytes, shared, bint is_revocable=*
+    )
+    cpdef bint is_committed(self, Outgoing outgoing)
+    cdef bint _has_room(self)
     cpdef bint idle(self)
     cpdef bint has_work(self)
     cpdef bint step(self)

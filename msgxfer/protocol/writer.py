@@ -14,10 +14,16 @@ from msgxfer.protocol.wire import CHUNK_BYTES, MAX_BUFFERS, Contiguous, Wire
 from msgxfer.system.packing import Packer
 
 _pack_prefix = records.PREFIX.pack
+# A wire that says it has room takes a record of about this size whole.
+_SURE_BYTES = 2048
 
 
 class Writer:
-    """One message is under way at a time. Control records go between its chunks."""
+    """One message is under way at a time. Control records go between its chunks.
+
+    A message can't be withdrawn once its last record has begun. So the last record of a revocable
+    one is tiny, and is held back until the wire has room for it.
+    """
 
     def __init__(
         self,
@@ -35,6 +41,7 @@ class Writer:
         self.bytes_sent = 0
         # Where the last whole message ends, in the wire's count.
         self.promised = 0
+        self._holds_last_record = False
         self._wire = wire
         self._write = wire.write
         self._channels = channels
@@ -46,15 +53,25 @@ class Writer:
         self._chunk_bytes = chunk_bytes
 
     def send(
-        self, tag: bytes, header: bytes, parts: list[Any], nbytes: int, shared: SharedFrames | None
+        self,
+        tag: bytes,
+        header: bytes,
+        parts: list[Any],
+        nbytes: int,
+        shared: SharedFrames | None,
+        is_revocable: bool = False,
     ) -> Outgoing | None:
         """Start a send, and return it unless it has left already."""
         size = len(header) + nbytes
         cost = records.cost_of(size)
         outbox = self._outbox
         is_next = cost <= outbox.credit and not outbox.queues.by_tag and self.idle()
+        if is_next and is_revocable:
+            is_next = size <= _SURE_BYTES and self._has_room()
         if not (is_next and shared is None and self._fits_a_record(parts, size, nbytes)):
-            return self._queue(Outgoing(tag, header, parts, nbytes, shared))
+            outgoing = Outgoing(tag, header, parts, nbytes, shared)
+            outgoing.is_revocable = is_revocable
+            return self._queue(outgoing)
         outbox.credit -= cost
         lead = records.message_start(self._packer, tag, header, nbytes)
         buffers: list[Contiguous] = [lead, *parts]
@@ -73,6 +90,10 @@ class Writer:
             self.give_up(outgoing, None)
         elif not outgoing.done:
             self._outbox.drop(outgoing, None)
+
+    def is_committed(self, outgoing: Outgoing) -> bool:
+        """Whether it is under way, and would arrive whole even if it were given up."""
+        return self.current is outgoing and outgoing.is_all_queued() and not self._holds_last_record
 
     def progress(self) -> int:
         """A number that grows as messages go out, and not for control records alone."""
@@ -98,6 +119,10 @@ class Writer:
             if not self.has_work():
                 return False
             self._queue_record()
+        if self._holds_last_record:
+            if not self._has_room():
+                return fresh
+            self._holds_last_record = False
         count = self._wire.write(self.backlog) if self.backlog else 0
         if count:
             self.backlog = _after(self.backlog, count)
@@ -111,19 +136,25 @@ class Writer:
 
     def give_up(self, outgoing: Outgoing, error: BaseException | None) -> None:
         """Stop reading the current message's memory: it arrives whole, or is withdrawn."""
+        is_committed = self.is_committed(outgoing)
+        if self._holds_last_record:
+            self.backlog, self._holds_last_record = [], False
         if self.backlog:
             self.backlog = [b"".join(self.backlog)]
-        if outgoing.is_all_queued():
+        if is_committed:
             self._count_outgoing(outgoing)
         else:
             self._controls.add(records.WITHDRAW)
         self._forget(outgoing, error)
 
     def end(self, error: BaseException) -> None:
-        self.backlog = []
+        self.backlog, self._holds_last_record = [], False
         self._controls.take()
         if self.current is not None:
             self._forget(self.current, error)
+
+    def _has_room(self) -> bool:
+        return self._wire.spin(False, True, 0.0)
 
     def _fits_a_record(self, parts: list[Any], size: int, nbytes: int) -> bool:
         if size > self._chunk_bytes or nbytes >= self._channels_from or len(parts) > MAX_BUFFERS:
@@ -166,6 +197,8 @@ class Writer:
             self._queue_next_record(outgoing)
             if outgoing.failure is not None:
                 self.give_up(outgoing, outgoing.failure)
+            else:
+                self._holds_last_record = outgoing.is_revocable and outgoing.is_all_queued()
         elif (outgoing := self._outbox.begin_next()) is not None:
             self._queue_first_record(outgoing)
 
@@ -191,6 +224,8 @@ class Writer:
     def _take(self, outgoing: Outgoing, limit: int) -> tuple[list[Contiguous], int]:
         before = outgoing.left
         room = min(limit, outgoing.header_left()) if outgoing.is_in_channel else limit
+        if outgoing.is_revocable and before > 1:
+            room = min(room, before - 1)
         return outgoing.take(room, self._retry), before - outgoing.left
 
 

@@ -18,8 +18,8 @@ class AsyncioReactor:
     def check_caller(self) -> None:
         if asyncio._get_running_loop() is not self.loop:
             raise RuntimeError(
-                "this endpoint belongs to another event loop: from other threads, use "
-                "asyncio.run_coroutine_threadsafe with the loop that made it"
+                "this endpoint belongs to another event loop: use it only in the loop that made "
+                "it. For threads and blocking code, connect with msgxfer.sync instead"
             )
 
     def watch_reads(self, descriptor: int, callback: Callback | None) -> None:

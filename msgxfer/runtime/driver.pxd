@@ -7,15 +7,17 @@ from msgxfer.runtime.scheduler cimport Scheduler
 from msgxfer.runtime.spinning cimport SpinPolicy
 from msgxfer.system.intrinsics cimport get_ident, monotonic
 
+cdef double NEVER, _LONGEST_SPIN_AT_ONCE
+
 @cython.final
 cdef class Driver:
-    cdef readonly object reactor, stream
+    cdef readonly object reactor, stream, send_timers
     cdef readonly Session session
     cdef readonly SpinPolicy spin
-    cdef public bint is_inherited
+    cdef public bint is_inherited, is_starved
     cdef public object loss, on_change
     cdef readonly dict end_waiters
-    cdef object _wire, _send_timers, __weakref__
+    cdef object _wire, __weakref__
     cdef unsigned long _thread
     cdef bint _is_active, _is_due, _has_returning_caller
     cdef Scheduler _scheduler
@@ -24,13 +26,15 @@ cdef class Driver:
     cpdef check_caller(self)
     cpdef check_caller_quickly(self)
     cpdef bint activate(self)
-    cpdef Sink take_next(self, bytes key, Target target)
+    cpdef Sink take_next(self, bytes key, Target target, double deadline)
+    cpdef bint begin_doze(self, bint may_sleep)
+    cpdef end_doze(self)
     cpdef bint is_overdue(self)
     cpdef bint is_long_overdue(self)
     cpdef bint work_for(self, Operation operation)
     cdef _work(self, Operation operation, double deadline)
     cdef bint _spin_for_more(self, Operation operation, double now)
-    @cython.locals(found=bint)
-    cdef bint _spin_until(self, bint writing, double now)
+    @cython.locals(found=bint, budget=double, end=double)
+    cdef bint _spin_until(self, bint writing, double now, double deadline)
     cdef bint _rest(self)
     cdef bint _arm(self)

@@ -15,7 +15,7 @@ from msgxfer.options import Options, Peer
 from msgxfer.payload import Sink, Target
 from msgxfer.protocol.channel import ChannelContext
 from msgxfer.protocol.controls import Controls
-from msgxfer.protocol.operation import Operation
+from msgxfer.protocol.operation import NEVER, Operation
 from msgxfer.protocol.session import Ending, Session
 from msgxfer.protocol.wire import StreamEnded
 from msgxfer.runtime.scheduler import scheduler_of
@@ -27,6 +27,14 @@ from msgxfer.system.reactor import Reactor
 from msgxfer.transports.stream import Stream
 
 logger = logging.getLogger("msgxfer")
+
+# What is already there at a deadline is still taken, in this many shares at most.
+_MOST_LATE_TURNS = 50
+_LONGEST_SPIN_AT_ONCE = 1e-3
+
+
+class TimedOut(Exception):
+    """An operation's deadline has passed, and it would have to wait."""
 
 
 class Driver:
@@ -50,6 +58,8 @@ class Driver:
         self.is_inherited = False
         # Set if the connection broke with a message undelivered, for `close` to report.
         self.loss: Ending | None = None
+        # Whether the last `take_next` came to nothing only because the wire was empty.
+        self.is_starved = False
         self.on_change: Callable[[], None] | None = None
         self.end_waiters: dict[Operation, None] = {}
         self._wire = stream.wire
@@ -60,7 +70,7 @@ class Driver:
         self._has_returning_caller = False
         self._thread = get_ident()
         self._deadline = 0.0
-        self._send_timers = SendTimers(reactor, self.session, self.nudge)
+        self.send_timers = SendTimers(reactor, self.session, self.nudge)
         forks.in_child(self, _disown)
         buffers.add_user()
         stream.attach(reactor, self._on_ready)
@@ -108,10 +118,11 @@ class Driver:
         except BaseException as error:
             self.fail(error)
 
-    def take_next(self, key: bytes | None, target: Target) -> Sink | None:
+    def take_next(self, key: bytes | None, target: Target, deadline: float) -> Sink | None:
         """Read the next message, if it fits a record and the host, and comes within a spin."""
         self.check_caller_quickly()
         self.activate()
+        self.is_starved = False
         session = self.session
         reader = session.reader
         if not (reader.between_messages() and session.inbox.is_first_in_line(key)):
@@ -121,8 +132,9 @@ class Driver:
             return None
         try:
             if not reader.read_prefix():
-                if not self._spin_until(False, now):
+                if not self._spin_until(False, now, deadline):
                     self._deadline = 0.0
+                    self.is_starved = True
                     return None
                 if not reader.read_prefix():
                     return None
@@ -133,6 +145,19 @@ class Driver:
         if session.controls.pending:
             self.flush()
         return sink
+
+    def begin_doze(self, may_sleep: bool) -> bool:
+        """Leave what arrives unread until `end_doze`, for a caller that has the reactor to itself.
+
+        It can then wait for the reactor's descriptors, and go on with `take_next`. Returns whether
+        the stream is armed for that.
+        """
+        self._is_due = True
+        return may_sleep and not self._scheduler.is_crowded() and self._rest()
+
+    def end_doze(self) -> None:
+        self._is_due = False
+        self._deadline = monotonic() + self._scheduler.share
 
     def flush(self) -> None:
         """Write what is waiting, such as credit, since the caller may not turn the reactor soon."""
@@ -152,18 +177,30 @@ class Driver:
         return operation.woken
 
     def pause(self, operation: Operation) -> Awaitable[None]:
-        """What to await after `work_for` came back with nothing."""
-        if self.spin.patience() and self.is_overdue():
-            # Only the time ran out. A real sleep would cost both sides a wake-up.
-            self._scheduler.leave()
-            self._has_returning_caller = True
-            return self.reactor.turn()
-        return self.sleep(operation)
+        """What to await after `work_for` came back with nothing. Raises TimedOut."""
+        if monotonic() >= operation.deadline:
+            operation.late_turns += 1
+            may_have_more = self.is_overdue() or self.session.inbox.is_reading_paused()
+            if not may_have_more or operation.late_turns > _MOST_LATE_TURNS:
+                raise TimedOut
+        elif not (self.spin.patience() and self.is_overdue()):
+            return self.sleep(operation)
+        # Only the share ran out. A real sleep would cost both sides a wake-up.
+        self._scheduler.leave()
+        self._has_returning_caller = True
+        return self.reactor.turn()
 
     def sleep(self, operation: Operation) -> Awaitable[None]:
         sleeper, operation.on_wake = self.reactor.sleep()
         self._scheduler.leave()
-        return sleeper
+        return sleeper if operation.deadline == NEVER else self._until_deadline(operation, sleeper)
+
+    async def _until_deadline(self, operation: Operation, sleeper: Awaitable[None]) -> None:
+        timer = self.reactor.call_later(operation.deadline - monotonic(), operation.wake)
+        try:
+            await sleeper
+        finally:
+            timer.cancel()
 
     def nudge(self) -> None:
         """Have the session looked at in the reactor's next turn."""
@@ -221,7 +258,7 @@ class Driver:
             self.stream.close()
         finally:
             buffers.remove_user()
-            self._send_timers.stop()
+            self.send_timers.stop()
             self.session.end(ending)
             for waiter in self.end_waiters:
                 waiter.wake()
@@ -271,13 +308,17 @@ class Driver:
             return False
         if session.over or session.reader.is_stalled() or session.inbox.is_reading_paused():
             return False
-        return self._spin_until(writing, now)
+        return self._spin_until(writing, now, NEVER if operation is None else operation.deadline)
 
-    def _spin_until(self, writing: bool, now: float) -> bool:
-        budget = self.spin.budget(now, writing)
+    def _spin_until(self, writing: bool, now: float, deadline: float) -> bool:
+        budget = self.spin.budget(now, writing) if now < deadline else 0.0
         if not budget:
             return False
-        found = self._wire.spin(True, writing, budget)
+        end = min(now + budget, deadline)
+        while not (found := self._wire.spin(True, writing, min(end - now, _LONGEST_SPIN_AT_ONCE))):
+            now = monotonic()
+            if now >= end or self._scheduler.is_crowded():
+                break
         self.spin.learn(found)
         return found
 
@@ -330,7 +371,7 @@ class Driver:
         if session.over:
             return True
         if session.is_sending():
-            self._send_timers.watch()
+            self.send_timers.watch()
         if session.has_writing_to_do():
             return False
         return self.stream.arm(not session.reader.is_stalled(), bool(session.writer.backlog))

@@ -7,10 +7,11 @@ from msgxfer.tags cimport encode_tag
 
 @cython.final
 cdef class Receiver:
+    cdef readonly long long taken
     cdef Driver _driver
     cdef Session _session
     cdef bint _allow_pickle
 
     @cython.locals(key=bytes, sink=Sink)
-    cpdef receive_now(self, tag, Target target)
+    cpdef receive_now(self, tag, Target target, double deadline=*)
     cdef _result(self, bytes key, bytes tag, Sink sink)

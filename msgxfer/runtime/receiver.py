@@ -9,7 +9,7 @@ from msgxfer.errors import ProtocolError, SerializationError, describe_os_error
 from msgxfer.payload import PayloadCopy, Sink, Target
 from msgxfer.protocol.inbox import MessageInfo, Probe, Receive
 from msgxfer.protocol.incoming import Incoming
-from msgxfer.protocol.operation import Operation
+from msgxfer.protocol.operation import NEVER, Operation
 from msgxfer.runtime.driver import Driver
 from msgxfer.tags import decode_tag, encode_tag
 
@@ -22,25 +22,28 @@ ANY_TAG = object()
 
 class Receiver:
     def __init__(self, driver: Driver, allow_pickle: bool) -> None:
+        # How many messages have been consumed, even by a call that then raised.
+        self.taken = 0
         self._driver = driver
         self._session = driver.session
         self._allow_pickle = allow_pickle
 
-    def receive_now(self, tag: object, target: Target | None) -> Any:
+    def receive_now(self, tag: object, target: Target | None, deadline: float = NEVER) -> Any:
         """Like `receive`, without waiting. NOT_YET means that `receive` has to go on."""
         key = None if tag is ANY_TAG else encode_tag(tag)
         if target is None or not target.is_on_host:
             return NOT_YET
-        sink = self._driver.take_next(key, target)
+        sink = self._driver.take_next(key, target, deadline)
         return NOT_YET if sink is None else self._result(key, self._session.reader.tag, sink)
 
-    async def receive(self, key: bytes | None, target: Target) -> Any:
+    async def receive(self, key: bytes | None, target: Target, deadline: float = NEVER) -> Any:
         """Return the next message with this tag, or if `key` is None, any tag and its message."""
         driver, session = self._driver, self._session
         driver.check_caller()
         driver.activate()
         inbox = session.inbox
         receive = Receive(key, target)
+        receive.deadline = deadline
         try:
             inbox.post(receive)
             if receive.message is not None and driver.is_overdue():
@@ -66,6 +69,7 @@ class Receiver:
             driver.activate()
             driver.flush()
         if sink is None:
+            self.taken += 1
             failure = message.failure
             cause = describe_os_error(failure) if isinstance(failure, OSError) else repr(failure)
             dropped = SerializationError(
@@ -76,13 +80,14 @@ class Receiver:
             raise dropped from failure
         return self._result(key, message.tag, sink)
 
-    async def probe(self, key: bytes) -> MessageInfo:
+    async def probe(self, key: bytes, deadline: float = NEVER) -> MessageInfo:
         driver, inbox = self._driver, self._session.inbox
         driver.check_caller()
         driver.activate()
         if driver.is_overdue():
             await self._driver.reactor.turn()
         probe = Probe(key)
+        probe.deadline = deadline
         try:
             inbox.probe(probe)
             while probe.info is None:
@@ -132,6 +137,7 @@ class Receiver:
         await sleeper
 
     def _result(self, key: bytes | None, tag: bytes, sink: Sink) -> Any:
+        self.taken += 1
         try:
             obj = sink.build(self._allow_pickle)
         except SerializationError as error:

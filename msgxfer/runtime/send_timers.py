@@ -18,6 +18,7 @@ _STALL_CHECKS = 10
 
 class SendTimers:
     def __init__(self, reactor: Reactor, session: Session, nudge: Callable[[], None]) -> None:
+        self.warns = True
         self._reactor = reactor
         self._session = session
         self._nudge = nudge
@@ -39,7 +40,7 @@ class SendTimers:
             elif self._grace_timer is None:
                 end_grace = partial(self._end_grace, blocked)
                 self._grace_timer = self._reactor.call_later(_GRACE_SECONDS, end_grace)
-        if self._stall_timer is None:
+        if self._stall_timer is None and self.warns:
             self._check_later(self._state(), 0)
 
     def _end_grace(self, blocked: Outgoing) -> None:

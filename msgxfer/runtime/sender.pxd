@@ -6,12 +6,15 @@ from msgxfer.protocol.session cimport Session
 from msgxfer.runtime.driver cimport Driver
 from msgxfer.tags cimport encode_tag
 
+cdef double NEVER
+
 @cython.final
 cdef class Sender:
+    cdef public object announce
     cdef Driver _driver
     cdef Session _session
     cdef bint _allow_pickle
     cdef long long _max_size
 
-    @cython.locals(key=bytes, header=bytes, nbytes=cython.longlong)
-    cpdef start(self, obj, tag, bint may_move)
+    @cython.locals(key=bytes, header=bytes, nbytes=cython.longlong, outgoing=Outgoing)
+    cpdef start(self, obj, tag, bint may_move, double deadline=*)

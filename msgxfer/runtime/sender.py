@@ -1,24 +1,29 @@
 """A send from start to end: encoding its message, writing it, and waiting until it has left."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from msgxfer.errors import MessageTooLarge
 from msgxfer.frames import encode, encode_frames, parts_of
 from msgxfer.payload import Part, SharedFrames
+from msgxfer.protocol.operation import NEVER
 from msgxfer.protocol.outgoing import Outgoing
-from msgxfer.runtime.driver import Driver
+from msgxfer.runtime.driver import Driver, TimedOut
 from msgxfer.tags import encode_tag
 
 
 class Sender:
     def __init__(self, driver: Driver, allow_pickle: bool, peer_max_message_size: int) -> None:
+        # Called for each message that has passed the checks, before any of it is written.
+        self.announce: Callable[[], None] | None = None
         self._driver = driver
         self._session = driver.session
         self._allow_pickle = allow_pickle
         self._max_size = peer_max_message_size
 
-    def start(self, obj: Any, tag: object, may_move: bool) -> Awaitable[None] | None:
+    def start(
+        self, obj: Any, tag: object, may_move: bool, deadline: float = NEVER
+    ) -> Awaitable[None] | None:
         """Return the rest of the call, if there is any, which must be awaited at once."""
         driver, session = self._driver, self._session
         driver.check_caller_quickly()
@@ -39,13 +44,16 @@ class Sender:
                 "split it, or raise that limit"
             )
         driver.spin.sent(nbytes)
+        if self.announce is not None:
+            self.announce()
         try:
-            outgoing = session.writer.send(key, header, parts, nbytes, shared)
+            outgoing = session.writer.send(key, header, parts, nbytes, shared, deadline != NEVER)
         except BaseException as error:
             driver.fail(error)
             assert session.send_ending is not None
             raise session.send_ending.error() from error
         if outgoing is not None:
+            outgoing.deadline = deadline
             return self._finish(outgoing)
         # In a send and receive loop the receive should be the one to yield, with its place held.
         return driver.reactor.turn() if driver.is_long_overdue() else None
@@ -62,8 +70,14 @@ class Sender:
         try:
             session.awaited_sends.add(outgoing)
             while not outgoing.done:
-                if not driver.work_for(outgoing):
-                    await driver.pause(outgoing)
+                try:
+                    if not driver.work_for(outgoing):
+                        await driver.pause(outgoing)
+                except TimedOut:
+                    if not session.writer.is_committed(outgoing):
+                        raise
+                    # A timeout would say that nothing was delivered.
+                    outgoing.deadline = NEVER
         except BaseException:
             session.writer.cancel(outgoing)
             driver.nudge()

@@ -43,6 +43,7 @@ def _install_hook() -> None:
 
 
 def _clean_up() -> None:
-    for owner, cleanup in list(_cleanups.items()):
-        cleanup(owner)
+    cleanups = list(_cleanups.items())
     _cleanups.clear()
+    for owner, cleanup in cleanups:
+        cleanup(owner)

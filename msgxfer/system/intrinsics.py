@@ -4,7 +4,7 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-__all__ = ["get_ident", "has_at", "identity", "monotonic", "plain_tuple"]
+__all__ = ["check_signals", "get_ident", "has_at", "identity", "monotonic", "plain_tuple"]
 
 
 def has_at(data: bytes, part: bytes, start: int) -> bool:
@@ -18,3 +18,7 @@ def plain_tuple(items: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def identity(obj: object) -> int:
     return id(obj)
+
+
+def check_signals() -> None:
+    """Run the handlers of signals that have come. Compiled code doesn't by itself."""

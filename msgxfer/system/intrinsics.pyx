@@ -1,6 +1,7 @@
 # cython: language_level=3
 """The compiled twin of `intrinsics.py`."""
 
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.tuple cimport PyTuple_GetSlice, PyTuple_Size
 from libc.string cimport memcmp
@@ -29,3 +30,7 @@ cpdef tuple plain_tuple(items):
 
 cpdef size_t identity(obj) noexcept:
     return <size_t><void *>obj
+
+
+cpdef check_signals():
+    PyErr_CheckSignals()

@@ -102,6 +102,8 @@ class SocketStream:
         return []
 
     def attach(self, reactor: Reactor, on_ready: Callable[[], None]) -> None:
+        if self._reactor is not reactor:
+            self._detach()
         self._reactor = reactor
         self._on_ready = on_ready
 
@@ -135,12 +137,16 @@ class SocketStream:
     def close(self) -> None:
         if self._bursts is not None:
             self._bursts.end()
+        self._detach()
+        self._socket.close()
+
+    def _detach(self) -> None:
         if self._watchdog is not None:
             self._watchdog.stop()
         if self._reactor is not None:
             self._watch(False, False)
+        self._watched = 0
         self._on_ready = _nothing
-        self._socket.close()
 
     def _send(self, buffers: Sequence[Contiguous]) -> int:
         try:

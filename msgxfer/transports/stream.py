@@ -21,7 +21,7 @@ class Stream(Protocol):
         """Those that go beside this stream, given the features that both sides have."""
 
     def attach(self, reactor: Reactor, on_ready: Callable[[], None]) -> None:
-        """Name what to call when the wire may be able to go on."""
+        """Name what to call when the wire may be able to go on. This leaves any other reactor."""
 
     def arm(self, reading: bool, writing: bool) -> bool:
         """Ask for `on_ready`. Returns False if the wire must be tried again first."""

@@ -81,6 +81,7 @@ class Watchdog:
     def stop(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
+        self._timer = None
 
     def _check(self, reactor: Reactor) -> None:
         self._timer = None

@@ -61,6 +61,7 @@ class UcxStream:
             self._ending = reactor.call_later(_LAST_WORDS_SECONDS, break_off)
 
         self._socket.attach(reactor, on_ready)
+        self._worker.move_to(reactor)
         self._worker.on_progress = on_progress
         self._worker.on_failure = on_failure
         if self._worker.failure is not None:

@@ -60,6 +60,12 @@ class Worker:
         self._endpoint = self._handle.create_endpoint_from_worker_address(peer, True)
         self._peer_tag = self._api.UCXXTag(tag)
 
+    def move_to(self, reactor: Reactor) -> None:
+        self._watch(False)
+        if self._poll is not None:
+            self._poll.cancel()
+        self._reactor, self._is_armed = reactor, False
+
     def send(self, memory: Any) -> Request:
         return self._start(self._endpoint.tag_send, memory, self._peer_tag)
 

@@ -1,0 +1,82 @@
+"""What both kinds of listener do: bind with care, and tell of a handler that fails."""
+
+import errno
+import logging
+import ssl
+
+from msgxfer.connection.address import parse_address
+from msgxfer.connection.binding import Binding, listen_error
+from msgxfer.connection.establish import transports_for
+from msgxfer.errors import ConnectError, ConnectionLost
+from msgxfer.options import OptionArguments, Options, parse_options
+from msgxfer.runtime.face import Face
+from msgxfer.system import forks
+
+logger = logging.getLogger("msgxfer")
+
+
+class Bound:
+    """A listener's address."""
+
+    def __init__(self, address: str, options: OptionArguments) -> None:
+        parsed = parse_address(address)
+        self._options = parse_options(options, is_listener=True)
+        try:
+            transports_for(parsed, self._options)
+        except ConnectError as error:
+            raise listen_error(parsed, error.errno, str(error)) from None
+        binding = Binding(parsed)
+        try:
+            _check_exposure(binding, self._options)
+        except BaseException:
+            binding.close()
+            raise
+        self._binding = binding
+        self._is_inherited = False
+        forks.in_child(self, Bound._disown)
+
+    @property
+    def address(self) -> str:
+        """What `connect` takes: the address as it was given, with the real port."""
+        return str(self._binding.address)
+
+    @property
+    def port(self) -> int | None:
+        """None for a Unix socket."""
+        address = self._binding.address
+        return None if address.scheme == "unix" else address.port
+
+    def _check_process(self) -> None:
+        if self._is_inherited:
+            raise RuntimeError("this listener belongs to the parent process: listen after a fork")
+
+    def _disown(self) -> None:
+        self._is_inherited = True
+
+
+def log_failure(endpoint: Face, error: BaseException) -> None:
+    # A peer that dies is no fault of the handler's, so its traceback would be noise.
+    is_peer_gone = isinstance(error, ConnectionLost) and endpoint.closed
+    logger.error(
+        "the handler for %s failed: %s",
+        endpoint.peer_address,
+        str(error) or type(error).__name__,
+        exc_info=None if is_peer_gone else error,
+    )
+
+
+def _check_exposure(binding: Binding, options: Options) -> None:
+    if binding.is_loopback() or options.token is not None:
+        return
+    if options.ssl is None:
+        danger = "anyone who can reach it can connect; set token= or ssl="
+        if options.allow_pickle:
+            cause = f"allow_pickle would let strangers run code, since {danger}"
+            raise listen_error(binding.address, errno.EACCES, cause)
+        logger.warning("%s has no authentication: %s", binding.address, danger)
+    elif options.allow_pickle and options.ssl.verify_mode != ssl.CERT_REQUIRED:
+        logger.warning(
+            "%s has allow_pickle, so anyone who can reach it can run code: "
+            "require client certificates, or set token=",
+            binding.address,
+        )

@@ -1,0 +1,168 @@
+"""What the asyncio endpoint and the blocking one have in common: their state, and their end."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any, ClassVar
+
+from msgxfer.options import Options, Peer
+from msgxfer.protocol.operation import NEVER, Operation
+from msgxfer.runtime.closing import Closer
+from msgxfer.runtime.driver import Driver, TimedOut
+from msgxfer.runtime.receiver import Receiver
+from msgxfer.runtime.sender import Sender
+from msgxfer.system.reactor import Reactor
+from msgxfer.transports.stream import Stream
+from msgxfer.transports.tls import TlsStream
+
+# An end that has nothing to wait for still takes a few turns.
+_LATE_TURNS = 4
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A snapshot of an endpoint's traffic. The counts are of whole messages and their payloads."""
+
+    messages_sent: int
+    messages_received: int
+    bytes_sent: int
+    bytes_received: int
+    bytes_buffered: int
+    bytes_by_channel: Mapping[str, int]
+
+
+class Face:
+    stays_on_loop: ClassVar[bool]
+    """Whether it is run by the event loop that made the connection."""
+
+    def __init__(
+        self, stream: Stream, options: Options, peer: Peer, local_address: str, peer_address: str
+    ) -> None:
+        self._options = options
+        self._local_address = local_address
+        self._closer: Closer | None = None
+        # After this, `close` has nothing more to report.
+        self._has_closed = False
+        self._driver = Driver(self._find_reactor(), stream, peer_address, options, peer)
+        may_send_pickle = options.allow_pickle and peer.allow_pickle
+        self._sender = Sender(self._driver, may_send_pickle, peer.max_message_size)
+        self._receiver = Receiver(self._driver, options.allow_pickle)
+        self._session = self._driver.session
+
+    @property
+    def transport(self) -> str:
+        """One of "shm", "tcp", "unix", "tls" and "ucx"."""
+        return self._driver.stream.name
+
+    @property
+    def local_address(self) -> str:
+        return self._local_address
+
+    @property
+    def peer_address(self) -> str:
+        return self._session.peer
+
+    @property
+    def peer_certificate(self) -> dict[str, Any] | None:
+        """As `SSLSocket.getpeercert()`: empty if it wasn't verified, and None if there is none."""
+        stream = self._driver.stream
+        return stream.peer_certificate if isinstance(stream, TlsStream) else None
+
+    @property
+    def cipher(self) -> tuple[str, str, int] | None:
+        """As `SSLSocket.cipher()`: its name, TLS version and secret bits. None without TLS."""
+        stream = self._driver.stream
+        return stream.cipher if isinstance(stream, TlsStream) else None
+
+    @property
+    def closed(self) -> bool:
+        """Whether sending is impossible. Messages may still be left to read."""
+        return self._session.send_ending is not None or self._driver.is_inherited
+
+    @property
+    def stats(self) -> Stats:
+        writer, inbox = self._session.writer, self._session.inbox
+        by_channel = {
+            channel.name: channel.nbytes
+            for channel in self._session.channels
+            if channel.nbytes or channel.name == self.transport
+        }
+        on_wire = writer.bytes_sent + inbox.bytes_received - sum(by_channel.values())
+        # A transport that is named for its channel has a TCP socket as its wire.
+        by_channel = {
+            "tcp" if self.transport in by_channel else self.transport: on_wire
+        } | by_channel
+        return Stats(
+            messages_sent=writer.messages_sent,
+            messages_received=inbox.messages_received,
+            bytes_sent=writer.bytes_sent,
+            bytes_received=inbox.bytes_received,
+            bytes_buffered=inbox.buffered,
+            bytes_by_channel=by_channel,
+        )
+
+    def __repr__(self) -> str:
+        state = "open" if self._session.send_ending is None else "closed"
+        state = "closed" if self._driver.is_inherited else state
+        return f"<Endpoint {self.local_address} to {self.peer_address}, {self.transport}, {state}>"
+
+    def __del__(self) -> None:
+        if not hasattr(self, "_session") or self._driver.is_inherited:
+            return
+        is_dangling = not (self._session.over or self._session.peer_closing)
+        description = repr(self) if is_dangling else ""
+        self._forget()
+        if is_dangling:
+            warnings.warn(f"unclosed {description}", ResourceWarning, stacklevel=1, source=self)
+
+    def _find_reactor(self) -> Reactor:
+        raise NotImplementedError
+
+    def _forget(self) -> None:
+        """Abort, and drop what is unread: it can be large, and the session is in a cycle."""
+        raise NotImplementedError
+
+    async def _close(self, deadline: float = NEVER) -> None:
+        driver = self._driver
+        if driver.is_inherited or self._has_closed:
+            return
+        try:
+            if not self._session.over:
+                driver.check_caller()
+                await self._finish_closing(deadline)
+        finally:
+            self._has_closed = self._session.over
+        if driver.loss is not None:
+            raise driver.loss.error()
+
+    async def _finish_closing(self, deadline: float) -> None:
+        if self._closer is None:
+            self._closer = Closer(self._driver, self._options.close_timeout)
+        try:
+            await self._wait_closed(deadline)
+        except BaseException:
+            self._driver.abort()
+            raise
+        finally:
+            self._closer.stop()
+
+    async def _wait_closed(self, deadline: float = NEVER) -> None:
+        driver = self._driver
+        if self._session.over or driver.is_inherited:
+            return
+        driver.check_caller()
+        waiter = Operation()
+        waiter.deadline = deadline
+        driver.end_waiters[waiter] = None
+        try:
+            while not self._session.over:
+                if monotonic() < deadline:
+                    await driver.sleep(waiter)
+                elif waiter.late_turns < _LATE_TURNS:
+                    waiter.late_turns += 1
+                    await driver.reactor.turn()
+                else:
+                    raise TimedOut
+        finally:
+            del driver.end_waiters[waiter]

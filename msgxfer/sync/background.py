@@ -1,0 +1,39 @@
+"""An event loop in a thread, for handshakes. No message ever passes through it.
+
+The caller's own thread won't do: it may be running a loop already, or be busy when a client comes.
+"""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, TypeVar
+
+_T = TypeVar("_T")
+
+
+class Background(Generic[_T]):
+    def __init__(self, name: str, work: Callable[[], Coroutine[Any, Any, _T]]) -> None:
+        self.done = threading.Event()
+        self._loop = asyncio.SelectorEventLoop()
+        self.task = self._loop.create_task(work())
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def finish(self) -> None:
+        """Cancel the work if it is still going, and wait for the thread."""
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self.task.cancel)
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            # Unlike asyncio.run, this doesn't wait for a name lookup that has been given up.
+            with contextlib.closing(self._loop):
+                self._loop.run_until_complete(asyncio.wait([self.task]))
+        finally:
+            self.done.set()
+
+
+async def forever() -> None:
+    await asyncio.Future()

@@ -1,0 +1,133 @@
+"""The blocking face of a connection."""
+
+import contextlib
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from msgxfer.errors import EndpointClosed
+from msgxfer.frames import target_in
+from msgxfer.options import Options, Peer
+from msgxfer.protocol.inbox import MessageInfo
+from msgxfer.runtime.face import Face
+from msgxfer.runtime.receiver import ANY_TAG
+from msgxfer.runtime.thread_reactor import ThreadReactor
+from msgxfer.sync.calls import Calls, Outlook
+from msgxfer.system.reactor import Reactor
+from msgxfer.system.waker import Waker
+from msgxfer.tags import Tag, encode_tag
+from msgxfer.transports.stream import Stream
+
+_Out = TypeVar("_Out")
+
+
+class Endpoint(Face):
+    """One end of a connection, made by `connect` or by a `Listener`.
+
+    Any number of threads may use it at once. A call that waits raises TimeoutError after `timeout`
+    seconds, and `timeout=0` takes what is already there.
+    """
+
+    stays_on_loop = False
+
+    def __init__(
+        self, stream: Stream, options: Options, peer: Peer, local_address: str, peer_address: str
+    ) -> None:
+        self._reactor = ThreadReactor()
+        super().__init__(stream, options, peer, local_address, peer_address)
+        self._calls = Calls(self._reactor, self._driver, self._sender, self._receiver)
+
+    @property
+    def closed(self) -> bool:
+        """Whether sending is impossible. Messages may still be left to read."""
+        if not super().closed:
+            with contextlib.suppress(RuntimeError):  # This thread is within a call.
+                self._calls.catch_up()
+        return super().closed
+
+    def send(
+        self, obj: object, tag: Tag = None, *, move: bool = False, timeout: float | None = None
+    ) -> None:
+        """Send a message, and return when all of it has left this process.
+
+        Once the call returns or raises, `obj` is never read again. After a TimeoutError the peer
+        gets none of the message, and after Ctrl-C all of it or none.
+
+        With `move=True` on shared memory, arrays from `shared_empty` are handed over without a
+        copy, and the sender must not touch them afterwards.
+        """
+        self._calls.send(obj, tag, move, timeout)
+
+    def recv(
+        self, tag: Tag = None, *, device: str | None = None, timeout: float | None = None
+    ) -> Any:
+        """Return the next message with this tag. A timeout loses nothing."""
+        return self._calls.receive(tag, None, device, timeout)
+
+    def recv_any(
+        self, *, device: str | None = None, timeout: float | None = None
+    ) -> tuple[Any, Any]:
+        """Return `(tag, message)` for the message of any tag that first began to arrive."""
+        return self._calls.receive(ANY_TAG, None, device, timeout)  # type: ignore[no-any-return]
+
+    def recv_into(self, out: _Out, tag: Tag = None, *, timeout: float | None = None) -> _Out:
+        """Fill `out` with the next message with this tag, and return it.
+
+        After a timeout the message passes to the next receive. The contents of `out` are then
+        unspecified, and it is never written again.
+        """
+        self._calls.receive(tag, target_in(out), None, timeout)
+        return out
+
+    def probe(self, tag: Tag = None, *, timeout: float | None = None) -> MessageInfo:
+        """Wait for a message with this tag and describe it, without reserving it."""
+        probe = partial(self._receiver.probe, encode_tag(tag))
+        return self._calls.run(f"probe with tag {tag!r}", probe, timeout)
+
+    def close(self, *, timeout: float | None = None) -> None:
+        """Finish the sends that have started, and end the connection.
+
+        Returns once the peer's kernel or ring holds every byte. A timeout or Ctrl-C aborts.
+        """
+        if not self._driver.is_inherited:
+            self._calls.run("close", self._close, timeout)
+
+    def abort(self) -> None:
+        """End the connection at once. Both ends get ConnectionLost."""
+        self._calls.abort()
+        self._has_closed = True
+
+    def wait_closed(self, *, timeout: float | None = None) -> None:
+        """Wait until the connection has ended, in whatever way."""
+        if not self._driver.is_inherited:
+            self._calls.run("wait_closed", self._wait_closed, timeout)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return self._calls.receive(None, None, None, None)
+        except EndpointClosed:
+            raise StopIteration from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.abort()
+
+    def _find_reactor(self) -> Reactor:
+        return self._reactor
+
+    def _forget(self) -> None:
+        self._driver.abort_and_forget()
+        self._reactor.release_descriptors()
+
+    def _observe(self, waker: Waker, has_events: bool) -> Outlook:
+        return self._calls.observe(waker, has_events)
+
+    def _ignore(self, waker: Waker) -> None:
+        self._calls.ignore(waker)

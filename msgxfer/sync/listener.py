@@ -1,0 +1,174 @@
+"""Listening for connections, and running a handler for each in a thread of its own."""
+
+import contextlib
+import inspect
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Self, TypeAlias, Unpack
+
+from msgxfer.connection.acceptor import MAX_UNACCEPTED, Acceptor
+from msgxfer.connection.binding import listen_error
+from msgxfer.connection.listening import Bound, log_failure
+from msgxfer.errors import ConnectionLost, EndpointClosed, Error, describe_os_error
+from msgxfer.options import OptionArguments
+from msgxfer.sync.background import Background, forever
+from msgxfer.sync.calls import deadline_of, seconds_until
+from msgxfer.sync.endpoint import Endpoint
+
+logger = logging.getLogger("msgxfer")
+
+Handler: TypeAlias = Callable[[Endpoint], object]
+
+_NOT_PLAIN = "the handler must be a plain function: for an async one, use msgxfer.listen"
+
+
+def listen(
+    address: str, handler: Handler | None = None, **options: Unpack[OptionArguments]
+) -> "Listener":
+    """Bind `address`, and return a Listener that is taking connections. It works with `with`.
+
+    `handler(endpoint)` runs in one thread per connection. The endpoint is closed when the handler
+    returns or lets EndpointClosed out. Any other exception is logged, and aborts the endpoint.
+    """
+    if handler is not None and not callable(handler):
+        raise TypeError(f"handler must be a function, not {type(handler).__name__}")
+    if inspect.iscoroutinefunction(handler):
+        raise TypeError(_NOT_PLAIN)
+    return Listener(address, handler, options)
+
+
+class Listener(Bound):
+    """A bound address that takes connections. Made by `listen`. Any thread may use it."""
+
+    def __init__(self, address: str, handler: Handler | None, options: OptionArguments) -> None:
+        super().__init__(address, options)
+        self._handler = handler
+        self._handled: dict[threading.Thread, Endpoint] = {}
+        self._unaccepted: deque[Endpoint] = deque()
+        self._is_stopped = self._is_closing = False
+        self._changed = threading.Condition()
+        try:
+            self._accepting = Background(f"msgxfer listener on {self.address}", self._accept_all)
+        except OSError as error:
+            self._binding.close()
+            cause = describe_os_error(error)
+            raise listen_error(self._binding.address, error.errno, cause) from error
+
+    def accept(self, *, timeout: float | None = None) -> Endpoint:
+        """Return the next connection, which is the caller's to close."""
+        if self._handler is not None:
+            raise RuntimeError("this listener has a handler, which gets every connection")
+        self._check_process()
+        with self._changed:
+            self._wait("accept", lambda: bool(self._unaccepted) or self._is_stopped, timeout)
+            if self._is_stopped:
+                raise EndpointClosed(f"the listener on {self.address} has stopped")
+            return self._unaccepted.popleft()
+
+    def serve_forever(self, *, timeout: float | None = None) -> None:
+        """Return once the listener has stopped. A timeout or Ctrl-C closes the listener."""
+        self._check_process()
+        try:
+            self._wait("serve_forever", lambda: self._is_stopped, timeout)
+        except (TimeoutError, KeyboardInterrupt):
+            self.close()
+            raise
+
+    def stop(self) -> None:
+        """Stop accepting. Connections that a handler or `accept` has are left alone."""
+        if self._is_inherited:
+            return
+        self._accepting.finish()
+        with self._changed:
+            self._binding.close()
+            while self._unaccepted:
+                self._unaccepted.popleft().abort()
+            self._is_stopped = True
+            self._changed.notify_all()
+
+    def close(self, *, timeout: float | None = None) -> None:
+        """Stop, abort the handlers' endpoints, and wait for the handlers to return."""
+        if self._is_inherited:
+            return
+        self.stop()
+        self._is_closing = True
+        handled = self._handled.copy()
+        is_handler = handled.pop(threading.current_thread(), None) is not None
+        for endpoint in handled.values():
+            endpoint.abort()
+        # Two handlers that both closed the listener would wait for each other.
+        if not is_handler:
+            self._wait("close", lambda: not self._handled, timeout)
+            for thread in handled:
+                thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Endpoint:
+        try:
+            return self.accept()
+        except EndpointClosed:
+            raise StopIteration from None
+
+    def __repr__(self) -> str:
+        return f"<Listener {self.address}, {'stopped' if self._is_stopped else 'open'}>"
+
+    def _wait(self, call: str, condition: Callable[[], bool], timeout: float | None) -> None:
+        with self._changed:
+            if not self._changed.wait_for(condition, seconds_until(deadline_of(timeout))):
+                raise TimeoutError(f"{call} on {self.address} timed out after {timeout} s")
+
+    async def _accept_all(self) -> None:
+        acceptor = Acceptor(self._binding, self._options, Endpoint, self._take, self._has_room)
+        try:
+            await forever()
+        finally:
+            await acceptor.close()
+
+    def _has_room(self) -> bool:
+        return len(self._unaccepted) < MAX_UNACCEPTED
+
+    def _take(self, endpoint: Endpoint) -> None:
+        if self._handler is None:
+            with self._changed:
+                self._unaccepted.append(endpoint)
+                self._changed.notify_all()
+            return
+        name = f"msgxfer handler for {endpoint.peer_address}"
+        thread = threading.Thread(None, self._handle, name, (self._handler, endpoint), daemon=True)
+        self._handled[thread] = endpoint
+        try:
+            thread.start()
+        except RuntimeError as error:  # The system has no more threads.
+            del self._handled[thread]
+            log_failure(endpoint, error)
+            endpoint.abort()
+
+    def _handle(self, handler: Handler, endpoint: Endpoint) -> None:
+        try:
+            with contextlib.suppress(EndpointClosed):
+                if inspect.iscoroutine(result := handler(endpoint)):
+                    result.close()
+                    raise TypeError(_NOT_PLAIN)
+        except Exception as error:
+            if not (self._is_closing and isinstance(error, ConnectionLost)):
+                log_failure(endpoint, error)
+        else:
+            try:
+                endpoint.close()
+            except Error as error:
+                logger.warning("after its handler returned: %s", error)
+        finally:
+            endpoint.abort()
+            with self._changed:
+                del self._handled[threading.current_thread()]
+                self._changed.notify_all()
