@@ -24,11 +24,13 @@ from . import (
     messages,
     move,
     pingpong,
+    pipes,
     small_arrays,
     spinning,
     stream,
     timer,
     ucx_pingpong,
+    vector_env,
 )
 from .contenders import PATHS
 from .processes import UVLOOP_VARIABLE, MeasurementFailed
@@ -37,6 +39,8 @@ from .settings import Settings
 
 SCENARIOS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "dict": small_arrays.run,
+    "pipe": pipes.run,
+    "vector-env": vector_env.run,
     "stream": stream.run,
     "fan-in": fan_in.run,
     "crowds": crowds.run,
@@ -61,6 +65,7 @@ PACKAGES = (
     "mpi4py",
     "mpich",
     "iceoryx2",
+    "gymnasium",
     "uvloop",
 )
 

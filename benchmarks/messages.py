@@ -13,6 +13,7 @@ from msgxfer.cli.units import format_number
 
 from . import message_kinds as kinds
 from . import styles
+from .blocking_face import ours_blocking
 from .blocking_peers import PEERS
 from .contenders import Contender, Link, ours
 from .echo import time_messages
@@ -109,18 +110,19 @@ async def _time_cases(link: Link, cases: Sequence[Case], seconds: float) -> list
     return [await _time_case(link, case, seconds) for case in cases]
 
 
-def _trial(contender: Contender, cases: Sequence[Case], seconds: float) -> list[float]:
+def trial(contender: Contender, cases: Sequence[Case], seconds: float) -> list[float]:
     client = partial(_time_cases, cases=cases, seconds=seconds)
     return list(contender.run(partial(_serve, cases=cases), client)[1])
 
 
 def _entrants(group: list[Case], settings: Settings) -> Iterator[tuple[Contender, list[Case]]]:
-    """In an order that puts MPI straight after the figures that are judged against it."""
-    if "tcp" in settings.paths:
-        yield ours("tcp"), group
+    """In an order that puts each figure next to those that it is judged against."""
+    plain = [case for case in group if case.is_for_peers]
+    for path in sorted(settings.paths, reverse=True):
+        yield ours_blocking(path), [replace(case, style=styles.DIRECT) for case in plain]
+        yield ours(path), group
     if "host" in settings.paths:
-        yield ours("host"), group
-        cases = [replace(case, style=styles.BLOCKING) for case in group if case.is_for_peers]
+        cases = [replace(case, style=styles.BLOCKING) for case in plain]
         yield from ((peer, cases) for name, peer in PEERS.items() if name in settings.peers)
 
 
@@ -130,7 +132,7 @@ def measure(settings: Settings) -> Times:
     for group in GROUPS:
         entrants = list(_entrants(group, settings))
         medians = settings.interleave(
-            {each.name: partial(_trial, each, cases, seconds) for each, cases in entrants}
+            {each.name: partial(trial, each, cases, seconds) for each, cases in entrants}
         )
         for each, cases in entrants:
             names = [case.name for case in cases]
@@ -148,6 +150,8 @@ def judge(times: Times, paths: Sequence[str]) -> Iterator[Row]:
                 yield row(case.baseline.name, own[case.baseline.name], case.goal, target)
             elif target and MPI in times:
                 yield row(MPI, times[MPI][case.name], case.goal, target)
+        for name, time in times[ours_blocking(path).name].items():
+            yield Row(f"{name}, blocking, {path}", "us", time, "asyncio", own[name], "at most", 1)
 
 
 def print_times(times: Times) -> None:

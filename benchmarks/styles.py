@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from .blocking_face import echo_directly, time_directly
 from .blocking_peers import echo_blocking, time_blocking
 from .contenders import Link
 from .echo import BatchTimer, batch_lengths, echo_batches, finish_batch, prepare_batch, time_series
@@ -130,6 +131,7 @@ async def _answer_with_own(link: Link, messages: Sequence[Any]) -> None:
 
 PLAIN = Style(echo_batches, time_series)
 BLOCKING = Style(echo_blocking, time_blocking)
+DIRECT = Style(echo_directly, time_directly)
 TAGGED = Style(_echo_tagged, _time_tagged)
 RECV_ANY = Style(_echo_any, _time_any)
 ASYNC_FOR = Style(_echo_iterating, _time_iterating)

@@ -1,4 +1,4 @@
-"""Fast asyncio point-to-point messaging for typed arrays."""
+"""Fast point-to-point messaging for typed arrays. `msgxfer.sync` is for blocking code."""
 
 from msgxfer.codec.registry import register
 from msgxfer.connection.connector import connect

@@ -122,7 +122,8 @@ class Reader:
             self.tag, is_wanted = tag, True
         else:
             self.tag = data[:tag_size]
-            decode_tag(self.tag)
+            if tag_size:
+                decode_tag(self.tag)
             is_wanted = tag is None and self._inbox.is_first_in_line(self.tag)
         plan = self._plan(data[tag_size:payload_at], nbytes, self._shared)
         is_wanted = is_wanted and plan.fits_host(target)

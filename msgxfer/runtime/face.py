@@ -157,7 +157,7 @@ class Face:
         driver.end_waiters[waiter] = None
         try:
             while not self._session.over:
-                if monotonic() < deadline:
+                if monotonic() < waiter.deadline:
                     await driver.sleep(waiter)
                 elif waiter.late_turns < _LATE_TURNS:
                     waiter.late_turns += 1

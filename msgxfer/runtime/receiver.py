@@ -148,7 +148,7 @@ class Receiver:
             raise
         finally:
             sink.close()
-        return (decode_tag(tag), obj) if key is None else obj
+        return (decode_tag(tag) if tag else None, obj) if key is None else obj
 
     def _ending(self) -> Exception:
         assert self._session.receive_ending is not None

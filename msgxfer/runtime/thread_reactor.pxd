@@ -13,25 +13,24 @@ cdef class Sleeper:
 @cython.final
 cdef class ThreadReactor:
     cdef readonly object backlog
-    cdef readonly dict observers
+    cdef readonly dict observers, alarms
     cdef object _acquire, _release, _waker, _spare_poller
     cdef bint _is_working, _is_shared
     cdef int _contenders, _waiters
     cdef unsigned long _polling_thread
-    cdef dict _followers, _readers, _writers, _alarms
+    cdef dict _followers, _readers, _writers
     cdef long long _watch_changes
 
     cpdef enter(self)
     cpdef leave(self)
     cpdef run(self, call)
-    cpdef turn_now(self)
     cpdef run_ready(self)
     cpdef look(self)
     cpdef bint is_alone(self)
     cpdef doze(self, double deadline)
     cpdef release_descriptors(self)
     cdef _wait(self, Sleeper sleeper, Interrupts interrupts)
-    cdef _turn_waiting(self, Interrupts interrupts)
+    cdef _turn(self, Interrupts interrupts)
     cdef _follow(self, Sleeper sleeper, Interrupts interrupts)
     @cython.locals(changes=cython.longlong, outer_thread=cython.ulong, events=list)
     cdef _poll(self, double deadline, Interrupts interrupts)

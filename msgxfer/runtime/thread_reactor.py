@@ -62,7 +62,7 @@ class ThreadReactor:
         self._followers: dict[Sleeper, threading.Lock] = {}
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
-        self._alarms: dict[Alarm, float] = {}
+        self.alarms: dict[Alarm, float] = {}
         self._waker: Waker | None = Waker()
         self._spare_poller: Any = None
         self._watch_changes = 0
@@ -79,8 +79,8 @@ class ThreadReactor:
         self._watch(self._writers, descriptor, callback)
 
     def call_later(self, seconds: float, callback: Callback) -> Alarm:
-        alarm = Alarm(self._alarms, callback)
-        self._alarms[alarm] = monotonic() + seconds
+        alarm = Alarm(self.alarms, callback)
+        self.alarms[alarm] = monotonic() + seconds
         self._stir()
         return alarm
 
@@ -133,13 +133,6 @@ class ThreadReactor:
             except StopIteration as end:
                 return end.value  # type: ignore[no-any-return]
 
-    def turn_now(self) -> None:
-        """Run what is ready, without waiting."""
-        self.run_ready()
-        self.look()
-        if self._contenders:
-            self._unlocked(time.sleep, _COURTESY_SECONDS, None)
-
     def run_ready(self) -> None:
         for _ in range(len(self.backlog)):
             self.backlog.popleft()()
@@ -178,14 +171,14 @@ class ThreadReactor:
         self._waiters += 1
         try:
             if sleeper.is_woken:
-                self._turn_waiting(interrupts)
+                self._turn(interrupts)
             while not sleeper.is_woken:
                 self.run_ready()
                 if sleeper.is_woken:
                     break
                 self._tell_observers()
                 if self.backlog:
-                    self._turn_waiting(interrupts)
+                    self._turn(interrupts)
                 elif self._polling_thread and self._polling_thread != get_ident():
                     self._follow(sleeper, interrupts)
                 else:
@@ -193,9 +186,10 @@ class ThreadReactor:
         finally:
             self._waiters -= 1
 
-    def _turn_waiting(self, interrupts: Interrupts) -> None:
-        self.turn_now()
-        self._unlocked(None, None, interrupts)
+    def _turn(self, interrupts: Interrupts) -> None:
+        self.run_ready()
+        self.look()
+        self._unlocked(time.sleep if self._contenders else None, _COURTESY_SECONDS, interrupts)
 
     def _follow(self, sleeper: Sleeper, interrupts: Interrupts) -> None:
         bell = self._followers[sleeper] = threading.Lock()
@@ -249,15 +243,15 @@ class ThreadReactor:
                 self._readers.get(descriptor, _nothing)()
             if changes == self._watch_changes and happened & ~_READABLE:
                 self._writers.get(descriptor, _nothing)()
-        if self._alarms:
+        if self.alarms:
             now = monotonic()
-            for alarm in list(self._alarms):
-                if self._alarms.get(alarm, NEVER) <= now:
+            for alarm in list(self.alarms):
+                if self.alarms.get(alarm, NEVER) <= now:
                     alarm.cancel()
                     alarm.callback()
 
     def _next_alarm(self) -> float:
-        return min(self._alarms.values()) if self._alarms else NEVER
+        return min(self.alarms.values()) if self.alarms else NEVER
 
     def _watch(self, watchers: dict[int, Any], descriptor: int, callback: Callback | None) -> None:
         if callback is None:
@@ -283,18 +277,16 @@ class ThreadReactor:
         finally:
             self._contenders -= 1
 
-    def _unlocked(self, block: Any, argument: object, interrupts: Interrupts | None) -> Any:
+    def _unlocked(self, block: Any, argument: object, interrupts: Interrupts) -> Any:
         self._is_working = False
         self._release()
         try:
-            if interrupts is not None:
-                interrupts.admit()
-                check_signals()
+            interrupts.admit()
+            check_signals()
             return None if block is None else block(argument)
         finally:
             try:
-                if interrupts is not None:
-                    interrupts.hold()
+                interrupts.hold()
                 self._lock()
             except BaseException:
                 self._lock()  # Even a call that a signal ends has to tidy up.

@@ -19,6 +19,7 @@ cdef class Calls:
     cdef Driver _driver
     cdef Sender _sender
     cdef Receiver _receiver
+    cdef bint _always_runs
 
     cpdef send(self, obj, tag, bint may_move, timeout)
     @cython.locals(target=Target)
@@ -26,5 +27,6 @@ cdef class Calls:
     cdef _receive_now(self, tag, Target target, double deadline)
     cdef bint _doze(self, double deadline)
     cdef _run(self, call)
+    cdef _turn(self)
     cdef _enter(self)
     cdef _leave(self)

@@ -1,7 +1,7 @@
 """Makes the runtime's calls from a thread that blocks."""
 
 import numbers
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from msgxfer.frames import host_target, make_target
@@ -11,6 +11,7 @@ from msgxfer.runtime.driver import Driver, TimedOut
 from msgxfer.runtime.receiver import ANY_TAG, NOT_YET, Receiver
 from msgxfer.runtime.sender import Sender
 from msgxfer.runtime.thread_reactor import ThreadReactor
+from msgxfer.system.interrupts import Interrupts
 from msgxfer.system.intrinsics import check_signals, monotonic
 from msgxfer.system.waker import Waker
 from msgxfer.tags import encode_tag
@@ -49,14 +50,19 @@ class Calls:
         self._driver = driver
         self._sender = sender
         self._receiver = receiver
+        # Ctrl-C can land only in Python code, and only `run` holds it back. These wires have some.
+        self._always_runs = driver.stream.name in ("tls", "ucx")
 
     def send(self, obj: object, tag: object, may_move: bool, timeout: float | None) -> None:
         deadline = deadline_of(timeout)
         self._enter()
         try:
             if self._driver.is_overdue():
-                self._reactor.turn_now()
-            rest = self._sender.start(obj, tag, may_move, deadline)
+                self._turn()
+            if self._always_runs:
+                rest: Awaitable[None] | None = self._send_in_full(obj, tag, may_move, deadline)
+            else:
+                rest = self._sender.start(obj, tag, may_move, deadline)
             if rest is not None:
                 self._run(rest)
         except TimedOut:
@@ -96,7 +102,7 @@ class Calls:
         deadline = deadline_of(timeout)
         self._enter()
         try:
-            self._reactor.turn_now()
+            self._turn()
             return self._run(call(deadline))  # type: ignore[no-any-return]
         except TimedOut:
             raise _timed_out(name, timeout, f"the peer is {self._driver.session.peer}") from None
@@ -107,7 +113,7 @@ class Calls:
         """Take in what has come, without waiting."""
         self._enter()
         try:
-            self._reactor.turn_now()
+            self._turn()
         finally:
             self._leave()
 
@@ -125,9 +131,11 @@ class Calls:
         self._enter()
         try:
             reactor.observers.pop(waker, None)
-            if has_events:
-                reactor.look()
-            reactor.run_ready()
+            if has_events or reactor.backlog:
+                with Interrupts():
+                    if has_events:
+                        reactor.look()
+                    reactor.run_ready()
             if self._is_readable():
                 return True, {}, NEVER
             reactor.observers[waker] = self._is_readable
@@ -138,20 +146,28 @@ class Calls:
     def ignore(self, waker: Waker) -> None:
         self._reactor.observers.pop(waker, None)
 
+    async def _send_in_full(self, obj: Any, tag: object, may_move: bool, deadline: float) -> None:
+        rest = self._sender.start(obj, tag, may_move, deadline)
+        if rest is not None:
+            await rest
+
+    def _turn(self) -> None:
+        self._reactor.run(self._reactor.turn())
+
     def _is_readable(self) -> bool:
         inbox = self._driver.session.inbox
         return inbox.ended or inbox.has_unclaimed()
 
     def _receive_now(self, tag: object, target: Target | None, deadline: float) -> Any:
         """A thread that is alone needn't hold its place in line, even while it sleeps."""
-        if target is None or not target.is_on_host:
-            return NOT_YET
         driver, reactor = self._driver, self._reactor
         if driver.is_overdue():
             if reactor.is_alone():
                 self._doze(0.0)
             else:
-                reactor.turn_now()
+                self._turn()
+        if target is None or not target.is_on_host or self._always_runs:
+            return NOT_YET
         while True:
             message = self._receiver.receive_now(tag, target, deadline)
             if message is not NOT_YET or not (driver.is_starved and reactor.is_alone()):

@@ -10,6 +10,7 @@ import os
 import select
 import socket
 import threading
+import weakref
 from multiprocessing import BufferTooShort, reduction
 from typing import Any, Self
 
@@ -84,6 +85,9 @@ class PipeEnd:
         self._renew_lock()
         self._is_open = True
         notices.setblocking(False)
+        # Kept from the collector, which would warn of each socket before `__del__` has closed it.
+        self._kept: list[object] = [notices, doorbell]
+        weakref.finalize(self, self._kept.clear)
 
     @property
     def closed(self) -> bool:
@@ -286,6 +290,7 @@ class PipeEnd:
         except OSError:
             self._status.give_up_claim()
             raise
+        self._kept.append(reactor)
         features = frozenset(stream.features())
         peer = Peer(options.max_message_size, options.max_buffered, False, ("shm",), features)
         self._driver = Driver(reactor, rings, _PEER, options, peer)

@@ -1,6 +1,6 @@
-"""Runs the suite on both event loops, and turns a hang into a failure that shows where it was.
+"""Runs the suite on both event loops and both faces, and turns a hang into a failure.
 
-Set MSGXFER_TEST_EVERYTHING=1 to run uvloop on every transport too.
+Set MSGXFER_TEST_EVERYTHING=1 to run uvloop and the mixed faces on every transport too.
 """
 
 import asyncio
@@ -24,13 +24,28 @@ PATIENCE = float(os.environ.get("MSGXFER_TEST_PATIENCE", 40))
 # Large frames on shared memory take pipes, on both loops. This third case has the ring alone.
 WITHOUT_PIPES = "uvloop_without_pipes"
 
+# The sides that use msgxfer.sync.
+FACES = {"blocking": ("client", "server"), "mixed": ("client",)}
+
 
 def is_in_this_suite(item):
     return item.path.is_relative_to(Path(__file__).parent)
 
 
 def pytest_asyncio_loop_factories(item):
-    return LOOPS | ({WITHOUT_PIPES: LOOPS["uvloop"]} if is_in_this_suite(item) else {})
+    if not is_in_this_suite(item):
+        return LOOPS
+    return LOOPS | {WITHOUT_PIPES: LOOPS["uvloop"]} | dict.fromkeys(FACES, LOOPS["asyncio"])
+
+
+def faces_of(item):
+    parts = item.callspec.id.split("-") if hasattr(item, "callspec") else []
+    return next((name for name in FACES if name in parts), None)
+
+
+@pytest.fixture
+def blocking_sides(request):
+    return FACES.get(faces_of(request.node), ())
 
 
 def pytest_collection_modifyitems(items):
@@ -42,6 +57,9 @@ def pytest_collection_modifyitems(items):
 
     def is_redundant(item):
         transport = item.callspec.params.get("transport") if hasattr(item, "callspec") else None
+        if is_in_this_suite(item) and (faces := faces_of(item)):
+            is_apt = "link" in item.fixturenames and not item.get_closest_marker("asyncio_only")
+            return not is_apt or (faces == "mixed" and transport in skipped)
         if WITHOUT_PIPES in item.name:
             return transport != "shm"
         return is_in_this_suite(item) and "[uvloop" in item.name and transport in skipped

@@ -17,6 +17,8 @@ from tests.conformance.programs import echo, stay_busy
 from tests.support.data import CLOG, MiB
 from tests.support.tasks import assert_uses_no_cpu, cancel, start, turns
 
+pytestmark = pytest.mark.asyncio_only
+
 LONG = 96 * MiB
 FAIR_SHARE = 1 / 3
 

@@ -103,7 +103,7 @@ class Side:
 
     # The calls of an endpoint.
 
-    def send(self, tag, nbytes, halting):
+    def send(self, tag, nbytes, halting, is_revocable=False):
         if self.session.send_ending is not None:
             return
         send = Send(next(self._numbers), tag, min(nbytes, self._largest))
@@ -111,7 +111,8 @@ class Side:
         if halting and parts:
             parts = [HaltingSource(memoryview(parts[0]), self._source_callbacks)]
         self.unreceived.append(send)
-        send.outgoing = self.session.writer.send(encode_tag(tag), header, parts, size, None)
+        writer = self.session.writer
+        send.outgoing = writer.send(encode_tag(tag), header, parts, size, None, is_revocable)
         if send.outgoing is None:
             send.end(RETURNED)
 
@@ -150,8 +151,10 @@ class Side:
 
     def cancel_send(self, index):
         if send := _pick(self.waiting_sends(), index):
-            self.session.writer.cancel(send.outgoing)
-            send.end(CANCELLED)
+            writer, outgoing = self.session.writer, send.outgoing
+            may_arrive = outgoing.done or writer.is_committed(outgoing)
+            writer.cancel(outgoing)
+            send.end(CANCELLED if may_arrive else FAILED)
 
     def cancel_receive(self, index):
         if call := _pick(self.receives, index):

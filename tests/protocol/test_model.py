@@ -30,7 +30,7 @@ INDICES = range(4)
 
 # For each thing that a side can do: how often it does, and the choices for its arguments.
 STEPS = {
-    "send": (60, TAGS, SIZES, [False, False, True]),
+    "send": (60, TAGS, SIZES, [False, False, True], [False, False, True]),
     "receive": (50, [*TAGS, ANY], OUT_SIZES),
     "take_next": (80, [*TAGS, ANY], OUT_SIZES, [0.0, 1e-6]),
     "probe": (10, TAGS),

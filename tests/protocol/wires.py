@@ -57,7 +57,7 @@ class MemoryWire:
         return len(data)
 
     def spin(self, reading, writing, seconds):
-        return self.inward.deliver(1000)
+        return self.inward.deliver(1000) if reading else self.outward.room() > 0
 
     def _has(self, count):
         if len(self.inward.readable) >= count:

@@ -36,9 +36,14 @@ def fork_server():
     start_fork_server()
 
 
+@pytest.fixture
+def blocking_sides():
+    return ()
+
+
 @pytest.fixture(params=ADDRESSES)
-def transport(request, transport_directory):
-    return Transport(request.param, transport_directory)
+def transport(request, transport_directory, blocking_sides):
+    return Transport(request.param, transport_directory, blocking_sides)
 
 
 @pytest_asyncio.fixture

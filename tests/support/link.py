@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 
-import msgxfer
 from tests.support.processes import Child
 
 
@@ -13,13 +12,12 @@ class Link:
         self._cleanup = contextlib.AsyncExitStack()
 
     async def listen(self, handler=None, **options):
-        options = self.transport.listen_options | options
-        listener = await msgxfer.listen(self.transport.new_address(), handler, **options)
+        listener = await self.transport.listen(handler, **options)
         self._cleanup.push_async_callback(listener.close)
         return listener
 
     async def connect(self, address, **options):
-        return self.own(await msgxfer.connect(address, **self.transport.connect_options | options))
+        return self.own(await self.transport.connect(address, **options))
 
     async def accept(self, listener):
         return self.own(await listener.accept())
@@ -80,13 +78,12 @@ async def _run_once_both_are_ready(ep, parent, program, args):
 
 
 async def _connect_and_run(parent, transport, address, options, program, args):
-    async with msgxfer.connect(address, **transport.connect_options | options) as ep:
+    async with await transport.connect(address, **options) as ep:
         return await _run_once_both_are_ready(ep, parent, program, args)
 
 
 async def _accept_and_run(parent, transport, options, program, args):
-    options = transport.listen_options | options
-    async with msgxfer.listen(transport.new_address(), **options) as listener:
+    async with await transport.listen(**options) as listener:
         parent.tell(listener.address)
         ep = await listener.accept()
     try:

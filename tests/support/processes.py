@@ -10,6 +10,7 @@ import os
 import signal
 import traceback
 
+from tests.support import blocking
 from tests.support.transports import LOOPS
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -41,7 +42,8 @@ class Line:
 
     def block(self):
         """Return the next thing that the other side tells, without turning the event loop."""
-        assert self._pipe.poll(_PATIENCE), "the other process has told nothing"
+        with blocking.paused():
+            assert self._pipe.poll(_PATIENCE), "the other process has told nothing"
         value = self._pipe.recv()
         if isinstance(value, ChildFailed):
             raise value

@@ -11,6 +11,9 @@ from pathlib import Path
 import trustme
 import uvloop
 
+import msgxfer
+from tests.support import blocking
+
 os.environ["UCX_NET_DEVICES"] = "lo"
 
 ADDRESSES = {
@@ -52,6 +55,16 @@ class Transport:
     name: str
     directory: Path
     """Holds the certificates and the Unix sockets."""
+    blocking_sides: tuple[str, ...] = ()
+    """Which of "client" and "server" use `msgxfer.sync`."""
+
+    def listen(self, handler=None, **options):
+        api = blocking if "server" in self.blocking_sides else msgxfer
+        return api.listen(self.new_address(), handler, **self.listen_options | options)
+
+    def connect(self, address, **options):
+        api = blocking if "client" in self.blocking_sides else msgxfer
+        return api.connect(address, **self.connect_options | options)
 
     def new_address(self):
         return ADDRESSES[self.name].format(directory=self.directory, unique=uuid.uuid4().hex[:8])

@@ -18,6 +18,7 @@ from msgxfer.protocol.wire import StreamEnded
 
 cdef extern from *:
     """
+    #include <sched.h>
     #include <sys/socket.h>
     /* Sequential consistency: a sleeper sets its flag and then reads the position, while the
        other side sets the position and then reads the flag. One must see the other. */
@@ -38,6 +39,7 @@ cdef extern from *:
     uint64_t shared_swap(uint64_t *, uint64_t) nogil
     void press_doorbell(int) nogil
     void relax() nogil
+    int sched_yield() nogil
 
 cdef extern from "_ring_copy.h":
     ctypedef struct CopyTuner:
@@ -54,6 +56,8 @@ cdef enum:
     WORDS_APART = 16
     # Polls before the GIL is released, which can take long to get back.
     QUICK_POLLS = 256
+
+cdef double LONGEST_IDLE_YIELD = 3e-6
 
 CONTROL_BYTES = CONTROL
 
@@ -99,6 +103,8 @@ cdef class RingPair:
     cdef uint64_t known_head
     # How many bytes the last read that failed was waiting for.
     cdef uint64_t wanted
+    # Whether another thread ran when this one last offered its core.
+    cdef bint shares_core
     cdef public bint peer_gone
 
     def __init__(self, int memory, uint64_t capacity, int side, int doorbell):
@@ -186,15 +192,23 @@ cdef class RingPair:
         return position - start
 
     def spin(self, bint reading, bint writing, double seconds):
-        cdef double deadline = clock() + seconds
-        cdef bint found
+        """False may also mean that it came too late, since the core was wanted elsewhere."""
+        cdef double now = clock()
+        cdef double deadline = now + seconds
+        cdef double before
+        cdef bint found = False
         self.check_mapped()
-        if self.poll(reading, writing, QUICK_POLLS):
+        if self.poll(reading, writing, 1 if self.shares_core or not seconds else QUICK_POLLS):
             return True
         with nogil:
-            found = False
-            while not found and clock() < deadline:
-                found = self.poll(reading, writing, 16)
+            while not found and seconds:
+                before = clock()
+                sched_yield()
+                now = clock()
+                self.shares_core = now - before > LONGEST_IDLE_YIELD
+                if now > deadline:
+                    break
+                found = self.poll(reading, writing, 1 if self.shares_core else 32)
         return found
 
     def arm(self, bint reading, bint writing):

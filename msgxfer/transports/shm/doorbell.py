@@ -28,6 +28,8 @@ _RIGHTS_SPACE = socket.CMSG_SPACE(MAX_DESCRIPTORS * array.array("i").itemsize)
 class Doorbell:
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
+        self._poller = select.poll()
+        self._poller.register(sock, select.POLLIN)
         # The byte that comes next, if it carries descriptors.
         self._next = b""
         # Taken off the socket early, so that it doesn't stay readable while its record is late.
@@ -44,13 +46,14 @@ class Doorbell:
                     if self._early is not None:
                         break
                     self._early = self._receive()
+                elif not self._poller.poll(0):  # A third of the cost of a read that fails.
+                    return False
         except BlockingIOError:
             return False
         except OSError:
             return True
-        poller = select.poll()
-        poller.register(self._socket, select.POLLHUP)
-        return bool(poller.poll(0))
+        events = self._poller.poll(0)
+        return bool(events and events[0][1] & ~select.POLLIN)
 
     def give(self, byte: bytes, descriptors: list[int]) -> bool:
         """Pass descriptors to the peer, and return whether the kernel took them."""
@@ -89,7 +92,7 @@ class Doorbell:
 
     def _skip_wakeups(self) -> bool:
         """Returns False at the end of the stream."""
-        data = self._socket.recv(4096, socket.MSG_PEEK)
+        data = self._socket.recv(256, _PEEK)
         rest = data.lstrip(b"\0")
         if len(rest) < len(data):
             self._socket.recv(len(data) - len(rest))

@@ -1,0 +1,9 @@
+cimport cython
+
+from msgxfer.transports.shm.doorbell cimport Doorbell
+
+@cython.final
+cdef class RingStream:
+    cdef readonly object wire
+    cdef Doorbell _doorbell
+    cdef object _descriptor, _reactor, __weakref__

@@ -1,0 +1,112 @@
+"""Ctrl-C ends a wait and leaves the connection usable, and a signal handler can make calls."""
+
+import contextlib
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import msgxfer
+from msgxfer import sync
+from tests.support.data import CLOG, MiB, assert_same, pattern
+from tests.support.fixtures import only
+from tests.sync.support import echo, waiting
+
+
+@contextlib.contextmanager
+def signalled(number=signal.SIGINT, after=0.05):
+    timer = threading.Timer(after, os.kill, (os.getpid(), number))
+    try:
+        timer.start()
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+
+
+@contextlib.contextmanager
+def handling(handler):
+    previous = signal.signal(signal.SIGUSR1, lambda *_: handler())
+    try:
+        with signalled(signal.SIGUSR1):
+            yield
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.parametrize("has_company", [False, True])
+def test_ctrl_c_ends_every_kind_of_wait(ends, threads, has_company):
+    near, far = ends
+    other = waiting(threads.submit(near.recv, "other")) if has_company else None
+    out = np.zeros(3)
+    calls = [near.recv, near.probe, near.wait_closed, lambda: near.recv_into(out)]
+    for call in [*calls, lambda: sync.wait([near]), lambda: near.send(pattern(CLOG))]:
+        with pytest.raises(KeyboardInterrupt), signalled():
+            call()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    receiving = threads.submit(far.recv)
+    near.send("next")
+    assert receiving.result() == "next"
+    far.send(np.ones(3))
+    far.send("too", "other")
+    assert_same(near.recv(), np.ones(3))
+    assert not out.any() and (other is None or other.result() == "too")
+
+
+def tally(ep):
+    whole = 0
+    for message in ep:
+        if type(message) is str:
+            ep.send(whole)
+        else:
+            whole += np.array_equal(message, pattern(16 * MiB))
+            assert whole
+
+
+def test_ctrl_c_in_the_thick_of_a_large_send_is_a_cancellation(links):
+    ep, _ = links.peer(tally)
+    array, returned = pattern(16 * MiB), 0
+    for attempt in range(8):
+        with pytest.raises(KeyboardInterrupt), signalled(after=0.02 + attempt * 0.003):
+            for _ in range(10**4):
+                ep.send(array)
+                returned += 1
+    ep.send("how many?")
+    assert returned <= ep.recv() <= returned + 8
+
+
+@only("shm")
+def test_ctrl_c_ends_accept_and_closes_a_listener_that_serves_forever(links):
+    with pytest.raises(KeyboardInterrupt), signalled():
+        links.listen().accept()
+    listener = links.listen(echo)
+    ep = links.connect(listener.address)
+    with pytest.raises(KeyboardInterrupt), signalled():
+        listener.serve_forever()
+    with pytest.raises(msgxfer.ConnectionLost):
+        ep.recv()
+
+
+@pytest.mark.parametrize("has_company", [False, True])
+def test_a_handler_can_send_and_close_while_its_thread_waits(links, threads, has_company):
+    ep, _ = links.peer(echo)
+    if has_company:
+        waiting(threads.submit(ep.recv, "other"))
+    with handling(lambda: ep.send("from the handler")):
+        assert ep.recv() == "from the handler"
+    with pytest.raises(msgxfer.EndpointClosed), handling(ep.close):
+        ep.recv()
+
+
+def test_ctrl_c_ends_a_pipes_waits(threads):
+    near, far = sync.Pipe()
+    with near, far:
+        for call in (near.recv, lambda: near.poll(None), lambda: near.send(pattern(CLOG))):
+            with pytest.raises(KeyboardInterrupt), signalled():
+                call()
+        receiving = threads.submit(far.recv)
+        near.send("next")
+        assert receiving.result() == "next"
+        assert not far.poll()
