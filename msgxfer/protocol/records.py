@@ -30,6 +30,9 @@ class Field(Flag):
     VALUE = auto()
 
 
+# Plain integers, since `in` runs Python code, and that runs signal handlers.
+_TAG, _BODY, _VALUE = (field.value for field in Field)
+
 KINDS = {
     CHUNK: Field.BODY,
     CREDIT: Field.VALUE,
@@ -80,9 +83,9 @@ def check_prefix(
     """Check any record but MESSAGE, whose limits depend on the connection."""
     if fields is None:
         raise ProtocolError(f"a record has the unknown kind {kind}, or one that needs a channel")
-    if tag_size and (tag_size > MAX_ENCODED_TAG_BYTES or Field.TAG not in fields):
+    if tag_size and (tag_size > MAX_ENCODED_TAG_BYTES or not fields._value_ & _TAG):
         raise ProtocolError(f"a record of kind {kind} has a tag of {tag_size} bytes")
-    if body_size and (body_size > MAX_BODY_BYTES or Field.BODY not in fields):
+    if body_size and (body_size > MAX_BODY_BYTES or not fields._value_ & _BODY):
         raise ProtocolError(f"a record of kind {kind} has a body of {body_size} bytes")
-    if header_size or (value and Field.VALUE not in fields):
+    if header_size or (value and not fields._value_ & _VALUE):
         raise ProtocolError(f"a record of kind {kind} sets a field that must be zero")

@@ -32,6 +32,7 @@ cdef class Driver:
     cpdef bint is_overdue(self)
     cpdef bint is_long_overdue(self)
     cpdef bint work_for(self, Operation operation)
+    cdef bint _has_prefix(self)
     cdef _work(self, Operation operation, double deadline)
     cdef bint _spin_for_more(self, Operation operation, double now)
     @cython.locals(found=bint, budget=double, end=double)

@@ -130,14 +130,14 @@ class Driver:
         now = monotonic()
         if now > self._deadline or not session.writer.idle():
             return None
+        # Outside the `try`, since a signal that ends a spin leaves nothing half done.
+        if not self._has_prefix() and not (session.over or self._spin_until(False, now, deadline)):
+            self._deadline = 0.0
+            self.is_starved = True
+            return None
+        if session.over or not self._has_prefix():
+            return None
         try:
-            if not reader.read_prefix():
-                if not self._spin_until(False, now, deadline):
-                    self._deadline = 0.0
-                    self.is_starved = True
-                    return None
-                if not reader.read_prefix():
-                    return None
             sink = reader.read_for(key, target, self.spin.patience())
         except BaseException as error:
             self.fail(error)
@@ -153,7 +153,7 @@ class Driver:
         the stream is armed for that.
         """
         self._is_due = True
-        return may_sleep and not self._scheduler.is_crowded() and self._rest()
+        return may_sleep and not self._scheduler.is_crowded() and self._arm()
 
     def end_doze(self) -> None:
         self._is_due = False
@@ -284,6 +284,13 @@ class Driver:
             self.end(Ending(kind, reason))
 
     # Working.
+
+    def _has_prefix(self) -> bool:
+        try:
+            return self.session.reader.read_prefix()
+        except BaseException as error:
+            self.fail(error)
+            return False
 
     def _work(self, operation: Operation | None, deadline: float) -> None:
         session = self.session

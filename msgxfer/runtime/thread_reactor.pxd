@@ -29,6 +29,8 @@ cdef class ThreadReactor:
     cpdef bint is_alone(self)
     cpdef doze(self, double deadline)
     cpdef release_descriptors(self)
+    cpdef admit_signals(self, work=*)
+    cdef _step_through(self, steps, Interrupts interrupts)
     cdef _wait(self, Sleeper sleeper, Interrupts interrupts)
     cdef _turn(self, Interrupts interrupts)
     cdef _follow(self, Sleeper sleeper, Interrupts interrupts)

@@ -121,17 +121,27 @@ class ThreadReactor:
     def run(self, call: Awaitable[_T]) -> _T:
         """See a call through. Whatever interrupts its waiting is thrown in, as a cancellation."""
         steps = call.__await__()
-        with Interrupts() as interrupts:
-            try:
-                while True:
-                    sleeper = steps.send(None)
-                    try:
-                        self._wait(sleeper, interrupts)
-                    except BaseException as error:
-                        steps.throw(error)
-                        raise
-            except StopIteration as end:
-                return end.value  # type: ignore[no-any-return]
+        # Handlers can run on the way in and out, where they may make calls of their own.
+        self._is_working = False
+        try:
+            with Interrupts() as interrupts:
+                self._is_working = True
+                try:
+                    return self._step_through(steps, interrupts)  # type: ignore[no-any-return]
+                finally:
+                    self._is_working = False
+        finally:
+            self._is_working = True
+
+    def admit_signals(self, work: Callable[[], _T] | None = None) -> _T | None:
+        """Let handlers run, and make calls, now and during `work`. It leaves the session alone."""
+        self._is_working = False
+        try:
+            result = None if work is None else work()
+            check_signals()
+            return result
+        finally:
+            self._is_working = True
 
     def run_ready(self) -> None:
         for _ in range(len(self.backlog)):
@@ -166,6 +176,18 @@ class ThreadReactor:
             self._waker = self._spare_poller = None
 
     # Waiting.
+
+    def _step_through(self, steps: Any, interrupts: Interrupts) -> Any:
+        try:
+            while True:
+                sleeper = steps.send(None)
+                try:
+                    self._wait(sleeper, interrupts)
+                except BaseException as error:
+                    steps.throw(error)
+                    raise
+        except StopIteration as end:
+            return end.value
 
     def _wait(self, sleeper: Sleeper, interrupts: Interrupts) -> None:
         self._waiters += 1

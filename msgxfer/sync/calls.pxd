@@ -5,7 +5,7 @@ from msgxfer.runtime.driver cimport Driver
 from msgxfer.runtime.receiver cimport Receiver
 from msgxfer.runtime.sender cimport Sender
 from msgxfer.runtime.thread_reactor cimport ThreadReactor
-from msgxfer.system.intrinsics cimport check_signals, monotonic
+from msgxfer.system.intrinsics cimport monotonic
 
 cdef double NEVER
 cdef object ANY_TAG, NOT_YET

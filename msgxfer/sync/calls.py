@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 from msgxfer.frames import host_target, make_target
@@ -11,8 +12,7 @@ from msgxfer.runtime.driver import Driver, TimedOut
 from msgxfer.runtime.receiver import ANY_TAG, NOT_YET, Receiver
 from msgxfer.runtime.sender import Sender
 from msgxfer.runtime.thread_reactor import ThreadReactor
-from msgxfer.system.interrupts import Interrupts
-from msgxfer.system.intrinsics import check_signals, monotonic
+from msgxfer.system.intrinsics import monotonic
 from msgxfer.system.waker import Waker
 from msgxfer.tags import encode_tag
 
@@ -84,8 +84,10 @@ class Calls:
             if message is not NOT_YET:
                 return message
             key = None if tag is ANY_TAG else encode_tag(tag)
-            target = make_target(None, device) if into is None else into
-            check_signals()  # Later, one that is pending would cost the message.
+            # Later, a signal that is pending would cost the message.
+            choose = partial(make_target, None, device) if into is None else None
+            target = self._reactor.admit_signals(choose) or into
+            assert target is not None
             return self._run(self._receiver.receive(key, target, deadline))
         except TimedOut:
             call = "recv" if into is None else "recv_into"
@@ -132,10 +134,7 @@ class Calls:
         try:
             reactor.observers.pop(waker, None)
             if has_events or reactor.backlog:
-                with Interrupts():
-                    if has_events:
-                        reactor.look()
-                    reactor.run_ready()
+                reactor.run(self._look(has_events))
             if self._is_readable():
                 return True, {}, NEVER
             reactor.observers[waker] = self._is_readable
@@ -150,6 +149,11 @@ class Calls:
         rest = self._sender.start(obj, tag, may_move, deadline)
         if rest is not None:
             await rest
+
+    async def _look(self, has_events: bool) -> None:
+        if has_events:
+            self._reactor.look()
+        self._reactor.run_ready()
 
     def _turn(self) -> None:
         self._reactor.run(self._reactor.turn())
@@ -177,6 +181,7 @@ class Calls:
 
     def _doze(self, deadline: float) -> bool:
         """Returns whether it is worth trying `receive_now` again."""
+        self._reactor.admit_signals()
         try:
             if not deadline:
                 self._driver.begin_doze(False)

@@ -12,7 +12,7 @@ cdef class PipeEnd:
     cdef readonly bint _is_open
     cdef bint _is_readable, _is_writable, _allows_pickle, _is_watched
     cdef int _side, _sending
-    cdef object _options, _doorbell, _memory, _lock, _kept, __weakref__
+    cdef object _options, _doorbell, _memory, _lock, _kept, _rings, __weakref__
     cdef dict __dict__
     cdef set _observers
     cdef Status _status

@@ -34,8 +34,8 @@ _OPTIONS = ("allow_pickle", "max_buffered", "max_message_size", "spin")
 _PEER = "the other end of the pipe"
 _CLOSED = "handle is closed"
 _FOREIGN = (
-    "this end of the pipe belongs to the first process that sent or received on it, which is "
-    "another: make a Pipe for each process"
+    "this end of the pipe belongs to the first process that sent or received on it, and to the "
+    "copy that it used: make a new Pipe for each process or task"
 )
 
 
@@ -223,6 +223,8 @@ class PipeEnd:
             return calls.receive(ANY_TAG, None, None, None)  # type: ignore[no-any-return]
         except ConnectionLost:
             self._check_open()
+            if not self._rings.wire.peer_gone:
+                raise
             raise EOFError from None
         finally:
             if self._is_watched:
@@ -285,7 +287,7 @@ class PipeEnd:
         options = self._options
         try:
             self._doorbell.setblocking(False)
-            rings = stream.RingStream(self._doorbell, self._memory, bool(self._side))
+            self._rings = stream.RingStream(self._doorbell, self._memory, bool(self._side))
             reactor = ThreadReactor()
         except OSError:
             self._status.give_up_claim()
@@ -293,7 +295,7 @@ class PipeEnd:
         self._kept.append(reactor)
         features = frozenset(stream.features())
         peer = Peer(options.max_message_size, options.max_buffered, False, ("shm",), features)
-        self._driver = Driver(reactor, rings, _PEER, options, peer)
+        self._driver = Driver(reactor, self._rings, _PEER, options, peer)
         self._driver.send_timers.warns = False
         self._receiver = Receiver(self._driver, False)
         sender = Sender(self._driver, False, options.max_message_size)

@@ -25,7 +25,7 @@ _PER_END = 4
 
 class Status:
     def __init__(self, sock: socket.socket, memory: int | None, side: int) -> None:
-        """Without `memory`, it is for a copy of an end that already belongs to another process."""
+        """A copy of an end that already has an owner comes without `memory`."""
         self.socket = sock
         self._counters = None if memory is None else Counters(memory)
         self._ours, self._theirs = side * _PER_END, (1 - side) * _PER_END
@@ -44,7 +44,8 @@ class Status:
 
     def announce(self) -> None:
         """Call before any of the message is written."""
-        assert self._counters is not None
+        if self._counters is None:
+            return
         self._announced += 1
         if not self._counters.add(self._theirs + _PENDING, 1):
             try:  # noqa: SIM105, since Python code here would be a place for Ctrl-C to land
@@ -53,14 +54,14 @@ class Status:
                 pass
 
     def withdraw_all_but(self, sent: int) -> None:
-        assert self._counters is not None
-        if self._announced > sent:
+        if self._counters is not None and self._announced > sent:
             self._counters.add(self._theirs + _WITHDRAWN, self._announced - sent)
             self._announced = sent
 
     def settle(self, taken: int) -> bool:
         """Account for all the messages taken so far, and return whether more are pending."""
-        assert self._counters is not None
+        if self._counters is None:
+            return False
         gone = taken + self._counters.load(self._ours + _WITHDRAWN) - self._settled
         if gone <= 0:
             return self._counters.load(self._ours + _PENDING) > 0
@@ -75,7 +76,8 @@ class Status:
 
     def has_seen_close(self) -> bool:
         """Whether a copy of the other end has been closed since this was last asked."""
-        assert self._counters is not None
+        if self._counters is None:
+            return False
         before, self._closes_seen = self._closes_seen, self._counters.load(self._theirs + _CLOSES)
         return before != self._closes_seen
 
@@ -83,3 +85,4 @@ class Status:
         self.socket.close()
         if self._counters is not None:
             self._counters.add(self._ours + _CLOSES, 1)
+        self._counters = None

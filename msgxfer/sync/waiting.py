@@ -26,7 +26,10 @@ def wait(endpoints: Iterable[_W], timeout: float | None = None) -> list[_W]:
     candidates = list(dict.fromkeys(endpoints))
     for each in candidates:
         if not hasattr(each, "_observe"):
-            raise TypeError(f"wait takes msgxfer.sync's endpoints and pipe ends, not {each!r}")
+            raise TypeError(
+                f"wait takes msgxfer.sync's endpoints and pipe ends, not {each!r}: to mix pipe "
+                "ends with sentinels or sockets, use multiprocessing.connection.wait"
+            )
     if not candidates and timeout is None:
         raise ValueError("wait has no endpoints and no timeout, so it would never return")
     with contextlib.closing(Waker()) as waker:

@@ -1,38 +1,46 @@
-"""Keeps Ctrl-C out of work that must not be left half done."""
+"""Keeps Ctrl-C, and Python's other signal handlers, out of work that must not be left half done."""
 
 import _signal  # type: ignore[import-not-found]
 import threading
 from types import FrameType
 from typing import Any, Self
 
+from msgxfer.system.intrinsics import swap_handler
+
+# Those that programs handle. `_signal` is `signal` without its enums, which take 5 us a call.
+_NAMES = "INT", "TERM", "HUP", "QUIT", "ALRM", "VTALRM", "PROF", "USR1", "USR2", "CHLD", "WINCH"
+_SIGNALS = [getattr(_signal, f"SIG{name}") for name in _NAMES]
+
 
 class Interrupts:
-    """Within `with`, Ctrl-C takes effect only between `admit` and `hold`, or at the end.
+    """Within `with`, handlers run only between `admit` and `hold`, or at the end.
 
-    A second one isn't held back. `_signal` is `signal` without its enums, which take 10 us.
+    A second Ctrl-C isn't held back, so that it can end a decoder that is stuck.
     """
 
     def __init__(self) -> None:
-        self._handler: Any = None
+        self._handlers: dict[int, Any] = {}
+        self._pending: dict[int, FrameType | None] = {}
         self._is_holding = True
-        self._is_pending = False
         self._early_error: BaseException | None = None
 
     def __enter__(self) -> Self:
         try:
-            is_main = threading.get_ident() == threading.main_thread().ident
-            if is_main and callable(handler := _signal.getsignal(_signal.SIGINT)):
-                self._handler = handler
-                _signal.signal(_signal.SIGINT, self)
+            if threading.get_ident() == threading.main_thread().ident:
+                for number in _SIGNALS:
+                    if callable(handler := _signal.getsignal(number)):
+                        self._handlers[number] = handler
+                        swap_handler(number, self)
         except BaseException as error:  # A signal came before it could be held.
             self._early_error = error
         return self
 
     def __exit__(self, *details: object) -> None:
         try:
-            # The handler of some signal may have installed another.
-            if self._handler is not None and _signal.getsignal(_signal.SIGINT) is self:
-                _signal.signal(_signal.SIGINT, self._handler)
+            for number, handler in self._handlers.items():
+                # A handler may have installed another.
+                if _signal.getsignal(number) is self:
+                    swap_handler(number, handler)
         finally:
             self.admit()
 
@@ -41,13 +49,15 @@ class Interrupts:
         if self._early_error is not None:
             error, self._early_error = self._early_error, None
             raise error
-        if self._is_pending:
-            self(_signal.SIGINT, None)
+        while self._pending:
+            self(*self._pending.popitem())
 
     def hold(self) -> None:
         self._is_holding = True
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self._is_pending = self._is_holding and not self._is_pending
-        if not self._is_pending:
-            self._handler(number, frame)
+        if self._is_holding and not (number == _signal.SIGINT and number in self._pending):
+            self._pending[number] = frame
+        else:
+            self._pending.pop(number, None)
+            self._handlers[number](number, frame)

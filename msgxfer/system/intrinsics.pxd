@@ -4,3 +4,4 @@ cpdef bint has_at(bytes data, bytes part, Py_ssize_t start) except -1
 cpdef tuple plain_tuple(items)
 cpdef size_t identity(obj) noexcept
 cpdef check_signals()
+cpdef swap_handler(int number, handler)

@@ -1,10 +1,19 @@
 """Calls that cost more through Python than they do themselves. `intrinsics.pyx` is the twin."""
 
+import _signal  # type: ignore[import-not-found]
 from threading import get_ident
 from time import monotonic
 from typing import Any
 
-__all__ = ["check_signals", "get_ident", "has_at", "identity", "monotonic", "plain_tuple"]
+__all__ = [
+    "check_signals",
+    "get_ident",
+    "has_at",
+    "identity",
+    "monotonic",
+    "plain_tuple",
+    "swap_handler",
+]
 
 
 def has_at(data: bytes, part: bytes, start: int) -> bool:
@@ -22,3 +31,8 @@ def identity(obj: object) -> int:
 
 def check_signals() -> None:
     """Run the handlers of signals that have come. Compiled code doesn't by itself."""
+
+
+def swap_handler(number: int, handler: object) -> None:
+    """Replace one Python handler by another. Compiled, it leaves the kernel's action as it is."""
+    _signal.signal(number, handler)

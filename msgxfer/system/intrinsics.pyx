@@ -5,7 +5,10 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.tuple cimport PyTuple_GetSlice, PyTuple_Size
 from libc.string cimport memcmp
+from posix.signal cimport sigaction, sigaction_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+import _signal
 
 
 cpdef unsigned long get_ident() noexcept:
@@ -34,3 +37,11 @@ cpdef size_t identity(obj) noexcept:
 
 cpdef check_signals():
     PyErr_CheckSignals()
+
+
+cpdef swap_handler(int number, handler):
+    # Something like faulthandler may have put itself in front of Python's.
+    cdef sigaction_t action
+    sigaction(number, NULL, &action)
+    _signal.signal(number, handler)
+    sigaction(number, &action, NULL)

@@ -1,6 +1,5 @@
 """A descriptor by which one thread ends another's poll."""
 
-import contextlib
 import socket
 
 from msgxfer.system import forks
@@ -12,12 +11,16 @@ class Waker:
         self.descriptor = self._bell.fileno()
 
     def ring(self) -> None:
-        with contextlib.suppress(OSError):  # It is ringing already, or closed.
+        try:
             self._button.send(b"\0", socket.MSG_NOSIGNAL)
+        except OSError:  # It is ringing already, or closed.
+            return
 
     def clear(self) -> None:
-        with contextlib.suppress(OSError):
+        try:
             self._bell.recv(4096)
+        except OSError:
+            return
 
     def close(self) -> None:
         self._button.close()

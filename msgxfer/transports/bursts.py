@@ -4,7 +4,6 @@ A segment costs several times what the rest of a send does. Bytes can't wait in 
 a send that returns has left it. So Nagle's algorithm is switched on for the length of a burst.
 """
 
-import contextlib
 import socket
 
 _BURST_WRITES = 16
@@ -53,5 +52,7 @@ class Bursts:
         self._writes = 0
 
     def _set(self, option: int, value: int) -> None:
-        with contextlib.suppress(OSError):
+        try:
             self._socket.setsockopt(socket.IPPROTO_TCP, option, value)
+        except OSError:
+            return

@@ -7,13 +7,13 @@ Between calls, a thread sits in `wait_closed` for as long as the event loop turn
 import asyncio
 import concurrent.futures
 import contextlib
+import importlib
 import itertools
 import threading
 import time
 import weakref
 
 import msgxfer
-from msgxfer import sync
 
 # Each call's timeout is another multiple of this, which tells its operation from the others.
 _SPACING = 1e4
@@ -196,11 +196,16 @@ class Listener:
         await self.close()
 
 
+def _sync():
+    # Not at the top: earlier releases run this support code too.
+    return importlib.import_module("msgxfer.sync")
+
+
 async def listen(address, handler=None, **options):
     if handler is not None:  # It is async. tests/sync has the tests of blocking handlers.
         return await msgxfer.listen(address, handler, **options)
-    return Listener(sync.listen(address, **options))
+    return Listener(_sync().listen(address, **options))
 
 
 async def connect(address, **options):
-    return Endpoint(await _in_thread(sync.connect, address, **options))
+    return Endpoint(await _in_thread(_sync().connect, address, **options))

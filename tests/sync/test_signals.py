@@ -1,6 +1,7 @@
 """Ctrl-C ends a wait and leaves the connection usable, and a signal handler can make calls."""
 
 import contextlib
+import faulthandler
 import os
 import signal
 import threading
@@ -27,10 +28,10 @@ def signalled(number=signal.SIGINT, after=0.05):
 
 
 @contextlib.contextmanager
-def handling(handler):
+def handling(handler, after=0.05):
     previous = signal.signal(signal.SIGUSR1, lambda *_: handler())
     try:
-        with signalled(signal.SIGUSR1):
+        with signalled(signal.SIGUSR1, after):
             yield
     finally:
         signal.signal(signal.SIGUSR1, previous)
@@ -110,3 +111,41 @@ def test_ctrl_c_ends_a_pipes_waits(threads):
         near.send("next")
         assert receiving.result() == "next"
         assert not far.poll()
+
+
+class Alarm(Exception):
+    pass
+
+
+def sound_the_alarm():
+    raise Alarm
+
+
+def stream(ep, size):
+    for number in range(10**7):
+        ep.send(np.full(size, number))
+
+
+@pytest.mark.parametrize("size", [10, 12_000, 700_000])
+def test_a_handler_that_raises_or_sends_leaves_a_busy_connection_usable(links, size):
+    ep, _ = links.peer(stream, size)
+    last = -1
+    for attempt in range(20):
+        handler = sound_the_alarm if attempt % 2 else lambda: (ep.send("hi"), sound_the_alarm())
+        with pytest.raises(Alarm), handling(handler, after=0.003):
+            for _ in range(10**6):
+                array = ep.recv()
+                assert last < array[0] == array[-1]
+                last = array[0]
+
+
+@only("shm")
+def test_a_handler_in_c_stays_in_place(ends, tmp_path):
+    with open(tmp_path / "dump", "w") as dump:
+        faulthandler.register(signal.SIGINT, dump, chain=True)
+        try:
+            with pytest.raises(KeyboardInterrupt), signalled():
+                ends[0].probe()
+        finally:
+            faulthandler.unregister(signal.SIGINT)
+    assert "test_a_handler_in_c_stays_in_place" in (tmp_path / "dump").read_text()
