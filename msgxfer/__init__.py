@@ -17,9 +17,13 @@ from msgxfer.errors import (
     ListenError,
     MessageTooLarge,
     ProtocolError,
+    RemoteError,
     SerializationError,
 )
 from msgxfer.frames import deserialize, serialize
+from msgxfer.protocol.inbox import MessageInfo
+from msgxfer.runtime.face import Stats
+from msgxfer.tags import Tag
 from msgxfer.transports.shm.segments import shared_empty
 
 __all__ = [
@@ -35,9 +39,13 @@ __all__ = [
     "Error",
     "ListenError",
     "Listener",
+    "MessageInfo",
     "MessageTooLarge",
     "ProtocolError",
+    "RemoteError",
     "SerializationError",
+    "Stats",
+    "Tag",
     "connect",
     "deserialize",
     "listen",

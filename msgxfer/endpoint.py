@@ -1,13 +1,17 @@
 """The asyncio face of a connection: waiting, cancelling and closing."""
 
 import asyncio
+import numbers
+import sys
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from msgxfer.errors import EndpointClosed
+from msgxfer.errors import EndpointClosed, Error, name_call
 from msgxfer.frames import host_target, make_target, target_in
 from msgxfer.protocol.inbox import MessageInfo
+from msgxfer.protocol.operation import NEVER
 from msgxfer.runtime.asyncio_reactor import running_reactor
+from msgxfer.runtime.asyncio_server import Server
 from msgxfer.runtime.face import Face
 from msgxfer.runtime.receiver import ANY_TAG, NOT_YET
 from msgxfer.system.reactor import Reactor
@@ -35,24 +39,36 @@ class Endpoint(Face):
         With `move=True` on shared memory, arrays from `shared_empty` are handed over without a
         copy, and the sender must not touch them afterwards.
         """
-        rest = self._sender.start(obj, tag, move)
-        if rest is not None:
-            await rest
+        try:
+            rest = self._sender.start(obj, tag, move)
+            if rest is not None:
+                await rest
+        except Error as error:
+            name_call(error, "send", tag)
+            raise
 
     async def recv(self, tag: Tag = None, *, device: str | None = None) -> Any:
         """Return the next message with this tag. Cancelling the call loses nothing."""
-        target = _ANYWHERE if device is None else host_target(device)
-        message = self._receiver.receive_now(tag, target)
-        if message is NOT_YET:
-            return await self._receiver.receive(encode_tag(tag), make_target(None, device))
-        return message
+        try:
+            target = _ANYWHERE if device is None else host_target(device)
+            message = self._receiver.receive_now(tag, target)
+            if message is NOT_YET:
+                return await self._receiver.receive(encode_tag(tag), make_target(None, device))
+            return message
+        except Error as error:
+            name_call(error, "recv", tag)
+            raise
 
     async def recv_any(self, *, device: str | None = None) -> tuple[Any, Any]:
         """Return `(tag, message)` for the message of any tag that first began to arrive."""
-        tagged: tuple[Any, Any] = self._receiver.receive_now(ANY_TAG, host_target(device))
-        if tagged is NOT_YET:
-            tagged = await self._receiver.receive(None, make_target(None, device))
-        return tagged
+        try:
+            tagged: tuple[Any, Any] = self._receiver.receive_now(ANY_TAG, host_target(device))
+            if tagged is NOT_YET:
+                tagged = await self._receiver.receive(None, make_target(None, device))
+            return tagged
+        except Error as error:
+            name_call(error, "recv_any")
+            raise
 
     async def recv_into(self, out: _Out, tag: Tag = None) -> _Out:
         """Fill `out` with the next message with this tag, and return it.
@@ -60,14 +76,61 @@ class Endpoint(Face):
         If the call is cancelled, the message passes to the next receive. The contents of `out`
         are then unspecified, and it is never written again.
         """
-        target = target_in(out)
-        if self._receiver.receive_now(tag, target) is NOT_YET:
-            await self._receiver.receive(encode_tag(tag), target)
-        return out
+        try:
+            target = target_in(out)
+            if self._receiver.receive_now(tag, target) is NOT_YET:
+                await self._receiver.receive(encode_tag(tag), target)
+            return out
+        except Error as error:
+            name_call(error, "recv_into", tag)
+            raise
 
     async def probe(self, tag: Tag = None) -> MessageInfo:
         """Wait for a message with this tag and describe it, without reserving it."""
-        return await self._receiver.probe(encode_tag(tag))
+        try:
+            return await self._receiver.probe(encode_tag(tag))
+        except Error as error:
+            name_call(error, "probe", tag)
+            raise
+
+    async def request(self, obj: object, tag: Tag = None, *, device: str | None = None) -> Any:
+        """Send `obj` to the peer's `serve` for this tag, and return the answer.
+
+        Any number may be under way. Cancelling the call leaves nothing behind on either side, and
+        doesn't interrupt the peer's function. Raises RemoteError if that fails.
+        """
+        try:
+            return await self._requester.request(obj, tag, device, NEVER)
+        except Error as error:
+            name_call(error, "request", tag)
+            raise
+
+    async def serve(
+        self,
+        function: Callable[[Any], Any],
+        tag: Tag = None,
+        *,
+        concurrency: int = 64,
+        device: str | None = None,
+    ) -> None:
+        """Answer requests with `function(obj)`, plain or async, until the connection is closed.
+
+        At most `concurrency` calls run or send their answers at a time. However this ends, it
+        cancels those, and their callers get an error.
+        """
+        if isinstance(concurrency, bool) or not isinstance(concurrency, numbers.Integral):
+            raise TypeError(f"concurrency must be a whole number, not {concurrency!r}")
+        if concurrency < 1:
+            raise ValueError(f"concurrency must be at least 1, not {concurrency}")
+        try:
+            answerer = self._answerer_for(function, tag, device)
+            server = Server(self._driver, self._receiver, answerer, min(concurrency, sys.maxsize))
+            await server.run(function, device)
+        except EndpointClosed:
+            pass
+        except Error as error:
+            name_call(error, "serve", tag)
+            raise
 
     async def close(self) -> None:
         """Finish the sends that have started, and end the connection.

@@ -12,11 +12,16 @@ Error
 ├── SerializationError    (TypeError)
 ├── MessageTooLarge       (ValueError)
 ├── BufferMismatch        (ValueError)
-└── DeviceError           (RuntimeError)
+├── DeviceError           (RuntimeError)
+└── RemoteError
 """
 
 import errno
+import reprlib
 import resource
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 80
 
 
 class Error(Exception):
@@ -74,6 +79,25 @@ class BufferMismatch(Error, ValueError):
 
 class DeviceError(Error, RuntimeError):
     """The device is missing or full. The message stays queued."""
+
+
+class RemoteError(Error):
+    """The served function raised, or a request or its answer couldn't travel.
+
+    `type_name` and `message` are those of the original exception.
+    """
+
+    type_name = ""
+    message = ""
+
+
+def call_name(call: str, tag: object) -> str:
+    return call if tag is None else f"{call} with tag {_brief.repr(tag)}"
+
+
+def name_call(error: Error, call: str, tag: object = None) -> None:
+    """Have the error say which call it ended."""
+    error.args = (f"{error} (in {call_name(call, tag)})",)
 
 
 def unavailable(reason: str) -> ConnectError:

@@ -9,7 +9,8 @@ import numpy as np
 from msgxfer.errors import ProtocolError, SerializationError, quote_peer
 from msgxfer.system.packing import Full, Packer
 
-Tag: TypeAlias = "int | np.integer[Any] | str | tuple[Tag, ...] | None"
+# Not a string, so that `Tag | int` works in annotations that are evaluated.
+Tag: TypeAlias = int | np.integer[Any] | str | tuple["Tag", ...] | None
 
 MAX_TAG_BYTES = 256
 # msgpack puts 3 bytes in front of a 256-byte string.

@@ -153,7 +153,7 @@ def fuzz_records(data):
                 session.cancel_receive(receives.pop(0))
     session.end(Ending(msgxfer.ConnectionLost, "the input is over"))
     assert not guarded[:8].any() and not guarded[16:].any()
-    assert session.inbox.buffered >= 0
+    assert session.inbox.window.buffered >= 0
 
 
 def take_messages(session, receives):

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import os
 import socket
 from collections.abc import Coroutine, Generator
@@ -14,6 +15,8 @@ from msgxfer.errors import AddressError, ConnectError, describe_os_error
 from msgxfer.options import ConnectArguments, Options, parse_options
 from msgxfer.system import forks
 from msgxfer.transports import tcp
+
+logger = logging.getLogger("msgxfer")
 
 _FULL_BACKLOG_RETRY_SECONDS = 0.01
 
@@ -60,6 +63,7 @@ def parse_arguments(address: str, options: ConnectArguments) -> tuple[Address, O
 
 
 async def dial(address: Address, options: Options, face: type[AnyFace]) -> AnyFace:
+    logger.debug("connecting to %s", address)
     failure = f"can't connect to {address}"
     deadline = asyncio.timeout(options.connect_timeout)
     stage = "its host didn't answer"

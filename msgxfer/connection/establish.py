@@ -1,6 +1,7 @@
 """From a connected socket to an endpoint: TLS, the handshake, and the move to the best path."""
 
 import asyncio
+import logging
 import socket
 import ssl
 from typing import TypeVar
@@ -19,6 +20,8 @@ from msgxfer.transports.sockets import SocketStream
 from msgxfer.transports.stream import Stream
 from msgxfer.transports.tls import TlsFailed, TlsStream
 from msgxfer.transports.ucx import library as ucx_library
+
+logger = logging.getLogger("msgxfer")
 
 # The transport that stays on the first socket, whatever its kind.
 _SOCKET = "socket"
@@ -115,7 +118,11 @@ async def _negotiate(
         ours = transports_for(address, options)
         await _secure(talk, options)
         peer = await (greet_client if is_listener else greet_listener)(talk, options, ours)
-        return await _choose(talk, ours, peer, remote, is_listener), peer
+        best, why = await _choose(talk, ours, peer, remote, is_listener)
+        why = why or _why_only(address, options)
+        way = "accepted" if is_listener else "connected to"
+        logger.debug("%s %s, over %s: %s", way, remote, best.name, why)
+        return best, peer
     except TlsFailed as error:
         raise _explain_tls(error) from error
     except StreamEnded as error:
@@ -151,7 +158,8 @@ def _explain_tls(error: TlsFailed) -> ConnectError:
 
 async def _choose(
     talk: Conversation, ours: list[str], peer: Peer, remote: Address, is_listener: bool
-) -> Stream:
+) -> tuple[Stream, str]:
+    """Also returns why, unless this side left no choice."""
     shared = [name for name in ours if name in peer.transports]
     if not shared:
         client, listener = (peer.transports, ours) if is_listener else (ours, peer.transports)
@@ -165,14 +173,22 @@ async def _choose(
             + advice
         )
     if "ucx" in shared:
-        return await ucx_upgrade.upgrade(talk, tcp.is_loopback(remote.host))
-    if "shm" in shared:
-        try:
-            return await (upgrade_listener if is_listener else upgrade_client)(talk)
-        except Declined as why:
-            if _SOCKET not in shared:
-                raise unavailable(f"shared memory can't be had: {why}") from None
-    return talk.stream
+        return await ucx_upgrade.upgrade(talk, tcp.is_loopback(remote.host)), ""
+    if "shm" not in shared:
+        return talk.stream, "the peer doesn't offer shared memory" if "shm" in ours else ""
+    try:
+        rings = await (upgrade_listener if is_listener else upgrade_client)(talk)
+    except Declined as why:
+        if _SOCKET not in shared:
+            raise unavailable(f"shared memory can't be had: {why}") from None
+        return talk.stream, f"shared memory can't be had: {why}"
+    return rings, "both sides are on one host"
+
+
+def _why_only(address: Address, options: Options) -> str:
+    if address.scheme:
+        return f"the address says {address.scheme}://"
+    return "shared memory isn't encrypted" if options.ssl else str(shm.UNAVAILABLE)
 
 
 def _spell(transports: list[str] | tuple[str, ...]) -> str:

@@ -12,9 +12,10 @@ import msgpack
 
 from msgxfer.errors import AuthenticationError, ConnectError, ProtocolError, quote_peer, unavailable
 from msgxfer.options import MAX_SIZE, Options, Peer
+from msgxfer.protocol import records
 from msgxfer.protocol.wire import READ_LIMIT
 from msgxfer.runtime.asyncio_reactor import running_reactor
-from msgxfer.transports.shm.stream import features
+from msgxfer.transports.shm import stream as shm
 from msgxfer.transports.sockets import SocketStream
 
 MAGIC = b"MSGXFER\x00"
@@ -144,13 +145,17 @@ async def greet_client(talk: Conversation, options: Options, transports: list[st
     return peer
 
 
+def _features() -> list[str]:
+    return [*records.FEATURES, *shm.features()]
+
+
 def _hello(options: Options, transports: list[str]) -> dict[str, Any]:
     return {
         "max_message_size": options.max_message_size,
         "max_buffered": options.max_buffered,
         "allow_pickle": options.allow_pickle,
         "transports": transports,
-        "features": features(),
+        "features": _features(),
         "challenge": None if options.token is None else secrets.token_bytes(_NONCE_BYTES),
     }
 
@@ -166,7 +171,7 @@ def _parse_hello(note: dict[str, Any], options: Options) -> Peer:
         raise ProtocolError("its handshake has impossible limits")
     transports = tuple(name for name in field(note, "transports", list) if isinstance(name, str))
     listed = note.get("features")
-    common = frozenset(name for name in features() if type(listed) is list and name in listed)
+    common = frozenset(name for name in _features() if type(listed) is list and name in listed)
     return Peer(*limits, field(note, "allow_pickle", bool), transports, common)
 
 

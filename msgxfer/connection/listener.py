@@ -163,7 +163,7 @@ async def _run_handler(handler: Handler, endpoint: Endpoint) -> None:
             if not inspect.isawaitable(running):
                 raise TypeError("the handler must be an async function")
             await running
-        except EndpointClosed:
+        except* EndpointClosed:
             pass
     except (Exception, asyncio.CancelledError) as error:
         # A cancellation that wasn't aimed at the handler is as much a failure as any other.

@@ -32,6 +32,7 @@ class Bound:
             binding.close()
             raise
         self._binding = binding
+        logger.debug("listening on %s", binding.address)
         self._is_inherited = False
         forks.in_child(self, Bound._disown)
 
@@ -55,6 +56,8 @@ class Bound:
 
 
 def log_failure(endpoint: Face, error: BaseException) -> None:
+    while isinstance(error, ExceptionGroup) and error.split(ConnectionLost)[1] is None:
+        error = error.exceptions[0]
     # A peer that dies is no fault of the handler's, so its traceback would be noise.
     is_peer_gone = isinstance(error, ConnectionLost) and endpoint.closed
     logger.error(

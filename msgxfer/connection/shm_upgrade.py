@@ -35,8 +35,14 @@ async def upgrade_client(talk: Conversation) -> RingStream:
     except OSError as error:
         raise await _decline(talk, describe_os_error(error)) from None
     with door:
-        await talk.say({"name": name, "secret": secret})
-        _check_agreed(await talk.hear())
+        try:
+            await talk.say({"name": name, "secret": secret})
+            note = await talk.hear()
+        except BaseException:
+            # Before the door closes, which the listener would take for another host.
+            talk.stream.break_off("the handshake was given up")
+            raise
+        _check_agreed(note)
         try:
             stream = _collect(door, secret)
         except OSError as error:
@@ -60,6 +66,9 @@ async def upgrade_listener(talk: Conversation) -> RingStream:
     try:
         stream = _deliver(name, secret)
     except ConnectionRefusedError:
+        # The door is also gone if the client is, and then this raises.
+        if talk.stream.read(1) is not None:
+            raise ProtocolError("it went on before the handshake was over") from None
         raise await _decline(talk, _ELSEWHERE) from None
     except OSError as error:
         raise await _decline(talk, describe_os_error(error)) from None

@@ -10,7 +10,7 @@ class Controls:
         self.pending = False
         # Set when the peer needs nothing more. Bytes that it never reads could reset TCP.
         self.muted = False
-        self._records: dict[tuple[int, bytes], bytes] = {}
+        self._records: dict[tuple[int, bytes | int], bytes] = {}
         self._credit = 0
 
     def add(self, kind: int, tag: bytes = b"", value: int = 0, body: bytes = b"") -> None:
@@ -19,6 +19,12 @@ class Controls:
         self.discard(kind, tag)
         self._records[kind, tag] = records.control(kind, tag, value, body)
         self.pending = True
+
+    def add_one_of_many(self, kind: int, value: int) -> None:
+        """Only for what a peer that never reads can't cause."""
+        if not self.muted:
+            self._records[kind, value] = records.control(kind, b"", value)
+            self.pending = True
 
     def discard(self, kind: int, tag: bytes) -> None:
         self._records.pop((kind, tag), None)

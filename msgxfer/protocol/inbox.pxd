@@ -1,10 +1,12 @@
 cimport cython
 
 from msgxfer.payload cimport Target
+from msgxfer.protocol.call_tags cimport is_answer, is_call
 from msgxfer.protocol.controls cimport Controls
 from msgxfer.protocol.incoming cimport Incoming
 from msgxfer.protocol.operation cimport Operation
 from msgxfer.protocol.queues cimport Queues
+from msgxfer.protocol.window cimport Window
 
 @cython.final
 cdef class Receive(Operation):
@@ -17,15 +19,17 @@ cdef class Receive(Operation):
 
 @cython.final
 cdef class Inbox:
-    cdef readonly long long buffered, messages_received, bytes_received
+    cdef readonly Window window
+    cdef readonly long long messages_received, bytes_received
     cdef public bint peer_blocked
     cdef readonly bint ended
     cdef Controls _controls
-    cdef long long _credit, _owed, _grant_from, _count
+    cdef long long _count
     cdef Queues _messages, _unclaimed_by_tag, _unpaired, _probes
     cdef object _unclaimed, _pairs
     cdef dict _freed
-    cdef bint _is_in_order
+    cdef list _due
+    cdef bint _is_in_order, _is_sweeping
     cdef set _roused, _pulled
     cdef bytes _pulled_for_any
 
@@ -33,6 +37,8 @@ cdef class Inbox:
     cpdef bint is_ready(self, Receive receive)
     cpdef take(self, Receive receive)
     cpdef bint is_first_in_line(self, bytes tag)
+    cpdef bint is_holding_any(self)
+    cpdef Incoming first_of(self, bytes tag)
     cpdef bint is_reading_paused(self)
     cpdef admit(self, bytes tag, long long cost)
     cpdef pass_through(self, long long nbytes, long long cost)
@@ -50,7 +56,10 @@ cdef class Inbox:
     cdef _wake_if_ready(self, Incoming message)
     cdef _remove(self, Incoming message)
     cdef _repair(self)
-    cdef _release(self, long long cost)
+    cdef _point(self, Receive receive, Incoming message)
+    @cython.locals(receive=Receive)
+    cdef _sweep(self)
+    cdef _wake_first_of(self, bytes tag)
     cdef _count_received(self, long long nbytes)
     cdef _ask(self, bytes tag)
     cdef _ask_for_any(self)

@@ -1,4 +1,4 @@
-"""Matching messages with receives, and the receiving half of flow control.
+"""Matching messages with receives, and asking for those that are out of credit.
 
 Each message is paired with the earliest receive that matches it. A pairing is provisional until
 the receive's own coroutine takes the message, and only the first message of a tag can be taken.
@@ -7,16 +7,25 @@ So a receive that is cancelled at the last moment passes its message on without 
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from msgxfer.errors import ProtocolError
 from msgxfer.payload import Plan, Target
 from msgxfer.protocol import records
+from msgxfer.protocol.call_tags import (
+    as_large,
+    as_small,
+    is_answer,
+    is_call,
+    is_large_request,
+    is_request,
+)
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.queues import Queues
+from msgxfer.protocol.window import Window
 from msgxfer.tags import Tag, decode_tag
 
 _age = attrgetter("number")
@@ -24,7 +33,7 @@ _age = attrgetter("number")
 
 @dataclass(frozen=True)
 class MessageInfo:
-    """What `probe` tells of a message. The last three are None unless it is a single array."""
+    """What `probe` and `pending` tell. The last three are None unless it is a single array."""
 
     tag: Tag
     nbytes: int
@@ -34,12 +43,13 @@ class MessageInfo:
 
 
 class Receive(Operation):
-    def __init__(self, tag: bytes | None, target: Target) -> None:
+    def __init__(self, tag: bytes | None, target: Any) -> None:
         Operation.__init__(self)
         self.number = 0
         # None matches every tag.
         self.tag = tag
-        self.target = target
+        # None throws the message away.
+        self.target: Target = target
         self.message: Incoming | None = None
         # Why `target` can't take `message`.
         self.refusal: Exception | None = None
@@ -56,17 +66,15 @@ class Probe(Operation):
 
 class Inbox:
     def __init__(self, window: int, controls: Controls) -> None:
-        self.buffered = 0
+        self.window = Window(window, controls)
         self.messages_received = 0
         self.bytes_received = 0
         self.peer_blocked = False
         self.ended = False
         self._controls = controls
-        self._credit = window
-        self._owed = 0
-        self._grant_from = window // 4
         self._count = 0
         self._messages = Queues()
+        # Without requests and answers, which no wildcard matches.
         self._unclaimed: OrderedDict[Incoming, None] = OrderedDict()
         self._is_in_order = True
         self._unclaimed_by_tag = Queues()
@@ -79,6 +87,9 @@ class Inbox:
         self._roused: set[Operation] = set()
         self._pulled: set[bytes] = set()
         self._pulled_for_any: bytes | None = None
+        # Discards that have been woken. Having no caller, they are run from here.
+        self._due: list[Receive] = []
+        self._is_sweeping = False
 
     # What the callers do.
 
@@ -90,6 +101,27 @@ class Inbox:
         if not self._claim_for(receive):
             self._unpaired.append(receive.tag, receive)
         receive.is_posted = True
+
+    def discard(self, tag: bytes) -> None:
+        if not self.ended or tag in self._messages.by_tag:
+            receive = Receive(tag, None)
+            receive.on_wake = partial(self._due.append, receive)
+            self.post(receive)
+            self._due.append(receive)
+            self._sweep()
+
+    def forget(self, message: Incoming) -> None:
+        """Drop a request or an answer that nobody wants any more, unless a receive has it."""
+        if message in self._freed:
+            self._repair()
+        if message not in self._pairs:
+            self._unlist(message)
+            self._remove(message)
+            message.drop()
+            self._wake_first_of(message.tag)
+
+    def first_of(self, tag: bytes) -> Incoming | None:
+        return self._messages.first(tag)  # type: ignore[no-any-return]
 
     def is_ready(self, receive: Receive) -> bool:
         """Whether the receive can go on: to its message, to its refusal, or to the end."""
@@ -103,14 +135,17 @@ class Inbox:
         assert message is not None
         del self._pairs[message]
         self._remove(message)
-        if (following := self._messages.first(message.tag)) is not None:
-            self._wake_if_ready(following)
+        self._wake_first_of(message.tag)
+        self._sweep()
 
     def cancel(self, receive: Receive) -> None:
         self._roused.discard(receive)
         self._unpaired.discard(receive.tag, receive)
         message = receive.message
-        if message is not None:
+        if message is not None and is_answer(receive.tag):
+            self._pairs.pop(message, None)
+            self.forget(message)
+        elif message is not None:
             self._pairs.pop(message, None)
             self._freed[message] = None
             message.leave_out()
@@ -125,6 +160,7 @@ class Inbox:
             self._pair_again()
         else:
             survivor.wake()
+            self._sweep()
 
     def probe(self, probe: Probe) -> None:
         self._repair()
@@ -150,7 +186,7 @@ class Inbox:
         )
         if not (receives or messages or probes):
             return True
-        if None in receives:
+        if None in receives and not is_call(tag):
             return False
         if tag is None:
             return not self._unclaimed
@@ -160,6 +196,21 @@ class Inbox:
         """Whether there is a whole message that no receive has."""
         self._repair()
         return any(message.complete for message in self._unclaimed)
+
+    def is_holding_any(self) -> bool:
+        return bool(self._unclaimed_by_tag.by_tag)
+
+    def unclaimed(self) -> list[Incoming]:
+        """Oldest first, with requests and with those that aren't whole."""
+        self._repair()
+        return sorted(self._unclaimed_by_tag.entries(), key=_age)
+
+    def pending(self) -> list[MessageInfo]:
+        whole = [each for each in self.unclaimed() if each.complete and each.label < 0]
+        return [_describe(each.tag, each.plan.nbytes, each.plan) for each in whole]
+
+    def waiting_receives(self) -> list[Receive]:
+        return [*self._unpaired.entries(), *self._pairs.values()]
 
     def is_reading_paused(self) -> bool:
         """Whether to read no further until the woken callers have run.
@@ -171,17 +222,15 @@ class Inbox:
     # What the reader does.
 
     def admit(self, tag: bytes, cost: int) -> None:
-        if self._pulled and tag in self._pulled:
+        was_pulled = bool(self._pulled) and tag in self._pulled
+        if was_pulled:
             self._forget_pull(tag)
-        elif self._credit < 0:
-            raise ProtocolError("a message was sent with no credit left")
-        self._credit -= cost
-        self.buffered += cost
+        self.window.charge(cost, was_pulled)
 
     def pass_through(self, nbytes: int, cost: int) -> None:
         """Account for an admitted message that went straight to its receive."""
         self._count_received(nbytes)
-        self._release(cost)
+        self.window.release(cost, self.peer_blocked)
 
     def arrive(self, message: Incoming) -> None:
         self._repair()
@@ -189,7 +238,8 @@ class Inbox:
         self._messages.append(tag, message)
         receive = self._earliest_unpaired(tag)
         if receive is None:
-            self._unclaimed[message] = None
+            if message.label < 0:
+                self._unclaimed[message] = None
             self._unclaimed_by_tag.append(tag, message)
         else:
             self._pair(receive, message)
@@ -203,6 +253,7 @@ class Inbox:
         message.complete = True
         self._count_received(message.plan.nbytes)
         self._wake_if_ready(message)
+        self._sweep()
 
     def withdraw(self, message: Incoming) -> None:
         """Forget an admitted message that isn't whole. It needn't have arrived."""
@@ -213,19 +264,25 @@ class Inbox:
         receive = self._pairs.pop(message, None)
         if receive is not None:
             receive.message = receive.refusal = None
+            receive.committed = False
             if not self._claim_for(receive):
                 self._unpaired.prepend(receive.tag, receive)
         self._ask_for_any()
+        self._sweep()
 
     def on_offer(self, tag: bytes, number: int, nbytes: int, plan: Plan | None) -> None:
         self.peer_blocked = True
-        self._grant()
+        self.window.grant()
         self._repair()
         self._answer_probes(tag, nbytes, plan)
         if tag in self._pulled:
             return
-        if tag not in self._unpaired.by_tag:
-            if None not in self._unpaired.by_tag or self._pulled_for_any is not None:
+        if (as_small(tag) if is_large_request(tag) else tag) not in self._unpaired.by_tag:
+            if (
+                is_call(tag)
+                or None not in self._unpaired.by_tag
+                or self._pulled_for_any is not None
+            ):
                 return
             self._pulled_for_any = tag
         self._pulled.add(tag)
@@ -237,10 +294,11 @@ class Inbox:
 
     def end(self) -> None:
         """No more messages will come."""
-        self.ended = True
+        self.ended = self.window.is_closed = True
         self.peer_blocked = False
         for operation in self._unpaired.entries() + self._probes.entries():
             operation.wake()
+        self._sweep()
 
     def drop_unread(self) -> None:
         self._messages.by_tag.clear()
@@ -263,14 +321,14 @@ class Inbox:
             return False
         self._pair(receive, message)
         self._unlist(message)
-        receive.refusal = message.direct_to(receive.target)
+        self._point(receive, message)
         if receive.is_posted:
             self._wake_if_ready(message)
         return True
 
     def _earliest_unpaired(self, tag: bytes) -> Receive | None:
         tagged: Receive | None = self._unpaired.first(tag)
-        wild: Receive | None = self._unpaired.first(None)
+        wild: Receive | None = None if is_call(tag) else self._unpaired.first(None)
         if wild is not None and (tagged is None or wild.number < tagged.number):
             return wild
         return tagged
@@ -281,8 +339,34 @@ class Inbox:
         self._unpaired.discard(receive.tag, receive)
 
     def _direct(self, receive: Receive, message: Incoming) -> None:
-        receive.refusal = message.direct_to(receive.target)
+        self._point(receive, message)
         self._wake_if_ready(message)
+
+    def _point(self, receive: Receive, message: Incoming) -> None:
+        if receive.target is not None:
+            receive.refusal = message.direct_to(receive.target)
+        elif not message.complete and self._messages.first(message.tag) is message:
+            # No cancellation can pass it on to another receive now.
+            receive.committed = True
+            message.drop()
+
+    def _sweep(self) -> None:
+        if not self._due or self._is_sweeping:
+            return
+        self._is_sweeping = True
+        try:
+            while self._due:
+                receive = self._due.pop()
+                if not self.is_ready(receive):
+                    continue
+                if (message := receive.message) is None:
+                    self._unpaired.discard(receive.tag, receive)
+                else:
+                    self.take(receive)
+                    receive.message = receive.on_wake = None
+                    message.discard()
+        finally:
+            self._is_sweeping = False
 
     def _unlist(self, message: Incoming) -> None:
         self._unclaimed.pop(message, None)
@@ -290,10 +374,11 @@ class Inbox:
 
     def _put_back(self, message: Incoming) -> None:
         """List a message that no receive wants, which is the earliest such of its tag."""
-        if self._unclaimed and next(iter(self._unclaimed)).number < message.number:
-            self._is_in_order = False
-        self._unclaimed[message] = None
-        self._unclaimed.move_to_end(message, last=False)
+        if message.label < 0:
+            if self._unclaimed and next(iter(self._unclaimed)).number < message.number:
+                self._is_in_order = False
+            self._unclaimed[message] = None
+            self._unclaimed.move_to_end(message, last=False)
         self._unclaimed_by_tag.prepend(message.tag, message)
 
     def _free_unclaimed(self) -> None:
@@ -338,6 +423,7 @@ class Inbox:
             else:
                 self._answer_probes(message.tag, message.plan.nbytes, message.plan)
         self._freed = {}
+        self._sweep()
 
     def _can_take(self, receive: Receive, message: Incoming) -> bool:
         is_over = message.complete or receive.refusal is not None
@@ -345,13 +431,22 @@ class Inbox:
 
     def _wake_if_ready(self, message: Incoming) -> None:
         receive = self._pairs.get(message)
-        if receive is not None and not receive.committed and self._can_take(receive, message):
+        if receive is None or not self._can_take(receive, message):
+            return
+        if receive.target is None:
+            receive.wake()
+        elif not receive.committed:
             self._roused.add(receive)
             receive.wake()
 
+    def _wake_first_of(self, tag: bytes) -> None:
+        if (first := self._messages.first(tag)) is not None:
+            self._wake_if_ready(first)
+
     def _remove(self, message: Incoming) -> None:
         self._messages.discard(message.tag, message)
-        self._release(message.cost)
+        cost, message.cost = message.cost, 0
+        self.window.release(cost, self.peer_blocked)
 
     def _answer_probes(self, tag: bytes, nbytes: int, plan: Plan | None) -> None:
         while (probe := self._probes.first(tag)) is not None:
@@ -360,31 +455,21 @@ class Inbox:
             probe.wake()
             self._probes.discard(tag, probe)
 
-    # Credit and rendezvous.
-
-    def _release(self, cost: int) -> None:
-        self.buffered -= cost
-        self._owed += cost
-        unblocks = self.peer_blocked and self._credit < 0 <= self._credit + self._owed
-        if self._owed >= self._grant_from or unblocks:
-            self._grant()
-
     def _count_received(self, nbytes: int) -> None:
         self.messages_received += 1
         self.bytes_received += nbytes
 
-    def _grant(self) -> None:
-        if self._owed and not self.ended:
-            self._controls.grant(self._owed)
-            self._credit += self._owed
-            self._owed = 0
+    # Rendezvous.
 
     def _ask(self, tag: bytes | None) -> None:
         """Offers aren't remembered, since they have no bound. Have the peer repeat one."""
         if not self.peer_blocked:
             return
         if tag is not None:
-            self._controls.add(records.ASK, tag)
+            if not is_answer(tag):
+                self._controls.add(records.ASK, tag)
+            if is_request(tag):
+                self._controls.add(records.ASK, as_large(tag))
         elif self._pulled_for_any is None:
             self._controls.add(records.ASK_ANY)
 

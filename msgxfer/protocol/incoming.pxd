@@ -5,14 +5,14 @@ from msgxfer.protocol cimport records
 
 @cython.final
 cdef class Incoming:
-    cdef readonly long long number, cost, header_left, payload_size
-    cdef readonly bytes tag
+    cdef readonly long long label, header_left, payload_size
+    cdef public bytes tag
     cdef readonly Plan plan
     cdef readonly object failure
     cdef readonly bint is_in_out
     cdef public Sink sink
     cdef public object shared, stop_writers, cancelled_copies
-    cdef public long long filled
+    cdef public long long number, cost, filled
     cdef public bint complete, stalled, is_in_channel
     cdef object _header
 

@@ -10,6 +10,7 @@ from msgxfer.protocol import records
 _REDIRECT_BYTES = 4 * 2**20
 # Made in advance, since a lack of memory is the usual reason to drop a payload.
 _DISCARD = memoryview(bytearray(65536))
+_UNWANTED = LookupError("nobody wanted it")
 
 
 class Incoming:
@@ -20,12 +21,14 @@ class Incoming:
         self,
         number: int,
         tag: bytes,
+        label: int,
         header_size: int,
         payload_size: int,
         shared: SharedFrames | None,
     ) -> None:
         self.number = number
         self.tag = tag
+        self.label = label
         self.shared = shared
         size = header_size + payload_size
         self.cost = records.cost_of(size + shared.nbytes + shared.surcharge if shared else size)
@@ -69,7 +72,7 @@ class Incoming:
     def set_plan(self, plan: Plan) -> None:
         self.plan = plan
         self.header_left = 0
-        if self.shared is not None:
+        if self.shared is not None and self.failure is None:
             try:
                 self.sink = self.shared.new_sink(plan)
             except (MemoryError, OSError) as error:
@@ -149,6 +152,10 @@ class Incoming:
     def fail(self, error: Exception) -> None:
         self.failure = error
         self.discard()
+
+    def drop(self) -> None:
+        """Nobody wants it, so the rest is read and thrown away."""
+        self.fail(_UNWANTED)
 
     def discard(self) -> None:
         self._replace(None, False)

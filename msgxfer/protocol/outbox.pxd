@@ -8,14 +8,16 @@ from msgxfer.protocol.queues cimport Queues
 cdef class Outbox:
     cdef public long long credit
     cdef readonly Queues queues
-    cdef readonly list candidates
-    cdef long long _window, _count
+    cdef readonly object small_candidates, large_candidates
+    cdef long long _window, _count, _turns
     cdef Controls _controls
     cdef object _codec, _retry, _blocked, _offered
-    cdef list _by_need, _unready
+    cdef list _by_need
+    cdef dict _unready
 
     cpdef add(self, Outgoing outgoing)
     @cython.locals(outgoing=Outgoing)
-    cpdef Outgoing begin_next(self)
+    cpdef Outgoing begin_next(self, Outgoing outer)
+    cpdef resume(self)
 
 cdef long long _need(Outgoing outgoing)

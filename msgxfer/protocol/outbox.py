@@ -1,36 +1,38 @@
 """Which message goes next: order within a tag, credit, and offers of what is blocked."""
 
 import heapq
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 
 from msgxfer.errors import ProtocolError
 from msgxfer.payload import Codec
 from msgxfer.protocol import records
+from msgxfer.protocol.call_tags import is_call
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.queues import Queues
 
 
 class Outbox:
-    """Sends that haven't begun. Only the first of each tag is a candidate."""
+    """Sends that haven't begun. Only the first of each tag is a candidate, so tags take turns."""
 
     def __init__(
         self, window: int, codec: Codec, controls: Controls, retry: Callable[[], None]
     ) -> None:
         self.credit = window
         self.queues = Queues()
-        self.candidates: list[tuple[int, Outgoing]] = []
+        self.small_candidates: deque[Outgoing] = deque()
+        self.large_candidates: deque[Outgoing] = deque()
         self._window = window
         self._codec = codec
         self._controls = controls
         self._retry = retry
-        self._count = 0
+        self._count = self._turns = 0
         self._blocked: OrderedDict[bytes, Outgoing] = OrderedDict()
         # A heap of the credit needed, number and tag of each blocked message, and of past ones.
         self._by_need: list[tuple[int, int, bytes]] = []
         self._offered: OrderedDict[bytes, Outgoing] = OrderedDict()
-        self._unready: list[Outgoing] = []
+        self._unready: dict[Outgoing, None] = {}
 
     def add(self, outgoing: Outgoing) -> None:
         self._count += 1
@@ -39,10 +41,18 @@ class Outbox:
         if self.queues.first(outgoing.tag) is outgoing:
             self._nominate(outgoing)
 
-    def begin_next(self) -> Outgoing | None:
-        """Charge for the oldest message that may go now, and offer those that may not."""
-        while self.candidates:
-            outgoing = heapq.heappop(self.candidates)[1]
+    def begin_next(self, outer: Outgoing | None) -> Outgoing | None:
+        """Charge for the next message that may go now, and offer those that may not.
+
+        Inside `outer`, only a small one with another tag may. Call `resume` when that is over.
+        """
+        small, large = self.small_candidates, self.large_candidates
+        while small or (large and outer is None):
+            is_large = outer is None and large and (not small or large[0].turn < small[0].turn)
+            outgoing = large.popleft() if is_large else small.popleft()
+            if outer is not None and outgoing.tag == outer.tag:
+                self._unready[outgoing] = None
+                continue
             if outgoing.done or not self._has_data(outgoing):
                 continue
             if outgoing.pulled or self.credit >= _need(outgoing):
@@ -59,12 +69,15 @@ class Outbox:
             self._controls.discard(records.OFFER, outgoing.tag)
             self._controls.add(records.RETRACT, outgoing.tag)
         self._leave_queue(outgoing)
+        if outgoing in self._unready:
+            del self._unready[outgoing]
         outgoing.finish(error)
 
     def drop_all(self, make_error: Callable[[], BaseException]) -> None:
         for outgoing in self.queues.entries():
             self.drop(outgoing, make_error())
-        self.candidates.clear()
+        self.small_candidates.clear()
+        self.large_candidates.clear()
         self._unready.clear()
 
     def overdraft_candidate(self) -> Outgoing | None:
@@ -78,9 +91,9 @@ class Outbox:
         self._unblock(outgoing.tag)
 
     def resume(self) -> None:
-        """Look again at the messages whose data wasn't ready."""
+        """Look again at the messages whose data wasn't ready, or whose tag was busy."""
         while self._unready:
-            self._nominate(self._unready.pop())
+            self._nominate(self._unready.popitem()[0])
 
     def on_credit(self, credit: int) -> None:
         self.credit += credit
@@ -108,8 +121,10 @@ class Outbox:
             self._offer(outgoing)
 
     def on_ask_any(self) -> None:
-        if self._offered:
-            self._offer(next(iter(self._offered.values())))
+        for tag, outgoing in self._offered.items():
+            if not is_call(tag):
+                self._offer(outgoing)
+                break
 
     def _has_data(self, outgoing: Outgoing) -> bool:
         """Keeps an array that a kernel is still filling from holding up the other tags."""
@@ -119,13 +134,21 @@ class Outbox:
             if outgoing.first_source.ready():
                 return True
             outgoing.first_source.notify(self._retry)
-            self._unready.append(outgoing)
+            self._unready[outgoing] = None
         except Exception as error:
             self.drop(outgoing, error)
         return False
 
     def _nominate(self, outgoing: Outgoing) -> None:
-        heapq.heappush(self.candidates, (outgoing.number, outgoing))
+        self._turns += 1
+        outgoing.turn = self._turns
+        candidates = self.small_candidates if outgoing.is_small else self.large_candidates
+        # Sends that are cancelled while the wire is full would pile up here.
+        if len(candidates) > 2 * len(self.queues.by_tag):
+            alive = [each for each in candidates if not each.done]
+            candidates.clear()
+            candidates += alive
+        candidates.append(outgoing)
 
     def _block(self, outgoing: Outgoing) -> None:
         self._blocked[outgoing.tag] = outgoing

@@ -2,16 +2,17 @@ cimport cython
 
 from msgxfer.payload cimport PartQueue
 from msgxfer.protocol cimport records
+from msgxfer.protocol.call_tags cimport is_answer
 from msgxfer.protocol.operation cimport Operation
 
 @cython.final
 cdef class Outgoing(Operation):
     cdef readonly bytes tag, header
     cdef readonly PartQueue parts
-    cdef readonly long long nbytes, payload_size, cost
-    cdef public long long number, left
-    cdef public bint pulled, may_overdraw, is_revocable, is_in_channel, stalled
-    cdef readonly bint done
+    cdef readonly long long label, nbytes, payload_size, cost
+    cdef public long long number, turn, left
+    cdef public bint pulled, may_overdraw, is_revocable, is_in_channel, stalled, has_left
+    cdef readonly bint done, is_small
     cdef readonly object error, shared, first_source
     cdef public object failure
 

@@ -4,21 +4,32 @@ from collections.abc import Callable
 
 from msgxfer.payload import Part, PartQueue, SharedFrames, Source
 from msgxfer.protocol import records
+from msgxfer.protocol.call_tags import is_answer
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.wire import MAX_BUFFERS, Contiguous
+
+# A payload of 1 MiB, and room for its header. Such a message may go inside another.
+SMALL_BYTES = 2**20 + 2**16
 
 
 class Outgoing(Operation):
     def __init__(
-        self, tag: bytes, header: bytes, parts: list[Part], nbytes: int, shared: SharedFrames | None
+        self,
+        tag: bytes,
+        label: int,
+        header: bytes,
+        parts: list[Part],
+        nbytes: int,
+        shared: SharedFrames | None,
     ) -> None:
         Operation.__init__(self)
         self.tag = tag
+        self.label = label
         self.header = header
         self.nbytes = nbytes
         self.set_parts(parts, shared)
-        self.number = 0
-        self.pulled = False
+        self.number = self.turn = 0
+        self.pulled = is_answer(tag)
         self.may_overdraw = False
         # Whether it must be possible to withdraw it for as long as its send waits.
         self.is_revocable = False
@@ -28,7 +39,7 @@ class Outgoing(Operation):
         self.stalled = False
         # What reading its memory raised.
         self.failure: Exception | None = None
-        self.done = False
+        self.done = self.has_left = False
         self.error: BaseException | None = None
 
     def set_parts(self, parts: list[Part], shared: SharedFrames | None) -> None:
@@ -41,7 +52,9 @@ class Outgoing(Operation):
         # How much of the header and the payload is in no record or channel yet.
         self.left = len(self.header) + self.payload_size
         surcharge = shared.surcharge if shared else 0
-        self.cost = records.cost_of(len(self.header) + self.nbytes + surcharge)
+        size = len(self.header) + self.nbytes + surcharge
+        self.cost = 0 if is_answer(self.tag) else records.cost_of(size)
+        self.is_small = self.left <= SMALL_BYTES
 
     def header_left(self) -> int:
         return max(self.left - self.payload_size, 0)

@@ -2,32 +2,38 @@ cimport cython
 
 from msgxfer.payload cimport Plan, Sink, Target
 from msgxfer.protocol cimport records
+from msgxfer.protocol.call_tags cimport is_answer, is_call, is_large_request, users_tag
 from msgxfer.protocol.inbox cimport Inbox
 from msgxfer.protocol.incoming cimport Incoming
+from msgxfer.protocol.requests cimport Requests
 from msgxfer.system.intrinsics cimport has_at
 from msgxfer.system.packing cimport little_endian_at
 
 cdef unsigned long long MAX_SIZE
 cdef long long _MOST_SPINS, PREFIX_BYTES, MESSAGE, CHUNK, READ_LIMIT
-cdef long long MAX_ENCODED_TAG_BYTES, MAX_HEADER_BYTES, MAX_BODY_BYTES
+cdef long long LABEL_BYTES, NO_LABEL, MAX_HEADER_BYTES, MAX_BODY_BYTES
 
 @cython.final
 cdef class Reader:
-    cdef readonly Incoming current
+    cdef readonly Incoming current, nested
+    cdef readonly long long label
     cdef readonly bytes tag
     cdef object _wire, _read, _read_into, _read_plan, _on_control, _retry, _gathered, _shared
     cdef list _channels
     cdef dict _owners, _kinds
     cdef Inbox _inbox
-    cdef long long _max_message_size, _count, _payload_left, _spins_left
-    cdef bint _has_prefix
+    cdef Requests _requests
+    cdef long long _max_message_size, _count, _payload_left, _spins_left, _longest_tag
+    cdef bint _has_prefix, _may_nest, _has_requests
     cdef long long _kind, _tag_size, _body_size, _header_size, _value
 
+    cpdef Incoming innermost(self)
     cpdef bint between_messages(self)
     cpdef bint is_stalled(self)
     cpdef bint step(self)
     @cython.locals(
-        payload_at=cython.longlong, data=bytes, is_channels=bint, is_whole=bint, is_wanted=bint
+        payload_at=cython.longlong, cost=cython.longlong, data=bytes,
+        is_channels=bint, is_whole=bint, is_wanted=bint
     )
     cpdef Sink read_for(self, bytes tag, Target target, double patience)
     @cython.locals(raw=bytes)
@@ -36,8 +42,15 @@ cdef class Reader:
     @cython.locals(size=cython.longlong)
     cdef _check_message(self)
     cdef bytes _gather(self, long long count)
+    cdef bint _has_place(self)
+    cdef _check_tag(self, bytes tag)
+    @cython.locals(end=Py_ssize_t)
+    cdef _read_tag(self, bytes tag)
     @cython.locals(message=Incoming)
-    cdef Incoming _begin(self, bytes tag)
+    cdef Incoming _begin(self)
+    cdef _pass_through(self, long long nbytes, long long cost)
+    cdef _arrive(self, Incoming message)
+    cdef _vacate(self, Incoming message)
     @cython.locals(plan=Plan)
     cdef Plan _plan(self, bytes header, long long nbytes, shared)
     cdef _read_body(self, Incoming message, bytes header_part)

@@ -6,14 +6,24 @@ from msgxfer.errors import ProtocolError
 from msgxfer.options import MAX_SIZE
 from msgxfer.payload import MAX_HEADER_BYTES, Codec, Plan, SharedFrames, Sink, Target
 from msgxfer.protocol import records
+from msgxfer.protocol.call_tags import (
+    LABEL_BYTES,
+    MAX_CALL_TAG_BYTES,
+    NO_LABEL,
+    is_answer,
+    is_call,
+    is_large_request,
+    users_tag,
+)
 from msgxfer.protocol.channel import Channel
 from msgxfer.protocol.inbox import Inbox
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.records import CHUNK, MAX_BODY_BYTES, MESSAGE, PREFIX_BYTES
+from msgxfer.protocol.requests import Requests
 from msgxfer.protocol.wire import READ_LIMIT, Wire
 from msgxfer.system.intrinsics import has_at
 from msgxfer.system.packing import little_endian_at
-from msgxfer.tags import MAX_ENCODED_TAG_BYTES, decode_tag
+from msgxfer.tags import MAX_ENCODED_TAG_BYTES
 
 # Bounds how long a peer that trickles bytes can hold up `read_for`.
 _MOST_SPINS = 64
@@ -26,18 +36,28 @@ class Reader:
         channels: list[Channel],
         codec: Codec,
         inbox: Inbox,
+        requests: Requests,
+        features: frozenset[str],
         max_message_size: int,
         on_control: Callable[[int, bytes, int], None],
         retry: Callable[[], None],
     ) -> None:
         self.current: Incoming | None = None
-        # The tag of what `read_for` returned last.
-        self.tag = b""
+        # Begun inside `current`, which it outlasts if that is withdrawn.
+        self.nested: Incoming | None = None
+        # Of the message that began last, such as what `read_for` has returned.
+        self.tag, self.label = b"", NO_LABEL
         self._wire = wire
         self._read, self._read_into = wire.read, wire.read_into
         self._channels = channels
         self._owners = {kind: channel for channel in channels for kind in channel.kinds}
         self._kinds = records.KINDS | {kind: own.kinds[kind] for kind, own in self._owners.items()}
+        for feature in features & records.KINDS_OF_FEATURE.keys():
+            self._kinds |= records.KINDS_OF_FEATURE[feature]
+        self._may_nest = records.NESTING in features
+        self._has_requests = records.REQUESTS in features
+        self._longest_tag = MAX_CALL_TAG_BYTES if self._has_requests else MAX_ENCODED_TAG_BYTES
+        self._requests = requests
         self._read_plan = codec.read_plan
         self._inbox = inbox
         self._max_message_size = max_message_size
@@ -52,22 +72,28 @@ class Reader:
         self._gathered = bytearray()
         self._payload_left = self._spins_left = 0
 
+    def innermost(self) -> Incoming | None:
+        """The message that a CHUNK continues."""
+        return self.current if self.nested is None else self.nested
+
     def between_messages(self) -> bool:
-        return self.current is None and not self._has_prefix and self._shared is None
+        return self.innermost() is None and not self._has_prefix and self._shared is None
 
     def is_stalled(self) -> bool:
-        return self.current is not None and self.current.stalled
+        message = self.innermost()
+        return message is not None and message.stalled
 
     def resume(self) -> None:
-        if self.current is not None:
-            self.current.stalled = False
+        for message in (self.current, self.nested):
+            if message is not None:
+                message.stalled = False
 
     def step(self) -> bool:
         """Read up to one record, and return whether anything changed."""
-        message = self.current
         for channel in self._channels:
-            if channel.is_receiving and channel.receive(message):
+            if channel.is_receiving and channel.receive(self.current):
                 return True
+        message = self.innermost()
         if message is not None and self._payload_left:
             return not message.stalled and self._read_payload(message)
         if not self.read_prefix():
@@ -82,20 +108,21 @@ class Reader:
             return False
         self._has_prefix = False
         tag, lead = lead[:tag_size], lead[tag_size:]
-        if tag_size:
-            decode_tag(tag)
         if kind == MESSAGE:
-            self._read_body(self._begin(tag), lead)
+            self._read_tag(tag)
+            self._read_body(self._begin(), lead)
         elif kind == CHUNK and message is not None:
             self._read_body(message, lead)
-        elif kind == records.WITHDRAW:
-            self.withdraw()
-        elif kind == records.OFFER:
-            self._read_offer(tag, self._value, lead)
+        elif kind == records.WITHDRAW or kind == records.WITHDRAW_NESTED:
+            self._withdraw(self.current if kind == records.WITHDRAW else self.nested)
         elif kind in self._owners:
             self._read_for_channel(self._owners[kind], lead)
         else:
-            self._on_control(kind, tag, self._value)
+            self._check_tag(tag)
+            if kind == records.OFFER:
+                self._read_offer(tag, self._value, lead)
+            else:
+                self._on_control(kind, tag, self._value)
         return True
 
     def read_for(self, tag: bytes | None, target: Target, patience: float) -> Sink | None:
@@ -118,21 +145,25 @@ class Reader:
         if data is None and (data := self._gather(payload_at)) is None:
             return None
         self._has_prefix = False
-        if tag is not None and tag_size == len(tag) and has_at(data, tag, 0):
-            self.tag, is_wanted = tag, True
+        inbox = self._inbox
+        if tag is not None and tag_size == len(tag) and has_at(data, tag, 0) and not is_call(tag):
+            self.tag, self.label, is_wanted = tag, NO_LABEL, True
         else:
-            self.tag = data[:tag_size]
-            if tag_size:
-                decode_tag(self.tag)
-            is_wanted = tag is None and self._inbox.is_first_in_line(self.tag)
+            self._read_tag(data[:tag_size])
+            if tag is None:
+                is_wanted = self.label < 0 and inbox.is_first_in_line(self.tag)
+            else:
+                is_wanted = self.tag == tag
         plan = self._plan(data[tag_size:payload_at], nbytes, self._shared)
         is_wanted = is_wanted and plan.fits_host(target)
         if is_whole and is_wanted:
-            cost = records.cost_of(self._body_size)
-            self._inbox.admit(self.tag, cost)
-            self._inbox.pass_through(nbytes, cost)
+            cost = 0
+            if self.label < 0 or not is_answer(self.tag):
+                cost = records.cost_of(self._body_size)
+                inbox.admit(self.tag, cost)
+            self._pass_through(nbytes, cost)
             return plan.full_sink(data, payload_at)
-        message = self._begin(self.tag)
+        message = self._begin()
         message.set_plan(plan)
         self._payload_left = 0 if is_whole else nbytes
         if is_whole:
@@ -143,22 +174,17 @@ class Reader:
             message.direct_to(target)
             if message.is_for(target) and self._fill(message, patience):
                 self._end(message)
-                self._inbox.pass_through(plan.nbytes, message.cost)
+                self._pass_through(plan.nbytes, message.cost)
                 return message.sink
             # The inbox knows of no receive yet, so it can't be given the caller's memory.
             message.leave_out()
-        self._inbox.arrive(message)
-        self._complete_if_whole(message)
+        self._arrive(message)
         return None
 
-    def withdraw(self) -> None:
-        """Forget the message under way, if there is one."""
-        message, self.current = self.current, None
+    def withdraw_all(self) -> None:
         self._payload_left = 0
-        if message is not None:
-            for channel in self._channels:
-                channel.stop_receive(message)
-            self._inbox.withdraw(message)
+        self._withdraw(self.nested)
+        self._withdraw(self.current)
 
     def read_prefix(self) -> bool:
         """Whether the next record's prefix has come."""
@@ -169,15 +195,17 @@ class Reader:
             return False
         self._parse_prefix(raw)
         kind, body_size = self._kind, self._body_size
+        if self._tag_size > self._longest_tag:
+            raise ProtocolError(f"a record of kind {kind} has a tag of {self._tag_size} bytes")
         if kind == MESSAGE:
             self._check_message()
         else:
             sizes = self._tag_size, body_size, self._header_size, self._value
             records.check_prefix(kind, self._kinds.get(kind), *sizes)
-            if kind == CHUNK or kind == records.WITHDRAW:
-                if self.current is None:
-                    raise ProtocolError("a record continues a message that hasn't begun")
-                self.current.check_room(body_size)
+            if kind == CHUNK:
+                _under_way(self.innermost()).check_room(body_size)
+            elif kind == records.WITHDRAW or kind == records.WITHDRAW_NESTED:
+                _under_way(self.current if kind == records.WITHDRAW else self.nested)
         self._has_prefix = True
         return True
 
@@ -192,10 +220,8 @@ class Reader:
 
     def _check_message(self) -> None:
         size = self._header_size + self._value
-        if self.current is not None or self._inbox.ended:
+        if not self._has_place() or self._inbox.ended:
             raise ProtocolError("a message begins inside another, or after END")
-        if self._tag_size > MAX_ENCODED_TAG_BYTES:
-            raise ProtocolError(f"a message has a tag of {self._tag_size} bytes")
         if not 0 < self._header_size <= MAX_HEADER_BYTES:
             raise ProtocolError(f"a message has a header of {self._header_size} bytes")
         if size > self._max_message_size:
@@ -217,12 +243,63 @@ class Reader:
         self._gathered = bytearray()
         return bytes(gathered)
 
-    def _begin(self, tag: bytes) -> Incoming:
+    def _has_place(self) -> bool:
+        return self.nested is None and (self.current is None or self._may_nest)
+
+    def _check_tag(self, tag: bytes) -> None:
+        if is_call(tag) and not self._has_requests:
+            raise ProtocolError("a tag is malformed, or is a request's without that feature")
+        users_tag(tag)
+
+    def _read_tag(self, tag: bytes) -> None:
+        self.label = NO_LABEL
+        if is_call(tag) and self._has_requests:
+            end = len(tag) - LABEL_BYTES
+            if end < 2 or (label := little_endian_at(tag, end, LABEL_BYTES)) > MAX_SIZE:
+                raise ProtocolError("a request or an answer has no valid label")
+            tag, self.label = tag[:end], label
+        self._check_tag(tag)
+        self.tag = tag
+
+    def _begin(self) -> Incoming:
         self._count += 1
-        message = Incoming(self._count, tag, self._header_size, self._value, self._shared)
-        self._inbox.admit(tag, message.cost)
-        self.current, self._shared = message, None
+        tag, outer = self.tag, self.current
+        if outer is not None and outer.tag == tag:
+            raise ProtocolError("a message begins inside another with the same tag")
+        label, shared = self.label, self._shared
+        message = Incoming(self._count, tag, label, self._header_size, self._value, shared)
+        if is_answer(tag):
+            message.cost = 0
+        else:
+            self._inbox.admit(tag, message.cost)
+        if outer is None:
+            self.current = message
+        else:
+            self.nested = message
+        self._shared = None
         return message
+
+    def _pass_through(self, nbytes: int, cost: int) -> None:
+        self._inbox.pass_through(nbytes, cost)
+        if self.label >= 0 and not is_answer(self.tag):
+            self._requests.open[self.label] = None
+
+    def _arrive(self, message: Incoming) -> None:
+        if message.label < 0:
+            self._inbox.arrive(message)
+        else:
+            self._requests.arrive(message)
+        self._complete_if_whole(message)
+
+    def _withdraw(self, message: Incoming | None) -> None:
+        if message is None:
+            return
+        if message is self.current:
+            for channel in self._channels:
+                channel.stop_receive(message)
+        self._vacate(message)
+        self._requests.withdraw(message)
+        self._inbox.withdraw(message)
 
     def _plan(self, header: bytes, nbytes: int, shared: SharedFrames | None) -> Plan:
         plan = self._read_plan(header)
@@ -238,8 +315,7 @@ class Reader:
         self._payload_left = self._body_size - len(header_part)
         if header_part and (header := message.add_to_header(header_part)) is not None:
             message.set_plan(self._plan(header, message.payload_size, message.shared))
-            self._inbox.arrive(message)
-            self._complete_if_whole(message)
+            self._arrive(message)
         if self._payload_left and not self._inbox.is_reading_paused():
             self._read_payload(message)
 
@@ -275,13 +351,26 @@ class Reader:
         return True
 
     def _complete_if_whole(self, message: Incoming) -> None:
-        if message.is_whole():
-            message.ensure_sink()
-            self._end(message)
+        if not message.is_whole():
+            return
+        message.ensure_sink()
+        self._end(message)
+        if message.label < 0:
             self._inbox.complete(message)
+            return
+        if is_large_request(message.tag):
+            self._count += 1
+            message.number = self._count
+        self._requests.complete(message)
+
+    def _vacate(self, message: Incoming) -> None:
+        if message is self.nested:
+            self.nested = None
+        else:
+            self.current = None
 
     def _end(self, message: Incoming) -> None:
-        self.current = None
+        self._vacate(message)
         if message.shared is not None:
             message.shared.channel.nbytes += message.shared.nbytes
             message.shared = None
@@ -290,7 +379,7 @@ class Reader:
         message = self.current
         shared = channel.on_record(self._kind, self._value, body, message)
         if shared is not None:
-            if message is not None or self._shared is not None:
+            if not self._has_place() or self._shared is not None:
                 raise ProtocolError("shared frames were named inside a message, or twice")
             self._shared = shared
         elif message is not None:
@@ -304,3 +393,9 @@ class Reader:
         if nbytes > self._max_message_size or (plan is not None and plan.nbytes != nbytes):
             raise ProtocolError(f"an OFFER record has the impossible size {nbytes}")
         self._inbox.on_offer(tag, number, nbytes, plan)
+
+
+def _under_way(message: Incoming | None) -> Incoming:
+    if message is None:
+        raise ProtocolError("a record continues a message that hasn't begun")
+    return message

@@ -5,7 +5,6 @@ from enum import Flag, auto
 
 from msgxfer.errors import ProtocolError
 from msgxfer.system.packing import Packer
-from msgxfer.tags import MAX_ENCODED_TAG_BYTES
 
 MESSAGE = 1
 CHUNK = 2
@@ -19,7 +18,14 @@ ASK_ANY = 9
 CLEAR = 10
 REFUSE = 11
 END = 12
-# Further kinds belong to channels.
+# 13 to 19 belong to channels.
+WITHDRAW_NESTED = 20
+ABANDON = 21
+
+# The protocol's own handshake features.
+NESTING = "nesting"
+REQUESTS = "requests"
+FEATURES = (NESTING, REQUESTS)
 
 
 class Field(Flag):
@@ -41,6 +47,8 @@ KINDS = {
     **dict.fromkeys((RETRACT, ASK), Field.TAG),
     **dict.fromkeys((WITHDRAW, ASK_ANY, CLEAR, REFUSE, END), Field(0)),
 }
+
+KINDS_OF_FEATURE = {NESTING: {WITHDRAW_NESTED: Field(0)}, REQUESTS: {ABANDON: Field.VALUE}}
 
 # kind, tag length, body length, header length, value
 PREFIX = struct.Struct("<HHIIQ")
@@ -80,10 +88,10 @@ def control(kind: int, tag: bytes = b"", value: int = 0, body: bytes = b"") -> b
 def check_prefix(
     kind: int, fields: Field | None, tag_size: int, body_size: int, header_size: int, value: int
 ) -> None:
-    """Check any record but MESSAGE, whose limits depend on the connection."""
+    """Check any record but MESSAGE, and all but the length of its tag."""
     if fields is None:
         raise ProtocolError(f"a record has the unknown kind {kind}, or one that needs a channel")
-    if tag_size and (tag_size > MAX_ENCODED_TAG_BYTES or not fields._value_ & _TAG):
+    if tag_size and not fields._value_ & _TAG:
         raise ProtocolError(f"a record of kind {kind} has a tag of {tag_size} bytes")
     if body_size and (body_size > MAX_BODY_BYTES or not fields._value_ & _BODY):
         raise ProtocolError(f"a record of kind {kind} has a body of {body_size} bytes")

@@ -4,6 +4,7 @@ from msgxfer.protocol.controls cimport Controls
 from msgxfer.protocol.inbox cimport Inbox
 from msgxfer.protocol.outbox cimport Outbox
 from msgxfer.protocol.reader cimport Reader
+from msgxfer.protocol.requests cimport Requests
 from msgxfer.protocol.writer cimport Writer
 
 @cython.final
@@ -14,7 +15,8 @@ cdef class Session:
     cdef readonly Outbox outbox
     cdef readonly Writer writer
     cdef readonly Reader reader
-    cdef readonly bint closing, peer_closing, over
+    cdef readonly Requests requests
+    cdef readonly bint closing, peer_closing, over, has_requests
     cdef readonly list channels
     cdef readonly set awaited_sends
     cdef bint _end_queued

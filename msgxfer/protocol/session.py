@@ -8,6 +8,7 @@ from msgxfer.protocol.inbox import Inbox, Receive
 from msgxfer.protocol.outbox import Outbox
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.reader import Reader
+from msgxfer.protocol.requests import Requests
 from msgxfer.protocol.wire import CHUNK_BYTES, Wire
 from msgxfer.protocol.writer import Writer
 
@@ -40,9 +41,23 @@ class Session:
         self.channels = channels
         self.inbox = Inbox(max_buffered, self.controls)
         self.outbox = Outbox(peer_max_buffered, codec, self.controls, retry)
-        self.writer = Writer(wire, channels, self.outbox, self.controls, retry, chunk_bytes)
+        features, inbox = context.features, self.inbox
+        self.has_requests = records.REQUESTS in features
+        may_nest = records.NESTING in features
+        self.writer = Writer(
+            wire, channels, self.outbox, self.controls, retry, chunk_bytes, may_nest
+        )
+        self.requests = Requests(inbox, self.writer, self.controls)
         self.reader = Reader(
-            wire, channels, codec, self.inbox, max_message_size, self._on_control, retry
+            wire,
+            channels,
+            codec,
+            inbox,
+            self.requests,
+            features,
+            max_message_size,
+            self._on_control,
+            retry,
         )
         self.send_ending: Ending | None = None
         self.receive_ending: Ending | None = None
@@ -58,7 +73,11 @@ class Session:
         self.reader.resume()
 
     def is_sending(self) -> bool:
-        return self.writer.current is not None or bool(self.outbox.queues.by_tag)
+        is_under_way = self.writer.current is not None or self.writer.nested is not None
+        return is_under_way or bool(self.outbox.queues.by_tag)
+
+    def waiting_sends(self) -> list[Outgoing]:
+        return self.writer.under_way() + self.outbox.queues.entries()
 
     def why_sends_wait(self) -> str:
         if self.writer.backlog or any(each.is_waiting_for_peer() for each in self.channels):
@@ -68,7 +87,8 @@ class Session:
         if self.outbox.credit < 0:
             return (
                 "the peer holds max_buffered of unread messages and isn't receiving them; "
-                "check that it calls recv with the right tag, or raise its max_buffered"
+                "check that it calls recv or serve with the right tag, and discard for replies "
+                "that it has given up, or raise its max_buffered"
             )
         return "the array's stream hasn't finished its work"
 
@@ -91,8 +111,8 @@ class Session:
         return not self.over and not self.inbox.is_reading_paused() and self.reader.step()
 
     def resume(self) -> None:
-        if self.writer.current is not None:
-            self.writer.current.stalled = False
+        for outgoing in self.writer.under_way():
+            outgoing.stalled = False
         self.reader.resume()
         for channel in self.channels:
             channel.resume()
@@ -120,7 +140,8 @@ class Session:
         self.send_ending = ending
         self.outbox.drop_all(ending.error)
         self._end_receiving(ending)
-        self.writer.end(ending.error())
+        self.writer.end(ending.error)
+        self.requests.open.clear()
         for channel in self.channels:
             channel.close()
         # An interrupt can leave a send in neither the outbox nor the writer.
@@ -131,7 +152,7 @@ class Session:
 
     def _end_receiving(self, ending: Ending) -> None:
         self.receive_ending = ending
-        self.reader.withdraw()
+        self.reader.withdraw_all()
         self.inbox.end()
 
     def _on_control(self, kind: int, tag: bytes, value: int) -> None:
@@ -147,6 +168,8 @@ class Session:
             self.inbox.on_retract(tag)
         elif kind == records.CLEAR:
             self.inbox.peer_blocked = False
+        elif kind == records.ABANDON:
+            self.requests.on_abandon(value)
         elif kind == records.REFUSE:
             self._on_refuse()
         else:
@@ -159,11 +182,11 @@ class Session:
             self.send_ending = ending
         self.outbox.drop_all(ending.error)
         # A last record can't be taken back, so that send is left to finish.
-        outgoing = self.writer.current
-        if outgoing is not None and not outgoing.is_all_queued():
-            self.writer.give_up(outgoing, ending.error())
+        for outgoing in self.writer.under_way():
+            if not outgoing.is_all_queued():
+                self.writer.give_up(outgoing, ending.error())
 
     def _on_end(self) -> None:
-        if self.send_ending is None or self.reader.current is not None or self.inbox.ended:
+        if self.send_ending is None or self.reader.innermost() is not None or self.inbox.ended:
             raise ProtocolError("END came before any REFUSE, inside a message, or twice")
         self._end_receiving(self.send_ending)

@@ -6,20 +6,23 @@ from typing import Any
 
 from msgxfer.payload import SharedFrames
 from msgxfer.protocol import records
+from msgxfer.protocol.call_tags import NO_LABEL, as_large, is_answer, is_request, labelled
 from msgxfer.protocol.channel import Channel
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.outbox import Outbox
-from msgxfer.protocol.outgoing import Outgoing
+from msgxfer.protocol.outgoing import SMALL_BYTES, Outgoing
 from msgxfer.protocol.wire import CHUNK_BYTES, MAX_BUFFERS, Contiguous, Wire
 from msgxfer.system.packing import Packer
 
 _pack_prefix = records.PREFIX.pack
 # A wire that says it has room takes a record of about this size whole.
 _SURE_BYTES = 2048
+# Nested messages get a chunk's worth between two chunks, and each counts for at least this.
+_LEAST_NESTED_BYTES = 16384
 
 
 class Writer:
-    """One message is under way at a time. Control records go between its chunks.
+    """Control records go between a message's chunks, and so do small messages, one at a time.
 
     A message can't be withdrawn once its last record has begun. So the last record of a revocable
     one is tiny, and is held back until the wire has room for it.
@@ -33,15 +36,22 @@ class Writer:
         controls: Controls,
         retry: Callable[[], None],
         chunk_bytes: int,
+        may_nest: bool,
     ) -> None:
         self.current: Outgoing | None = None
+        # Begun inside `current`, which it outlasts if that is withdrawn. It has no channel's help.
+        self.nested: Outgoing | None = None
         # What the wire has yet to take of the record being written.
         self.backlog: list[Contiguous] = []
         self.messages_sent = 0
         self.bytes_sent = 0
         # Where the last whole message ends, in the wire's count.
         self.promised = 0
+        # Whose record the backlog is.
+        self._owner: Outgoing | None = None
         self._holds_last_record = False
+        self._may_nest = may_nest
+        self._nested_bytes = 0
         self._wire = wire
         self._write = wire.write
         self._channels = channels
@@ -60,20 +70,26 @@ class Writer:
         nbytes: int,
         shared: SharedFrames | None,
         is_revocable: bool = False,
+        label: int = NO_LABEL,
     ) -> Outgoing | None:
         """Start a send, and return it unless it has left already."""
         size = len(header) + nbytes
         cost = records.cost_of(size)
         outbox = self._outbox
+        if label >= 0 and is_answer(tag):
+            cost = 0
+        elif size > SMALL_BYTES and is_request(tag):
+            tag = as_large(tag)
         is_next = cost <= outbox.credit and not outbox.queues.by_tag and self.idle()
         if is_next and is_revocable:
             is_next = size <= _SURE_BYTES and self._has_room()
         if not (is_next and shared is None and self._fits_a_record(parts, size, nbytes)):
-            outgoing = Outgoing(tag, header, parts, nbytes, shared)
+            outgoing = Outgoing(tag, label, header, parts, nbytes, shared)
             outgoing.is_revocable = is_revocable
             return self._queue(outgoing)
         outbox.credit -= cost
-        lead = records.message_start(self._packer, tag, header, nbytes)
+        full_tag = tag if label < 0 else labelled(tag, label)
+        lead = records.message_start(self._packer, full_tag, header, nbytes)
         buffers: list[Contiguous] = [lead, *parts]
         count = self._write(buffers)
         if count == len(lead) + nbytes:
@@ -81,28 +97,32 @@ class Writer:
             self.promised = self._wire.written
             return None
         self.backlog = _after(buffers, count)
-        outgoing = self.current = Outgoing(tag, header, [], nbytes, None)
-        outgoing.left = 0
+        outgoing = self.current = self._owner = Outgoing(tag, label, header, [], nbytes, None)
+        outgoing.left, outgoing.is_revocable = 0, is_revocable
         return outgoing
 
     def cancel(self, outgoing: Outgoing) -> None:
-        if self.current is outgoing:
+        if outgoing is self.current or outgoing is self.nested:
             self.give_up(outgoing, None)
         elif not outgoing.done:
             self._outbox.drop(outgoing, None)
 
     def is_committed(self, outgoing: Outgoing) -> bool:
         """Whether it is under way, and would arrive whole even if it were given up."""
-        return self.current is outgoing and outgoing.is_all_queued() and not self._holds_last_record
+        return self._owner is outgoing and outgoing.is_all_queued() and not self._holds_last_record
+
+    def under_way(self) -> list[Outgoing]:
+        return [each for each in (self.current, self.nested) if each is not None]
 
     def progress(self) -> int:
         """A number that grows as messages go out, and not for control records alone."""
-        queued = 0 if self.current is None else self.current.nbytes - self.current.left + 1
+        queued = sum([each.nbytes - each.left + 1 for each in self.under_way()])
         queued += sum([channel.progress() for channel in self._channels])
         return self.messages_sent + self.bytes_sent + queued
 
     def idle(self) -> bool:
-        return self.current is None and not self.backlog and not self._controls.pending
+        is_between = self.current is None and self.nested is None
+        return is_between and not self.backlog and not self._controls.pending
 
     def has_work(self) -> bool:
         """Whether `step` could do something that isn't waiting for room on the wire."""
@@ -110,7 +130,11 @@ class Writer:
             return False
         if self._controls.pending:
             return True
-        return bool(self._outbox.candidates) if self.current is None else not self.current.stalled
+        if self.nested is not None:
+            return not self.nested.stalled
+        if self.current is None:
+            return bool(self._outbox.small_candidates or self._outbox.large_candidates)
+        return not self.current.stalled or (self._may_nest and bool(self._outbox.small_candidates))
 
     def step(self) -> bool:
         """Write up to one record, and return whether anything changed."""
@@ -126,32 +150,33 @@ class Writer:
         count = self._wire.write(self.backlog) if self.backlog else 0
         if count:
             self.backlog = _after(self.backlog, count)
-        outgoing = self.current
+        outgoing = self._owner
         if outgoing is not None and not self.backlog and outgoing.is_all_queued():
-            self.current = None
             self._count_outgoing(outgoing)
             self.promised = self._wire.written
+            self._vacate(outgoing)
             outgoing.finish(None)
         return fresh or count > 0
 
     def give_up(self, outgoing: Outgoing, error: BaseException | None) -> None:
-        """Stop reading the current message's memory: it arrives whole, or is withdrawn."""
-        is_committed = self.is_committed(outgoing)
-        if self._holds_last_record:
-            self.backlog, self._holds_last_record = [], False
-        if self.backlog:
-            self.backlog = [b"".join(self.backlog)]
-        if is_committed:
+        """Stop reading the memory of a message under way: it arrives whole, or is withdrawn."""
+        if self.is_committed(outgoing):
             self._count_outgoing(outgoing)
         else:
-            self._controls.add(records.WITHDRAW)
+            is_nested = outgoing is self.nested
+            self._controls.add(records.WITHDRAW_NESTED if is_nested else records.WITHDRAW)
+        if outgoing is self._owner:
+            if self._holds_last_record:
+                self.backlog, self._holds_last_record = [], False
+            if self.backlog:
+                self.backlog = [b"".join(self.backlog)]
         self._forget(outgoing, error)
 
-    def end(self, error: BaseException) -> None:
+    def end(self, make_error: Callable[[], BaseException]) -> None:
         self.backlog, self._holds_last_record = [], False
         self._controls.take()
-        if self.current is not None:
-            self._forget(self.current, error)
+        for outgoing in self.under_way():
+            self._forget(outgoing, make_error())
 
     def _has_room(self) -> bool:
         return self._wire.spin(False, True, 0.0)
@@ -174,12 +199,23 @@ class Writer:
         return None if outgoing.done and outgoing.error is None else outgoing
 
     def _forget(self, outgoing: Outgoing, error: BaseException | None) -> None:
-        for channel in self._channels:
-            channel.stop_send(outgoing)
-        self.current = None
+        if outgoing is self.current:
+            for channel in self._channels:
+                channel.stop_send(outgoing)
+        self._vacate(outgoing)
         outgoing.finish(error)
 
+    def _vacate(self, outgoing: Outgoing) -> None:
+        if outgoing is self._owner:
+            self._owner = None
+        if outgoing is self.nested:
+            self.nested = None
+        else:
+            self.current = None
+            self._outbox.resume()
+
     def _count_outgoing(self, outgoing: Outgoing) -> None:
+        outgoing.has_left = True
         self._count_whole(outgoing.nbytes)
         if outgoing.shared is not None:
             outgoing.shared.channel.nbytes += outgoing.shared.nbytes
@@ -189,37 +225,58 @@ class Writer:
         self.bytes_sent += nbytes
 
     def _queue_record(self) -> None:
-        outgoing = self.current
+        self._owner = None
+        outer = self.current
         if self._controls.pending:
             if data := self._controls.take():
                 self.backlog = [data]
-        elif outgoing is not None:
-            self._queue_next_record(outgoing)
-            if outgoing.failure is not None:
-                self.give_up(outgoing, outgoing.failure)
-            else:
-                self._holds_last_record = outgoing.is_revocable and outgoing.is_all_queued()
-        elif (outgoing := self._outbox.begin_next()) is not None:
+        elif self.nested is not None:
+            self._queue_next_record(self.nested)
+        elif outer is not None and not self._is_nesting_due(outer):
+            self._nested_bytes = 0
+            self._queue_next_record(outer)
+        elif (outgoing := self._outbox.begin_next(outer)) is not None:
             self._queue_first_record(outgoing)
 
+    def _is_nesting_due(self, outer: Outgoing) -> bool:
+        if not (self._may_nest and self._outbox.small_candidates):
+            return False
+        return outer.stalled or self._nested_bytes < self._chunk_bytes
+
     def _queue_first_record(self, outgoing: Outgoing) -> None:
-        self.current = outgoing
-        charged = outgoing.cost
-        for channel in self._channels:
-            channel.begin_send(outgoing, self.backlog)
-        self._outbox.credit += charged - outgoing.cost
+        self._owner = outgoing
+        if self.current is None:
+            self.current, self._nested_bytes = outgoing, 0
+        else:
+            self.nested = outgoing
+            self._nested_bytes += max(outgoing.left, _LEAST_NESTED_BYTES)
+        if outgoing is self.current or outgoing.shared is not None:
+            charged = outgoing.cost
+            for channel in self._channels:
+                channel.begin_send(outgoing, self.backlog)
+            self._outbox.credit += charged - outgoing.cost
         pieces, size = self._take(outgoing, self._chunk_bytes - sum(map(len, self.backlog)))
-        sizes = len(outgoing.tag), size, len(outgoing.header), outgoing.payload_size
-        self.backlog += [_pack_prefix(records.MESSAGE, *sizes) + outgoing.tag, *pieces]
+        tag = labelled(outgoing.tag, outgoing.label)
+        sizes = len(tag), size, len(outgoing.header), outgoing.payload_size
+        self.backlog += [_pack_prefix(records.MESSAGE, *sizes) + tag, *pieces]
 
     def _queue_next_record(self, outgoing: Outgoing) -> None:
-        if not outgoing.header_left():
+        self._owner = outgoing
+        if not self._leave_to_channel(outgoing):
+            pieces, size = self._take(outgoing, self._chunk_bytes)
+            if size:
+                self.backlog = [_pack_prefix(records.CHUNK, 0, size, 0, 0), *pieces]
+        if outgoing.failure is not None:
+            self.give_up(outgoing, outgoing.failure)
+        else:
+            self._holds_last_record = outgoing.is_revocable and outgoing.is_all_queued()
+
+    def _leave_to_channel(self, outgoing: Outgoing) -> bool:
+        if outgoing is self.current and not outgoing.header_left():
             for channel in self._channels:
                 if channel.send_next(outgoing, self.backlog):
-                    return
-        pieces, size = self._take(outgoing, self._chunk_bytes)
-        if size:
-            self.backlog = [_pack_prefix(records.CHUNK, 0, size, 0, 0), *pieces]
+                    return True
+        return False
 
     def _take(self, outgoing: Outgoing, limit: int) -> tuple[list[Contiguous], int]:
         before = outgoing.left

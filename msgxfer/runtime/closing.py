@@ -1,11 +1,14 @@
 """The graceful end of a connection: waiting until the peer's side holds every byte."""
 
+import logging
 from time import monotonic
 
 from msgxfer.errors import CloseTimeout, ConnectionLost, ProtocolError
 from msgxfer.protocol.session import Ending
 from msgxfer.runtime.driver import Driver
 from msgxfer.system.reactor import Timer
+
+logger = logging.getLogger("msgxfer")
 
 # The kernel doesn't signal acknowledgements, so they are polled for.
 _FIRST_POLL_SECONDS = 0.001
@@ -24,6 +27,8 @@ class Closer:
         self._progress_at = monotonic()
         self._has_polled = False
         self._has_used_reserve = False
+        waiting = len(driver.session.waiting_sends())
+        logger.debug("closing the connection to %s, after %d send(s)", driver.session.peer, waiting)
         driver.session.close()
         driver.on_change = self._check
         driver.drain()
@@ -83,12 +88,17 @@ class Closer:
         if self._is_delivered():
             driver.end(session.closed_here())
             return
-        waiting = len(session.outbox.queues.entries()) + (session.writer.current is not None)
+        waiting = len(session.waiting_sends())
         if waiting:
-            missing = f"{waiting} unfinished send(s) did not arrive: {session.why_sends_wait()}"
+            missing = f"{waiting} unfinished send(s) did not arrive: {driver.why_sends_wait()}"
         else:
             count = driver.stream.wire.written - driver.stream.confirmed()
-            missing = f"the last {count} bytes may not have arrived: the peer isn't reading"
+            why = (
+                driver.why_sends_wait()
+                if driver.stream.is_unanswered()
+                else "the peer isn't reading"
+            )
+            missing = f"the last {count} bytes may not have arrived: {why}"
         reason = f"closing the connection to {session.peer} stalled for {self._timeout:g} s"
         driver.loss = Ending(CloseTimeout, f"{reason} (close_timeout), and {missing}")
         driver.end(Ending(ConnectionLost, f"{reason}, so it was aborted"))

@@ -3,6 +3,7 @@ cimport cython
 from msgxfer.payload cimport Sink, Target
 from msgxfer.protocol.operation cimport Operation
 from msgxfer.protocol.session cimport Session
+from msgxfer.runtime.ring_poller cimport PolledRing, RingPoller
 from msgxfer.runtime.scheduler cimport Scheduler
 from msgxfer.runtime.spinning cimport SpinPolicy
 from msgxfer.system.intrinsics cimport get_ident, monotonic
@@ -17,7 +18,9 @@ cdef class Driver:
     cdef public bint is_inherited, is_starved
     cdef public object loss, on_change
     cdef readonly dict end_waiters
-    cdef object _wire, __weakref__
+    cdef PolledRing _ring
+    cdef RingPoller _poller
+    cdef object _wire, _symptoms, __weakref__
     cdef unsigned long _thread
     cdef bint _is_active, _is_due, _has_returning_caller
     cdef Scheduler _scheduler
@@ -39,3 +42,4 @@ cdef class Driver:
     cdef bint _spin_until(self, bint writing, double now, double deadline)
     cdef bint _rest(self)
     cdef bint _arm(self)
+    cdef _disarm(self)

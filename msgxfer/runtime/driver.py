@@ -18,9 +18,11 @@ from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.operation import NEVER, Operation
 from msgxfer.protocol.session import Ending, Session
 from msgxfer.protocol.wire import StreamEnded
+from msgxfer.runtime.ring_poller import PolledRing, poller_of
 from msgxfer.runtime.scheduler import scheduler_of
 from msgxfer.runtime.send_timers import SendTimers
 from msgxfer.runtime.spinning import SpinPolicy
+from msgxfer.runtime.symptoms import Symptoms
 from msgxfer.system import buffers, forks
 from msgxfer.system.intrinsics import get_ident, monotonic
 from msgxfer.system.reactor import Reactor
@@ -70,7 +72,12 @@ class Driver:
         self._has_returning_caller = False
         self._thread = get_ident()
         self._deadline = 0.0
-        self.send_timers = SendTimers(reactor, self.session, self.nudge)
+        self.send_timers = SendTimers(reactor, self.session, self.nudge, self.why_sends_wait)
+        self._symptoms = Symptoms(self.session)
+        self._ring: PolledRing | None = None
+        if stream.name == "shm" and options.spin:
+            self._ring = PolledRing(stream, self._on_ready, options.spin)
+            self._poller = poller_of(self._scheduler, options.spin)
         forks.in_child(self, _disown)
         buffers.add_user()
         stream.attach(reactor, self._on_ready)
@@ -99,7 +106,7 @@ class Driver:
         self._deadline = monotonic() + self._scheduler.share
         self._is_active = True
         if not self.session.over:
-            self.stream.disarm()
+            self._disarm()
         return True
 
     def is_overdue(self) -> bool:
@@ -153,7 +160,10 @@ class Driver:
         the stream is armed for that.
         """
         self._is_due = True
-        return may_sleep and not self._scheduler.is_crowded() and self._arm()
+        # With messages unread, the log should be able to tell what the receive wants instead.
+        if not may_sleep or self._scheduler.is_crowded() or self.session.inbox.is_holding_any():
+            return False
+        return self._arm()
 
     def end_doze(self) -> None:
         self._is_due = False
@@ -218,6 +228,18 @@ class Driver:
             self.fail(error)
         return not self.session.inbox.is_reading_paused()
 
+    def take_in(self) -> None:
+        """Read what has reached this process, without waiting."""
+        self.activate()
+        for _ in range(_MOST_LATE_TURNS):
+            if self.drain() or self.session.over or self.session.inbox.is_reading_paused():
+                break
+
+    def why_sends_wait(self) -> str:
+        if self.stream.is_unanswered():
+            return "the peer's host acknowledges nothing, so it or the network is down"
+        return self.session.why_sends_wait()
+
     # Ending.
 
     def fail(self, error: BaseException) -> None:
@@ -255,6 +277,8 @@ class Driver:
         if self.session.over or self.is_inherited:
             return
         try:
+            if self._ring is not None:
+                self._poller.release(self._ring)
             self.stream.close()
         finally:
             buffers.remove_user()
@@ -262,6 +286,7 @@ class Driver:
             self.session.end(ending)
             for waiter in self.end_waiters:
                 waiter.wake()
+        logger.debug("ended: %s", ending.reason)
 
     def _is_clean_end(self) -> bool:
         session = self.session
@@ -311,7 +336,7 @@ class Driver:
     def _spin_for_more(self, operation: Operation | None, now: float) -> bool:
         session = self.session
         writing = bool(session.writer.backlog)
-        if operation is None and not writing and session.reader.current is None:
+        if operation is None and not writing and session.reader.innermost() is None:
             return False
         if session.over or session.reader.is_stalled() or session.inbox.is_reading_paused():
             return False
@@ -350,7 +375,7 @@ class Driver:
             return
         is_resting = False
         try:
-            self.stream.disarm()
+            self._disarm()
             self._work(None, monotonic() + self._scheduler.share)
             is_resting = self._rest()
         finally:
@@ -379,9 +404,19 @@ class Driver:
             return True
         if session.is_sending():
             self.send_timers.watch()
+        if session.inbox.is_holding_any():
+            self._symptoms.look()
         if session.has_writing_to_do():
             return False
-        return self.stream.arm(not session.reader.is_stalled(), bool(session.writer.backlog))
+        reading, writing = not session.reader.is_stalled(), bool(session.writer.backlog)
+        if self._ring is not None and self._poller.adopt(self._ring, reading, writing):
+            return True
+        return self.stream.arm(reading, writing)
+
+    def _disarm(self) -> None:
+        if self._ring is not None:
+            self._poller.release(self._ring)
+        self.stream.disarm()
 
     def _resume(self) -> None:
         try:

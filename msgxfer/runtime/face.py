@@ -6,13 +6,19 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, ClassVar
 
+from msgxfer.frames import make_target
 from msgxfer.options import Options, Peer
+from msgxfer.protocol.inbox import MessageInfo
 from msgxfer.protocol.operation import NEVER, Operation
+from msgxfer.runtime.answerer import Answerer
 from msgxfer.runtime.closing import Closer
 from msgxfer.runtime.driver import Driver, TimedOut
 from msgxfer.runtime.receiver import Receiver
+from msgxfer.runtime.requester import Requester
 from msgxfer.runtime.sender import Sender
+from msgxfer.runtime.symptoms import describe
 from msgxfer.system.reactor import Reactor
+from msgxfer.tags import Tag, encode_tag
 from msgxfer.transports.stream import Stream
 from msgxfer.transports.tls import TlsStream
 
@@ -30,6 +36,9 @@ class Stats:
     bytes_received: int
     bytes_buffered: int
     bytes_by_channel: Mapping[str, int]
+    sends_waiting: int = 0
+    receives_waiting: int = 0
+    send_credit: int = 0
 
 
 class Face:
@@ -48,6 +57,7 @@ class Face:
         may_send_pickle = options.allow_pickle and peer.allow_pickle
         self._sender = Sender(self._driver, may_send_pickle, peer.max_message_size)
         self._receiver = Receiver(self._driver, options.allow_pickle)
+        self._requester = Requester(self._driver, self._sender, self._receiver)
         self._session = self._driver.session
 
     @property
@@ -98,23 +108,43 @@ class Face:
             messages_received=inbox.messages_received,
             bytes_sent=writer.bytes_sent,
             bytes_received=inbox.bytes_received,
-            bytes_buffered=inbox.buffered,
+            bytes_buffered=inbox.window.buffered,
             bytes_by_channel=by_channel,
+            sends_waiting=len(self._session.waiting_sends()),
+            receives_waiting=len(inbox.waiting_receives()),
+            send_credit=self._session.outbox.credit,
         )
 
+    def discard(self, tag: Tag = None) -> None:
+        """Throw away the next message with this tag, whether it has come or is yet to come."""
+        self._driver.check_caller()
+        self._session.inbox.discard(encode_tag(tag))
+        self._driver.activate()
+        self._driver.flush()
+
+    def pending(self) -> list[MessageInfo]:
+        """Describe the whole messages that no receive has taken, oldest first. It never waits."""
+        self._driver.check_caller()
+        self._driver.take_in()
+        return self._session.inbox.pending()
+
     def __repr__(self) -> str:
-        state = "open" if self._session.send_ending is None else "closed"
-        state = "closed" if self._driver.is_inherited else state
-        return f"<Endpoint {self.local_address} to {self.peer_address}, {self.transport}, {state}>"
+        session = self._session
+        is_open = session.send_ending is None and not self._driver.is_inherited
+        facts = [self.transport, "open" if is_open else "closed"]
+        if is_open:
+            facts.append(f"credit {session.outbox.credit:,}")
+        head = f"Endpoint {self.local_address} to {self.peer_address}, {', '.join(facts)}"
+        return f"<{'; '.join([head, *describe(session)])}>"
 
     def __del__(self) -> None:
         if not hasattr(self, "_session") or self._driver.is_inherited:
             return
         is_dangling = not (self._session.over or self._session.peer_closing)
-        description = repr(self) if is_dangling else ""
         self._forget()
         if is_dangling:
-            warnings.warn(f"unclosed {description}", ResourceWarning, stacklevel=1, source=self)
+            what = f"<Endpoint {self.local_address} to {self.peer_address}, {self.transport}>"
+            warnings.warn(f"unclosed {what}", ResourceWarning, stacklevel=1, source=self)
 
     def _find_reactor(self) -> Reactor:
         raise NotImplementedError
@@ -122,6 +152,13 @@ class Face:
     def _forget(self) -> None:
         """Abort, and drop what is unread: it can be large, and the session is in a cycle."""
         raise NotImplementedError
+
+    def _answerer_for(self, function: object, tag: Tag, device: str | None) -> Answerer:
+        if not callable(function):
+            raise TypeError(f"serve needs a function, not {type(function).__name__}")
+        self._driver.check_caller()
+        make_target(None, device)
+        return Answerer(self._driver, self._sender, self._receiver, tag)
 
     async def _close(self, deadline: float = NEVER) -> None:
         driver = self._driver

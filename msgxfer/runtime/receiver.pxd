@@ -2,16 +2,18 @@ cimport cython
 
 from msgxfer.runtime.driver cimport Driver
 from msgxfer.payload cimport Sink, Target
+from msgxfer.protocol.call_tags cimport users_tag
 from msgxfer.protocol.session cimport Session
 from msgxfer.tags cimport encode_tag
 
 @cython.final
 cdef class Receiver:
-    cdef readonly long long taken
+    cdef readonly long long taken, label
     cdef Driver _driver
     cdef Session _session
     cdef bint _allow_pickle
 
-    @cython.locals(key=bytes, sink=Sink)
     cpdef receive_now(self, tag, Target target, double deadline=*)
-    cdef _result(self, bytes key, bytes tag, Sink sink)
+    @cython.locals(sink=Sink)
+    cpdef take_now(self, bytes key, Target target, double deadline)
+    cdef _result(self, bytes key, bytes tag, long long label, Sink sink)

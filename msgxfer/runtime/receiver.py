@@ -7,11 +7,12 @@ from typing import Any
 
 from msgxfer.errors import ProtocolError, SerializationError, describe_os_error
 from msgxfer.payload import PayloadCopy, Sink, Target
+from msgxfer.protocol.call_tags import NO_LABEL, users_tag
 from msgxfer.protocol.inbox import MessageInfo, Probe, Receive
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.operation import NEVER, Operation
 from msgxfer.runtime.driver import Driver
-from msgxfer.tags import decode_tag, encode_tag
+from msgxfer.tags import encode_tag
 
 # How long to copy a message to its target between two turns of the reactor.
 _FIRST_RUN_SECONDS = 500e-6
@@ -24,17 +25,24 @@ class Receiver:
     def __init__(self, driver: Driver, allow_pickle: bool) -> None:
         # How many messages have been consumed, even by a call that then raised.
         self.taken = 0
+        # Of the message that the last call to end was given.
+        self.label = NO_LABEL
         self._driver = driver
         self._session = driver.session
         self._allow_pickle = allow_pickle
 
     def receive_now(self, tag: object, target: Target | None, deadline: float = NEVER) -> Any:
         """Like `receive`, without waiting. NOT_YET means that `receive` has to go on."""
-        key = None if tag is ANY_TAG else encode_tag(tag)
+        return self.take_now(None if tag is ANY_TAG else encode_tag(tag), target, deadline)
+
+    def take_now(self, key: bytes | None, target: Target | None, deadline: float) -> Any:
         if target is None or not target.is_on_host:
             return NOT_YET
         sink = self._driver.take_next(key, target, deadline)
-        return NOT_YET if sink is None else self._result(key, self._session.reader.tag, sink)
+        if sink is None:
+            return NOT_YET
+        reader = self._session.reader
+        return self._result(key, reader.tag, reader.label, sink)
 
     async def receive(self, key: bytes | None, target: Target, deadline: float = NEVER) -> Any:
         """Return the next message with this tag, or if `key` is None, any tag and its message."""
@@ -60,6 +68,7 @@ class Receiver:
             if sink is not None and not (message.is_for(target) and sink.settled()):
                 sink = await self._deliver(receive, message, sink)
         except BaseException:
+            self.label = NO_LABEL if receive.message is None else receive.message.label
             session.cancel_receive(receive)
             receive.refusal = None
             driver.nudge()
@@ -69,16 +78,16 @@ class Receiver:
             driver.activate()
             driver.flush()
         if sink is None:
-            self.taken += 1
+            self.taken, self.label = self.taken + 1, message.label
             failure = message.failure
             cause = describe_os_error(failure) if isinstance(failure, OSError) else repr(failure)
             dropped = SerializationError(
                 f"a message of {message.plan.nbytes} bytes from {session.peer} "
                 f"had to be dropped: {cause}"
             )
-            dropped.tag = decode_tag(message.tag)
+            dropped.tag = users_tag(message.tag)
             raise dropped from failure
-        return self._result(key, message.tag, sink)
+        return self._result(key, message.tag, message.label, sink)
 
     async def probe(self, key: bytes, deadline: float = NEVER) -> MessageInfo:
         driver, inbox = self._driver, self._session.inbox
@@ -136,19 +145,19 @@ class Receiver:
         notify(partial(self._driver.reactor.call_from_any_thread, waiter.wake))
         await sleeper
 
-    def _result(self, key: bytes | None, tag: bytes, sink: Sink) -> Any:
-        self.taken += 1
+    def _result(self, key: bytes | None, tag: bytes, label: int, sink: Sink) -> Any:
+        self.taken, self.label = self.taken + 1, label
         try:
             obj = sink.build(self._allow_pickle)
         except SerializationError as error:
-            error.tag = decode_tag(tag)
+            error.tag = users_tag(tag)
             raise
         except ProtocolError as error:
             self._driver.fail(error)
             raise
         finally:
             sink.close()
-        return (decode_tag(tag) if tag else None, obj) if key is None else obj
+        return (users_tag(tag), obj) if key is None else obj
 
     def _ending(self) -> Exception:
         assert self._session.receive_ending is not None

@@ -7,6 +7,7 @@ cdef double _SLICE, _SHORTEST_SHARE, _CROWDED_LAG
 @cython.final
 cdef class Scheduler:
     cdef readonly double share
+    cdef public bint is_polling
     cdef object _reactor, _backlog, __weakref__
     cdef dict _callbacks
     cdef double _left_at
@@ -14,3 +15,4 @@ cdef class Scheduler:
     cpdef at_next_turn(self, callback)
     cpdef leave(self)
     cpdef bint is_crowded(self)
+    cpdef bint has_other_work(self)

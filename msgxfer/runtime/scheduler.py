@@ -17,6 +17,8 @@ class Scheduler:
 
     def __init__(self, reactor: Reactor) -> None:
         self.share = _SLICE
+        # Whether some ring depends on the reactor's turns, with no doorbell.
+        self.is_polling = False
         self._reactor = reactor
         self._backlog = reactor.backlog
         self._callbacks: dict[Callback, None] = {}
@@ -33,7 +35,10 @@ class Scheduler:
         self._left_at = monotonic()
 
     def is_crowded(self) -> bool:
-        return self._was_slow or len(self._backlog) > (1 if self._callbacks else 0)
+        return self._was_slow or self.is_polling or self.has_other_work()
+
+    def has_other_work(self) -> bool:
+        return len(self._backlog) > (1 if self._callbacks else 0)
 
     def _turn(self) -> None:
         callbacks, self._callbacks = self._callbacks, {}

@@ -17,11 +17,18 @@ _STALL_CHECKS = 10
 
 
 class SendTimers:
-    def __init__(self, reactor: Reactor, session: Session, nudge: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        reactor: Reactor,
+        session: Session,
+        nudge: Callable[[], None],
+        explain: Callable[[], str],
+    ) -> None:
         self.warns = True
         self._reactor = reactor
         self._session = session
         self._nudge = nudge
+        self._explain = explain
         self._grace_timer: Timer | None = None
         self._stall_timer: Timer | None = None
 
@@ -52,10 +59,9 @@ class SendTimers:
     def _state(self) -> tuple[int, int]:
         """The oldest send that waits, and how far it has come. Other tags may well be moving."""
         writer, queues = self._session.writer, self._session.outbox.queues
-        waiting = [queues.first(tag).number for tag in queues.by_tag]
-        if writer.current is not None and all(writer.current.number < n for n in waiting):
-            return writer.current.number, writer.progress()
-        return min(waiting), -1
+        under_way = [each.number for each in writer.under_way()]
+        oldest = min(under_way + [queues.first(tag).number for tag in queues.by_tag])
+        return oldest, writer.progress() if oldest in under_way else -1
 
     def _check_later(self, state: tuple[int, int], checks: int) -> None:
         delay = _STALL_WARNING_SECONDS / _STALL_CHECKS
@@ -76,5 +82,5 @@ class SendTimers:
             "a send to %s has waited %g s: %s",
             session.peer,
             _STALL_WARNING_SECONDS,
-            session.why_sends_wait(),
+            self._explain(),
         )

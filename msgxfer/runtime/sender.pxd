@@ -7,6 +7,7 @@ from msgxfer.runtime.driver cimport Driver
 from msgxfer.tags cimport encode_tag
 
 cdef double NEVER
+cdef long long NO_LABEL
 
 @cython.final
 cdef class Sender:
@@ -16,5 +17,6 @@ cdef class Sender:
     cdef bint _allow_pickle
     cdef long long _max_size
 
-    @cython.locals(key=bytes, header=bytes, nbytes=cython.longlong, outgoing=Outgoing)
     cpdef start(self, obj, tag, bint may_move, double deadline=*)
+    @cython.locals(header=bytes, nbytes=cython.longlong)
+    cpdef Outgoing begin(self, obj, bytes key, long long label, bint may_move, bint is_revocable)

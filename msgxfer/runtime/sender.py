@@ -6,6 +6,7 @@ from typing import Any
 from msgxfer.errors import MessageTooLarge
 from msgxfer.frames import encode, encode_frames, parts_of
 from msgxfer.payload import Part, SharedFrames
+from msgxfer.protocol.call_tags import NO_LABEL
 from msgxfer.protocol.operation import NEVER
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.runtime.driver import Driver, TimedOut
@@ -25,9 +26,20 @@ class Sender:
         self, obj: Any, tag: object, may_move: bool, deadline: float = NEVER
     ) -> Awaitable[None] | None:
         """Return the rest of the call, if there is any, which must be awaited at once."""
-        driver, session = self._driver, self._session
+        driver = self._driver
         driver.check_caller_quickly()
-        key = encode_tag(tag)
+        outgoing = self.begin(obj, encode_tag(tag), NO_LABEL, may_move, deadline != NEVER)
+        if outgoing is not None:
+            outgoing.deadline = deadline
+            return self.finish(outgoing)
+        # In a send and receive loop the receive should be the one to yield, with its place held.
+        return driver.reactor.turn() if driver.is_long_overdue() else None
+
+    def begin(
+        self, obj: Any, key: bytes, label: int, may_move: bool, is_revocable: bool
+    ) -> Outgoing | None:
+        """Return the send unless it has left already. It must then be finished or cancelled."""
+        driver, session = self._driver, self._session
         shared = None
         if may_move:
             header, parts, nbytes, shared = self._encode_move(obj)
@@ -47,16 +59,11 @@ class Sender:
         if self.announce is not None:
             self.announce()
         try:
-            outgoing = session.writer.send(key, header, parts, nbytes, shared, deadline != NEVER)
+            return session.writer.send(key, header, parts, nbytes, shared, is_revocable, label)
         except BaseException as error:
             driver.fail(error)
             assert session.send_ending is not None
             raise session.send_ending.error() from error
-        if outgoing is not None:
-            outgoing.deadline = deadline
-            return self._finish(outgoing)
-        # In a send and receive loop the receive should be the one to yield, with its place held.
-        return driver.reactor.turn() if driver.is_long_overdue() else None
 
     def _encode_move(self, obj: Any) -> tuple[bytes, list[Part], int, SharedFrames | None]:
         header, contents, nbytes = encode_frames(obj, self._allow_pickle)
@@ -65,7 +72,7 @@ class Sender:
                 return header, [], nbytes, shared
         return header, parts_of(contents), nbytes, None
 
-    async def _finish(self, outgoing: Outgoing) -> None:
+    async def finish(self, outgoing: Outgoing) -> None:
         driver, session = self._driver, self._session
         try:
             session.awaited_sends.add(outgoing)
@@ -74,7 +81,7 @@ class Sender:
                     if not driver.work_for(outgoing):
                         await driver.pause(outgoing)
                 except TimedOut:
-                    if not session.writer.is_committed(outgoing):
+                    if not (outgoing.is_revocable and session.writer.is_committed(outgoing)):
                         raise
                     # A timeout would say that nothing was delivered.
                     outgoing.deadline = NEVER

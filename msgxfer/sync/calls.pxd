@@ -6,6 +6,7 @@ from msgxfer.runtime.receiver cimport Receiver
 from msgxfer.runtime.sender cimport Sender
 from msgxfer.runtime.thread_reactor cimport ThreadReactor
 from msgxfer.system.intrinsics cimport monotonic
+from msgxfer.tags cimport encode_tag
 
 cdef double NEVER
 cdef object ANY_TAG, NOT_YET
@@ -19,14 +20,16 @@ cdef class Calls:
     cdef Driver _driver
     cdef Sender _sender
     cdef Receiver _receiver
-    cdef bint _always_runs
+    cdef readonly bint always_runs
 
     cpdef send(self, obj, tag, bint may_move, timeout)
-    @cython.locals(target=Target)
     cpdef receive(self, tag, Target into, device, timeout)
-    cdef _receive_now(self, tag, Target target, double deadline)
+    @cython.locals(target=Target)
+    cpdef take(self, bytes key, Target into, device, double deadline)
+    cdef _take_now(self, bytes key, Target target, double deadline)
     cdef bint _doze(self, double deadline)
-    cdef _run(self, call)
+    cpdef see_through(self, call)
+    cpdef turn_if_overdue(self)
     cdef _turn(self)
-    cdef _enter(self)
-    cdef _leave(self)
+    cpdef enter(self)
+    cpdef leave(self)

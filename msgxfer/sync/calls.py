@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar
 
+from msgxfer.errors import Error, call_name, name_call
 from msgxfer.frames import host_target, make_target
 from msgxfer.payload import Target
 from msgxfer.protocol.operation import NEVER
@@ -51,96 +52,101 @@ class Calls:
         self._sender = sender
         self._receiver = receiver
         # Ctrl-C can land only in Python code, and only `run` holds it back. These wires have some.
-        self._always_runs = driver.stream.name in ("tls", "ucx")
+        self.always_runs = driver.stream.name in ("tls", "ucx")
 
     def send(self, obj: object, tag: object, may_move: bool, timeout: float | None) -> None:
         deadline = deadline_of(timeout)
-        self._enter()
+        self.enter()
         try:
-            if self._driver.is_overdue():
-                self._turn()
-            if self._always_runs:
+            self.turn_if_overdue()
+            if self.always_runs:
                 rest: Awaitable[None] | None = self._send_in_full(obj, tag, may_move, deadline)
             else:
                 rest = self._sender.start(obj, tag, may_move, deadline)
             if rest is not None:
-                self._run(rest)
+                self.see_through(rest)
         except TimedOut:
             why = f"{self._driver.session.peer} isn't taking it, and nothing was delivered"
-            raise _timed_out(f"send with tag {tag!r}", timeout, why) from None
+            raise timed_out(call_name("send", tag), timeout, why) from None
+        except Error as error:
+            name_call(error, "send", tag)
+            raise
         finally:
-            self._leave()
+            self.leave()
 
     def receive(
         self, tag: object, into: Target | None, device: str | None, timeout: float | None
     ) -> Any:
         deadline = deadline_of(timeout)
-        target = into
-        if into is None:
-            target = _ANYWHERE if device is None else host_target(device)
-        self._enter()
+        self.enter()
         try:
-            message = self._receive_now(tag, target, deadline)
-            if message is not NOT_YET:
-                return message
-            key = None if tag is ANY_TAG else encode_tag(tag)
-            # Later, a signal that is pending would cost the message.
-            choose = partial(make_target, None, device) if into is None else None
-            target = self._reactor.admit_signals(choose) or into
-            assert target is not None
-            return self._run(self._receiver.receive(key, target, deadline))
-        except TimedOut:
+            return self.take(None if tag is ANY_TAG else encode_tag(tag), into, device, deadline)
+        except (TimedOut, Error) as error:
             call = "recv" if into is None else "recv_into"
-            call = "recv_any" if tag is ANY_TAG else f"{call} with tag {tag!r}"
+            call = "recv_any" if tag is ANY_TAG else call_name(call, tag)
+            if isinstance(error, Error):
+                name_call(error, call)
+                raise
             why = f"no whole message came from {self._driver.session.peer}, and none was lost"
-            raise _timed_out(call, timeout, why) from None
+            raise timed_out(call, timeout, why) from None
         finally:
-            self._leave()
+            self.leave()
 
     def run(
         self, name: str, call: Callable[[float], Coroutine[Any, Any, _T]], timeout: float | None
     ) -> _T:
-        """Any call that isn't a send or a receive. It is given its deadline."""
+        """Any other call that waits. It is given its deadline."""
         deadline = deadline_of(timeout)
-        self._enter()
+        self.enter()
         try:
             self._turn()
-            return self._run(call(deadline))  # type: ignore[no-any-return]
+            return self.see_through(call(deadline))  # type: ignore[no-any-return]
         except TimedOut:
-            raise _timed_out(name, timeout, f"the peer is {self._driver.session.peer}") from None
+            raise timed_out(name, timeout, f"the peer is {self._driver.session.peer}") from None
+        except Error as error:
+            name_call(error, name)
+            raise
         finally:
-            self._leave()
+            self.leave()
+
+    def do(self, work: Callable[[], _T]) -> _T:
+        """Anything that never waits."""
+        self.enter()
+        try:
+            return self._reactor.run(at_once(work))
+        finally:
+            self.leave()
 
     def catch_up(self) -> None:
         """Take in what has come, without waiting."""
-        self._enter()
+        self.enter()
         try:
             self._turn()
         finally:
-            self._leave()
+            self.leave()
 
     def abort(self) -> None:
         if not self._driver.is_inherited:
-            self._enter()
+            self.enter()
             try:
                 self._driver.abort()
             finally:
-                self._leave()
+                self.leave()
 
     def observe(self, waker: Waker, has_events: bool) -> Outlook:
         """From now until `ignore`, the waker rings if another thread outdates the outlook."""
         reactor = self._reactor
-        self._enter()
+        self.enter()
         try:
             reactor.observers.pop(waker, None)
             if has_events or reactor.backlog:
-                reactor.run(self._look(has_events))
+                reactor.run(at_once(partial(self._look, has_events)))
             if self._is_readable():
                 return True, {}, NEVER
             reactor.observers[waker] = self._is_readable
             return False, reactor.watched(), reactor.next_due()
         finally:
-            self._leave()
+            self.leave()
 
     def ignore(self, waker: Waker) -> None:
         self._reactor.observers.pop(waker, None)
@@ -150,10 +156,14 @@ class Calls:
         if rest is not None:
             await rest
 
-    async def _look(self, has_events: bool) -> None:
+    def _look(self, has_events: bool) -> None:
         if has_events:
             self._reactor.look()
         self._reactor.run_ready()
+
+    def turn_if_overdue(self) -> None:
+        if self._driver.is_overdue():
+            self._turn()
 
     def _turn(self) -> None:
         self._reactor.run(self._reactor.turn())
@@ -162,7 +172,22 @@ class Calls:
         inbox = self._driver.session.inbox
         return inbox.ended or inbox.has_unclaimed()
 
-    def _receive_now(self, tag: object, target: Target | None, deadline: float) -> Any:
+    def take(
+        self, key: bytes | None, into: Target | None, device: str | None, deadline: float
+    ) -> Any:
+        target = into
+        if into is None:
+            target = _ANYWHERE if device is None else host_target(device)
+        message = self._take_now(key, target, deadline)
+        if message is not NOT_YET:
+            return message
+        # Later, a signal that is pending would cost the message.
+        choose = partial(make_target, None, device) if into is None else None
+        target = self._reactor.admit_signals(choose) or into
+        assert target is not None
+        return self.see_through(self._receiver.receive(key, target, deadline))
+
+    def _take_now(self, key: bytes | None, target: Target | None, deadline: float) -> Any:
         """A thread that is alone needn't hold its place in line, even while it sleeps."""
         driver, reactor = self._driver, self._reactor
         if driver.is_overdue():
@@ -170,17 +195,17 @@ class Calls:
                 self._doze(0.0)
             else:
                 self._turn()
-        if target is None or not target.is_on_host or self._always_runs:
+        if target is None or not target.is_on_host or self.always_runs:
             return NOT_YET
         while True:
-            message = self._receiver.receive_now(tag, target, deadline)
+            message = self._receiver.take_now(key, target, deadline)
             if message is not NOT_YET or not (driver.is_starved and reactor.is_alone()):
                 return message
             if monotonic() >= deadline or not self._doze(deadline):
                 return NOT_YET
 
     def _doze(self, deadline: float) -> bool:
-        """Returns whether it is worth trying `receive_now` again."""
+        """Returns whether it is worth trying `take_now` again."""
         self._reactor.admit_signals()
         try:
             if not deadline:
@@ -194,7 +219,7 @@ class Calls:
         finally:
             self._driver.end_doze()
 
-    def _run(self, call: Any) -> Any:
+    def see_through(self, call: Any) -> Any:
         try:
             return self._reactor.run(call)
         except BaseException:
@@ -202,17 +227,21 @@ class Calls:
             self._driver.flush()
             raise
 
-    def _enter(self) -> None:
+    def enter(self) -> None:
         # Another thread may have held the lock when the process forked.
         if self._driver.is_inherited:
             self._driver.check_caller()
         self._reactor.enter()
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
         if self._driver.session.over:
             self._reactor.release_descriptors()
         self._reactor.leave()
 
 
-def _timed_out(call: str, timeout: float | None, why: str) -> TimeoutError:
+async def at_once(work: Callable[[], _T]) -> _T:
+    return work()
+
+
+def timed_out(call: str, timeout: float | None, why: str) -> TimeoutError:
     return TimeoutError(f"{call} timed out after {max(float(timeout or 0), 0):g} s: {why}")

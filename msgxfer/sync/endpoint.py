@@ -1,17 +1,19 @@
 """The blocking face of a connection."""
 
 import contextlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from msgxfer.errors import EndpointClosed
+from msgxfer.errors import EndpointClosed, call_name
 from msgxfer.frames import target_in
 from msgxfer.options import Options, Peer
 from msgxfer.protocol.inbox import MessageInfo
-from msgxfer.runtime.face import Face
+from msgxfer.runtime.face import Face, Stats
 from msgxfer.runtime.receiver import ANY_TAG
 from msgxfer.runtime.thread_reactor import ThreadReactor
 from msgxfer.sync.calls import Calls, Outlook
+from msgxfer.sync.requests import Requests
 from msgxfer.system.reactor import Reactor
 from msgxfer.system.waker import Waker
 from msgxfer.tags import Tag, encode_tag
@@ -35,6 +37,7 @@ class Endpoint(Face):
         self._reactor = ThreadReactor()
         super().__init__(stream, options, peer, local_address, peer_address)
         self._calls = Calls(self._reactor, self._driver, self._sender, self._receiver)
+        self._requests = Requests(self._calls, self._driver, self._sender, self._requester)
 
     @property
     def closed(self) -> bool:
@@ -43,6 +46,10 @@ class Endpoint(Face):
             with contextlib.suppress(RuntimeError):  # This thread is within a call.
                 self._calls.catch_up()
         return super().closed
+
+    @property
+    def stats(self) -> Stats:
+        return self._look(lambda: super(Endpoint, self).stats)
 
     def send(
         self, obj: object, tag: Tag = None, *, move: bool = False, timeout: float | None = None
@@ -81,7 +88,41 @@ class Endpoint(Face):
     def probe(self, tag: Tag = None, *, timeout: float | None = None) -> MessageInfo:
         """Wait for a message with this tag and describe it, without reserving it."""
         probe = partial(self._receiver.probe, encode_tag(tag))
-        return self._calls.run(f"probe with tag {tag!r}", probe, timeout)
+        return self._calls.run(call_name("probe", tag), probe, timeout)
+
+    def request(
+        self,
+        obj: object,
+        tag: Tag = None,
+        *,
+        device: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Send `obj` to the peer's `serve` for this tag, and return the answer.
+
+        A timeout leaves nothing behind on either side, and doesn't interrupt the peer's function.
+        Raises RemoteError if that fails.
+        """
+        return self._requests.request(obj, tag, device, timeout)
+
+    def serve(
+        self,
+        function: Callable[[Any], Any],
+        tag: Tag = None,
+        *,
+        device: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Answer requests with `function(obj)`, one at a time, until the connection is closed."""
+        self._requests.serve(self._answerer_for(function, tag, device), function, device, timeout)
+
+    def discard(self, tag: Tag = None) -> None:
+        """Throw away the next message with this tag, whether it has come or is yet to come."""
+        self._calls.do(partial(super().discard, tag))
+
+    def pending(self) -> list[MessageInfo]:
+        """Describe the whole messages that no receive has taken, oldest first. It never waits."""
+        return self._calls.do(super().pending)
 
     def close(self, *, timeout: float | None = None) -> None:
         """Finish the sends that have started, and end the connection.
@@ -118,6 +159,15 @@ class Endpoint(Face):
             self.close()
         else:
             self.abort()
+
+    def __repr__(self) -> str:
+        return self._look(super().__repr__)
+
+    def _look(self, describe: Callable[[], _Out]) -> _Out:
+        try:
+            return self._calls.do(describe)
+        except RuntimeError:  # This thread is within a call, or in a forked child.
+            return describe()
 
     def _find_reactor(self) -> Reactor:
         return self._reactor

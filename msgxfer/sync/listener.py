@@ -1,6 +1,5 @@
 """Listening for connections, and running a handler for each in a thread of its own."""
 
-import contextlib
 import inspect
 import logging
 import threading
@@ -155,10 +154,12 @@ class Listener(Bound):
 
     def _handle(self, handler: Handler, endpoint: Endpoint) -> None:
         try:
-            with contextlib.suppress(EndpointClosed):
+            try:
                 if inspect.iscoroutine(result := handler(endpoint)):
                     result.close()
                     raise TypeError(_NOT_PLAIN)
+            except* EndpointClosed:
+                pass
         except Exception as error:
             if not (self._is_closing and isinstance(error, ConnectionLost)):
                 log_failure(endpoint, error)

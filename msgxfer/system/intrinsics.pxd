@@ -5,3 +5,4 @@ cpdef tuple plain_tuple(items)
 cpdef size_t identity(obj) noexcept
 cpdef check_signals()
 cpdef swap_handler(int number, handler)
+cpdef yield_core()

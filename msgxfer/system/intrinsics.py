@@ -1,6 +1,7 @@
 """Calls that cost more through Python than they do themselves. `intrinsics.pyx` is the twin."""
 
 import _signal  # type: ignore[import-not-found]
+import os
 from threading import get_ident
 from time import monotonic
 from typing import Any
@@ -13,6 +14,7 @@ __all__ = [
     "monotonic",
     "plain_tuple",
     "swap_handler",
+    "yield_core",
 ]
 
 
@@ -36,3 +38,8 @@ def check_signals() -> None:
 def swap_handler(number: int, handler: object) -> None:
     """Replace one Python handler by another. Compiled, it leaves the kernel's action as it is."""
     _signal.signal(number, handler)
+
+
+def yield_core() -> None:
+    """Let other threads run, of this process too."""
+    os.sched_yield()

@@ -10,6 +10,9 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 import _signal
 
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
 
 cpdef unsigned long get_ident() noexcept:
     return PyThread_get_thread_ident()
@@ -45,3 +48,8 @@ cpdef swap_handler(int number, handler):
     sigaction(number, NULL, &action)
     _signal.signal(number, handler)
     sigaction(number, &action, NULL)
+
+
+cpdef yield_core():
+    with nogil:
+        sched_yield()

@@ -2,12 +2,14 @@
 
 A segment costs several times what the rest of a send does. Bytes can't wait in this process, since
 a send that returns has left it. So Nagle's algorithm is switched on for the length of a burst.
+The end of a burst can then be a round trip late, so that is done only where one is short.
 """
 
 import socket
 
 _BURST_WRITES = 16
 _SMALL_BYTES = 8192
+_LONGEST_ROUND_TRIP = 1e-3
 # About three messages.
 _BURST_READS = 6
 
@@ -15,7 +17,8 @@ _QUICKACK = getattr(socket, "TCP_QUICKACK", None)
 
 
 class Bursts:
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, round_trip: float) -> None:
+        self._is_near = round_trip < _LONGEST_ROUND_TRIP
         self._socket = sock
         self._writes = 0
         self._reads = 0
@@ -24,7 +27,7 @@ class Bursts:
     def wrote(self, count: int) -> None:
         self._reads = 0
         self._owes_ack = False
-        if count > _SMALL_BYTES:
+        if count > _SMALL_BYTES or not self._is_near:
             self.end()
             return
         self._writes += 1

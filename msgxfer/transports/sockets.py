@@ -16,6 +16,7 @@ from msgxfer.transports.bursts import Bursts
 _READ_AHEAD = 8192
 # Fits in what `use_reserve` can add under the kernel's default limits.
 _UNIX_CHUNK_BYTES = 132 * 1024
+_UNANSWERED_SECONDS = 1.0
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -41,7 +42,7 @@ class SocketStream:
         self._reading = self._writing = False
         self._watchdog = tcp.Watchdog(sock, peer_timeout, self.break_off) if self.is_tcp else None
         self._watched = 0
-        self._bursts = Bursts(sock) if self.is_tcp else None
+        self._bursts = Bursts(sock, tcp.shortest_round_trip(sock)) if self.is_tcp else None
 
     @property
     def wire(self) -> "SocketStream":
@@ -129,6 +130,9 @@ class SocketStream:
 
     def is_flushed(self) -> bool:
         return self.confirmed() == self.written
+
+    def is_unanswered(self) -> bool:
+        return self.is_tcp and tcp.is_silent(self._socket, _UNANSWERED_SECONDS)
 
     def confirmed(self) -> int:
         # What is written to a Unix socket is in the peer's queue at once.

@@ -35,6 +35,9 @@ class Stream(Protocol):
     def is_flushed(self) -> bool:
         """Whether everything written would reach the peer even if this process exited."""
 
+    def is_unanswered(self) -> bool:
+        """Whether the peer's host has left what was sent unacknowledged for a while."""
+
     def confirmed(self) -> int:
         """How much of `wire.written` the peer's side is known to have taken."""
 

@@ -22,8 +22,8 @@ SILENT_HOST = "its host did not answer within peer_timeout"
 _LINUX = sys.platform == "linux"
 _TCP_RTO_MAX_MS = 44  # Linux 6.15 and later
 _LONGEST_KEEPALIVE = 32767
-# From struct tcp_info: retransmits, probes, last_data_recv, last_ack_recv.
-_TCP_INFO = struct.Struct("=2xBB48xII")
+# From struct tcp_info: retransmits, probes, last_data_recv, last_ack_recv, min_rtt.
+_TCP_INFO = struct.Struct("=2xBB48xII88xI")
 
 
 def is_loopback(host: str) -> bool:
@@ -63,6 +63,22 @@ def unacknowledged(sock: socket.socket) -> int:
     return count
 
 
+def is_silent(sock: socket.socket, seconds: float) -> bool:
+    """Whether the kernel has been asking the peer's in vain for that long."""
+    retransmits, probes, since_data, since_ack, _ = _info(sock)
+    return min(since_data, since_ack) / 1000 >= seconds and (retransmits >= 1 or probes >= 2)
+
+
+def shortest_round_trip(sock: socket.socket) -> float:
+    """In seconds, or 0 if the system doesn't tell."""
+    return _info(sock)[-1] / 1e6
+
+
+def _info(sock: socket.socket) -> tuple[int, ...]:
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size) if _LINUX else b""
+    return _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+
+
 class Watchdog:
     """Runs only while data is outstanding, so an idle connection costs nothing."""
 
@@ -87,10 +103,7 @@ class Watchdog:
         self._timer = None
         if not unacknowledged(self._socket):
             return
-        info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        retransmits, probes, since_data, since_ack = _TCP_INFO.unpack(info)
-        is_silent = min(since_data, since_ack) / 1000 >= 0.8 * self._timeout
-        if is_silent and (retransmits >= 1 or probes >= 2):
+        if is_silent(self._socket, 0.8 * self._timeout):
             self._on_silence(SILENT_HOST)
         else:
             self.start(reactor)

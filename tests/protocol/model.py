@@ -253,7 +253,7 @@ class Side:
             assert not self._owed(call), f"a caller waits for a message with tag {call.tag!r}"
         if self.waiting_sends():
             assert not self.peer.session.closing, "a send wasn't refused"
-            unread = self.peer.session.inbox.buffered
+            unread = self.peer.session.inbox.window.buffered
             assert not has_overdrawn or unread > self.peer.window * 3 // 4, "a send waits in vain"
         assert self.session.over or not self.session.closing or self.waiting_sends()
         assert all((out == SCRIBBLE).all() for out in self._abandoned), "`out` was written late"
@@ -403,7 +403,7 @@ class Connection:
         for side in self.sides:
             assert not side.waiting_sends()
             assert side.has_quit or all(s.state != RETURNED for s in side.peer.unreceived)
-            assert side.session.inbox.buffered == 0
+            assert side.session.inbox.window.buffered == 0
 
 
 def _pick(items, index):

@@ -70,6 +70,9 @@ class RingStream:
     def is_flushed(self) -> bool:
         return True
 
+    def is_unanswered(self) -> bool:
+        return False
+
     def confirmed(self) -> int:
         return self.wire.confirmed()
 

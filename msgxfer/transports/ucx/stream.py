@@ -25,6 +25,7 @@ class UcxStream:
         self.write, self.read, self.read_into = socket.write, socket.read, socket.read_into
         self.disarm, self.use_reserve = socket.disarm, socket.use_reserve
         self.is_flushed, self.confirmed = socket.is_flushed, socket.confirmed
+        self.is_unanswered = socket.is_unanswered
         self._socket = socket
         self._worker = worker
         self._ending: Timer | None = None

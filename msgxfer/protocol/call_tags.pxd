@@ -1,0 +1,15 @@
+from msgxfer.system.intrinsics cimport has_at
+
+cdef int _MARK
+cdef bytes _REQUEST, _LARGE_REQUEST, _ANSWER
+
+cpdef bint is_call(bytes tag)
+cpdef bint is_request(bytes tag)
+cpdef bint is_large_request(bytes tag)
+cpdef bint is_answer(bytes tag)
+cpdef bytes request_tag(bytes tag)
+cpdef bytes answer_tag(number)
+cpdef bytes as_large(bytes tag)
+cpdef bytes as_small(bytes tag)
+cpdef bytes labelled(bytes tag, label)
+cpdef users_tag(bytes tag)

@@ -1,0 +1,26 @@
+cimport cython
+
+from msgxfer.protocol.call_tags cimport answer_tag
+from msgxfer.protocol.outgoing cimport Outgoing
+from msgxfer.protocol.session cimport Session
+from msgxfer.runtime.driver cimport Driver
+from msgxfer.runtime.receiver cimport Receiver
+from msgxfer.runtime.sender cimport Sender
+
+cdef long long RESULT
+
+@cython.final
+cdef class Answerer:
+    cdef readonly bytes key
+    cdef readonly object name
+    cdef Driver _driver
+    cdef Session _session
+    cdef dict _open
+    cdef Sender _sender
+    cdef Receiver _receiver
+
+    cpdef accept(self)
+    cpdef bint is_wanted(self, number)
+    cpdef Outgoing answer(self, number, result)
+    @cython.locals(outgoing=Outgoing)
+    cdef Outgoing _send(self, number, obj, long long label)
