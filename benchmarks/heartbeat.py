@@ -30,6 +30,7 @@ async def _receive(links: list[Link], count: int) -> None:
         await links[0].send("ready")
         arrays = await links[0].recv()
         await links[0].send("whole")
+        await links[0].recv()  # No ping may be left waiting while this side is busy.
         if not turn:
             check_equal(arrays, np.array_split(random_bytes(TOTAL), count))
         del arrays
@@ -55,6 +56,7 @@ async def _send(links: list[Link], count: int) -> list[float]:
                 await links[index].send({"sent": time.perf_counter()}, "ping")
                 sent = (await links[index].recv("ping"))["sent"]
                 worst = max(worst, time.perf_counter() - sent)
+        await links[0].send("no more pings")
         figures += [worst, pushing.result()]
     return list(1000 * np.median(np.reshape(figures, (TRANSFERS, -1)), axis=0))
 

@@ -94,7 +94,7 @@ async def _open_grpc(side: Side, path: str) -> AsyncIterator[Call]:
             await server.start()
             await side.swap(address if path == "host" else f"127.0.0.1:{port}")
             yield _echo
-            await server.stop(None)
+            await server.stop(1)
     else:
         options = [("grpc.enable_http_proxy", 0)]
         async with grpc.aio.insecure_channel(await side.swap(), options) as channel:
@@ -159,7 +159,7 @@ async def _many_callers(side: Side, open_calls: Any, path: str, seconds: float) 
 
 
 def _client_of(program: Callable[..., Any], **arguments: Any) -> Any:
-    return run_pair(partial(program, **arguments))[1]
+    return run_pair(partial(program, **arguments), env={"GRPC_VERBOSITY": "ERROR"})[1]
 
 
 def run(settings: Settings) -> Iterator[Row]:

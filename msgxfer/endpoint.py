@@ -157,9 +157,15 @@ class Endpoint(Face):
 
     async def __anext__(self) -> Any:
         try:
-            return await self.recv()
+            message = self._receiver.receive_now(None, _ANYWHERE)
+            if message is NOT_YET:
+                return await self._receiver.receive(b"", make_target(None, None))
+            return message
         except EndpointClosed:
             raise StopAsyncIteration from None
+        except Error as error:
+            name_call(error, "async for")
+            raise
 
     async def __aenter__(self) -> Self:
         return self

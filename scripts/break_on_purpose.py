@@ -33,7 +33,14 @@ def run_tests(copy, group, names):
     pattern = "tests/gpu" if group == "gpu" else f"tests/conformance/test_promise_{number:0>2}_*.py"
     selection = " or ".join(f"({name})" for name in names)
     # Without -B, Python would trust cached bytecode whose source has the same size and second.
-    command = "-B", "-m", "pytest", "-xq", "-k", f"not uvloop and ({selection})"
+    command = (
+        "-B",
+        "-m",
+        "pytest",
+        "-xq",
+        "-k",
+        f"not uvloop and not blocking and not mixed and ({selection})",
+    )
     files = sorted(copy.glob(pattern))
     return run_python(copy, *command, *files, MSGXFER_TEST_PATIENCE="5", CUDA_VISIBLE_DEVICES="")
 

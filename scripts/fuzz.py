@@ -47,7 +47,9 @@ with atheris.instrument_imports(include=["msgxfer"]):
     import msgxfer
     from msgxfer.frames import encode, make_target, read_plan
     from msgxfer.payload import PayloadCopy
+    from msgxfer.protocol.call_tags import answer_tag
     from msgxfer.protocol.inbox import Probe, Receive
+    from msgxfer.protocol.records import FEATURES
     from msgxfer.protocol.session import Ending
     from msgxfer.system.forks import Descriptors
     from msgxfer.transports.shm.moves import MoveChannel
@@ -127,7 +129,10 @@ def fuzz_records(data):
     split, habits = data[:2].ljust(2, b"\0")
     wire = MemoryWire()
     wire.inward.in_flight += data[2:]
-    session = make_session(wire, 3000, 0, channels=open_channels, max_message_size=LARGEST_PAYLOAD)
+    session = make_session(
+        wire, 3000, 0, channels=open_channels, features=FEATURES, max_message_size=LARGEST_PAYLOAD
+    )
+    session.requests.awaited.add(answer_tag(1))
     session.writer.send(b"", *encode(np.arange(3), False), None)
     guarded = np.zeros(24, np.uint8)
     wanted = [(b"\1", guarded[8:16]), (b"", None), (None, None)]

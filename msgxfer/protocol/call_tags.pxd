@@ -1,5 +1,6 @@
 from msgxfer.system.intrinsics cimport has_at
 
+cdef object _pack_label
 cdef int _MARK
 cdef bytes _REQUEST, _LARGE_REQUEST, _ANSWER
 

@@ -3,6 +3,8 @@
 In a MESSAGE record a label follows the tag: a request's number, or whether an answer is an error.
 """
 
+import struct
+
 from msgxfer.errors import ProtocolError, quote_peer
 from msgxfer.system.intrinsics import has_at
 from msgxfer.tags import MAX_ENCODED_TAG_BYTES, Tag, decode_tag
@@ -10,6 +12,8 @@ from msgxfer.tags import MAX_ENCODED_TAG_BYTES, Tag, decode_tag
 LABEL_BYTES = 8
 NO_LABEL = -1
 RESULT, FAILURE = 0, 1
+
+_pack_label = struct.Struct("<Q").pack
 
 _MARK = 0xC1
 _REQUEST = b"\xc1q"
@@ -53,7 +57,7 @@ def as_small(tag: bytes) -> bytes:
 
 
 def labelled(tag: bytes, label: int) -> bytes:
-    return tag if label < 0 else tag + label.to_bytes(8, "little")
+    return tag if label < 0 else tag + _pack_label(label)
 
 
 def users_tag(tag: bytes) -> Tag:

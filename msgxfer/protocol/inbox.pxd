@@ -40,7 +40,7 @@ cdef class Inbox:
     cpdef bint is_holding_any(self)
     cpdef Incoming first_of(self, bytes tag)
     cpdef bint is_reading_paused(self)
-    cpdef admit(self, bytes tag, long long cost)
+    cpdef bint admit(self, bytes tag, long long cost)
     cpdef pass_through(self, long long nbytes, long long cost)
     cpdef arrive(self, Incoming message)
     cpdef complete(self, Incoming message)

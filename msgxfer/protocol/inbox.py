@@ -28,6 +28,8 @@ from msgxfer.protocol.queues import Queues
 from msgxfer.protocol.window import Window
 from msgxfer.tags import Tag, decode_tag
 
+_EARLY_CREDIT_FROM = 8 * 2**20
+
 _age = attrgetter("number")
 
 
@@ -221,16 +223,22 @@ class Inbox:
 
     # What the reader does.
 
-    def admit(self, tag: bytes, cost: int) -> None:
+    def admit(self, tag: bytes, cost: int) -> bool:
+        """Returns whether the cost is still owed."""
         was_pulled = bool(self._pulled) and tag in self._pulled
         if was_pulled:
             self._forget_pull(tag)
         self.window.charge(cost, was_pulled)
+        if was_pulled and cost > self.window.size and cost > _EARLY_CREDIT_FROM:
+            # Otherwise each small message would need an offer and a pull until this one is taken.
+            self.window.return_early(cost)
+            return False
+        return True
 
     def pass_through(self, nbytes: int, cost: int) -> None:
-        """Account for an admitted message that went straight to its receive."""
+        """Account for an admitted message that went straight to its receive, in one record."""
         self._count_received(nbytes)
-        self.window.release(cost, self.peer_blocked)
+        self.window.release(cost, True, self.peer_blocked)
 
     def arrive(self, message: Incoming) -> None:
         self._repair()
@@ -446,7 +454,7 @@ class Inbox:
     def _remove(self, message: Incoming) -> None:
         self._messages.discard(message.tag, message)
         cost, message.cost = message.cost, 0
-        self.window.release(cost, self.peer_blocked)
+        self.window.release(cost, message.is_credit_owed, self.peer_blocked)
 
     def _answer_probes(self, tag: bytes, nbytes: int, plan: Plan | None) -> None:
         while (probe := self._probes.first(tag)) is not None:

@@ -13,7 +13,7 @@ cdef class Incoming:
     cdef public Sink sink
     cdef public object shared, stop_writers, cancelled_copies
     cdef public long long number, cost, filled
-    cdef public bint complete, stalled, is_in_channel
+    cdef public bint complete, stalled, is_credit_owed, is_in_channel
     cdef object _header
 
     cpdef check_room(self, long long size)

@@ -32,6 +32,7 @@ class Incoming:
         self.shared = shared
         size = header_size + payload_size
         self.cost = records.cost_of(size + shared.nbytes + shared.surcharge if shared else size)
+        self.is_credit_owed = True
         self.header_left = header_size
         self.payload_size = payload_size
         self.filled = 0

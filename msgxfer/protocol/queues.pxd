@@ -1,5 +1,7 @@
 cimport cython
 
+cdef object OrderedDict
+
 @cython.final
 cdef class Queues:
     cdef readonly dict by_tag

@@ -30,6 +30,7 @@ cdef class Reader:
     cpdef Incoming innermost(self)
     cpdef bint between_messages(self)
     cpdef bint is_stalled(self)
+    @cython.locals(data=bytes, kind=cython.longlong, tag_size=cython.longlong)
     cpdef bint step(self)
     @cython.locals(
         payload_at=cython.longlong, cost=cython.longlong, data=bytes,
@@ -42,6 +43,10 @@ cdef class Reader:
     @cython.locals(size=cython.longlong)
     cdef _check_message(self)
     cdef bytes _gather(self, long long count)
+    @cython.locals(data=bytes)
+    cdef bytes _read_if_short(self)
+    cdef Plan _plan_in(self, bytes data)
+    cdef _queue_whole(self, Plan plan, bytes data)
     cdef bint _has_place(self)
     cdef _check_tag(self, bytes tag)
     @cython.locals(end=Py_ssize_t)

@@ -100,6 +100,10 @@ class Reader:
             return False
         kind, tag_size, lead_size = self._kind, self._tag_size, self._body_size
         if kind == MESSAGE:
+            if (data := self._read_if_short()) is not None:
+                self._read_tag(data[:tag_size])
+                self._queue_whole(self._plan_in(data), data)
+                return True
             lead_size = min(lead_size, self._header_size)
         elif kind == CHUNK and message is not None:
             lead_size = min(lead_size, message.header_left)
@@ -138,9 +142,7 @@ class Reader:
         payload_at = tag_size + self._header_size
         if self._kind != MESSAGE or self._body_size != self._header_size + nbytes:
             return None
-        data = None
-        if payload_at + nbytes <= READ_LIMIT and target.out is None and self._shared is None:
-            data = self._read(payload_at + nbytes)
+        data = self._read_if_short() if target.out is None else None
         is_whole = data is not None
         if data is None and (data := self._gather(payload_at)) is None:
             return None
@@ -154,7 +156,7 @@ class Reader:
                 is_wanted = self.label < 0 and inbox.is_first_in_line(self.tag)
             else:
                 is_wanted = self.tag == tag
-        plan = self._plan(data[tag_size:payload_at], nbytes, self._shared)
+        plan = self._plan_in(data)
         is_wanted = is_wanted and plan.fits_host(target)
         if is_whole and is_wanted:
             cost = 0
@@ -163,14 +165,13 @@ class Reader:
                 inbox.admit(self.tag, cost)
             self._pass_through(nbytes, cost)
             return plan.full_sink(data, payload_at)
+        if is_whole:
+            self._queue_whole(plan, data)
+            return None
         message = self._begin()
         message.set_plan(plan)
-        self._payload_left = 0 if is_whole else nbytes
-        if is_whole:
-            # A copy, so that a queued message doesn't hold its header twice.
-            message.sink, message.filled = plan.full_sink(data[payload_at:], 0), nbytes
-            message.complete = True
-        elif is_wanted:
+        self._payload_left = nbytes
+        if is_wanted:
             message.direct_to(target)
             if message.is_for(target) and self._fill(message, patience):
                 self._end(message)
@@ -243,6 +244,29 @@ class Reader:
         self._gathered = bytearray()
         return bytes(gathered)
 
+    def _read_if_short(self) -> bytes | None:
+        """The rest of a MESSAGE record in one step, if that is all of a short message."""
+        size = self._tag_size + self._body_size
+        if size > READ_LIMIT or self._body_size != self._header_size + self._value:
+            return None
+        if self._shared is not None or (data := self._read(size)) is None:
+            return None
+        self._has_prefix = False
+        return data
+
+    def _plan_in(self, data: bytes) -> Plan:
+        header = data[self._tag_size : self._tag_size + self._header_size]
+        return self._plan(header, self._value, self._shared)
+
+    def _queue_whole(self, plan: Plan, data: bytes) -> None:
+        message = self._begin()
+        message.set_plan(plan)
+        # A copy, so that a queued message doesn't hold its header twice.
+        message.sink = plan.full_sink(data[self._tag_size + self._header_size :], 0)
+        message.filled = self._value
+        message.complete = True
+        self._arrive(message)
+
     def _has_place(self) -> bool:
         return self.nested is None and (self.current is None or self._may_nest)
 
@@ -271,7 +295,7 @@ class Reader:
         if is_answer(tag):
             message.cost = 0
         else:
-            self._inbox.admit(tag, message.cost)
+            message.is_credit_owed = self._inbox.admit(tag, message.cost)
         if outer is None:
             self.current = message
         else:

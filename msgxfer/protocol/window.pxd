@@ -10,5 +10,5 @@ cdef class Window:
     cdef long long _credit, _owed
 
     cpdef charge(self, long long cost, bint was_pulled)
-    cpdef release(self, long long cost, bint is_peer_blocked)
+    cpdef release(self, long long cost, bint is_owed, bint is_peer_blocked)
     cpdef grant(self)

@@ -20,9 +20,14 @@ class Window:
         self._credit -= cost
         self.buffered += cost
 
-    def release(self, cost: int, is_peer_blocked: bool) -> None:
-        self.buffered -= cost
+    def return_early(self, cost: int) -> None:
         self._owed += cost
+        self.grant()
+
+    def release(self, cost: int, is_owed: bool, is_peer_blocked: bool) -> None:
+        self.buffered -= cost
+        if is_owed:
+            self._owed += cost
         unblocks = is_peer_blocked and self._credit < 0 <= self._credit + self._owed
         if self._owed >= self.size // 4 or unblocks:
             self.grant()

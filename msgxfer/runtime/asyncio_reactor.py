@@ -12,6 +12,9 @@ from msgxfer.system.reactor import Callback, Timer
 class AsyncioReactor:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
+        self._new_future = loop.create_future
+        if type(loop).create_future is asyncio.BaseEventLoop.create_future:
+            self._new_future = partial(asyncio.Future, loop=loop)  # The same, without Python code.
         # The standard loop's run queue. Other loops don't show theirs.
         self.backlog: Sized = getattr(loop, "_ready", ())
 
@@ -46,16 +49,21 @@ class AsyncioReactor:
             self.loop.call_soon_threadsafe(callback)
 
     def sleep(self) -> tuple[Awaitable[None], Callback]:
-        future = self.loop.create_future()
+        future = self._new_future()
         return future, partial(self._wake, future)
 
     def turn(self) -> Awaitable[None]:
         return asyncio.sleep(0)
 
     def _wake(self, future: asyncio.Future[None]) -> None:
-        # An endpoint can be ended after its loop, with a task that will never run again.
-        if not (future.done() or self.loop.is_closed()):
+        if future.done():
+            return
+        try:
             future.set_result(None)
+        except RuntimeError:
+            # An endpoint can be ended after its loop, with a task that will never run again.
+            if not self.loop.is_closed():
+                raise
 
 
 _reactors: weakref.WeakValueDictionary[int, AsyncioReactor] = weakref.WeakValueDictionary()

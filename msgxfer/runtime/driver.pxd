@@ -1,6 +1,7 @@
 cimport cython
 
 from msgxfer.payload cimport Sink, Target
+from msgxfer.protocol.inbox cimport Receive
 from msgxfer.protocol.operation cimport Operation
 from msgxfer.protocol.session cimport Session
 from msgxfer.runtime.ring_poller cimport PolledRing, RingPoller
@@ -16,13 +17,13 @@ cdef class Driver:
     cdef readonly Session session
     cdef readonly SpinPolicy spin
     cdef public bint is_inherited, is_starved
+    cdef public Receive parked
     cdef public object loss, on_change
     cdef readonly dict end_waiters
     cdef PolledRing _ring
     cdef RingPoller _poller
-    cdef object _wire, _symptoms, __weakref__
-    cdef unsigned long _thread
-    cdef bint _is_active, _is_due, _has_returning_caller
+    cdef object _wire, _symptoms, _next_turn, __weakref__
+    cdef bint _is_armed, _is_active, _is_due, _has_returning_caller
     cdef Scheduler _scheduler
     cdef double _deadline
 
@@ -43,3 +44,12 @@ cdef class Driver:
     cdef bint _rest(self)
     cdef bint _arm(self)
     cdef _disarm(self)
+    cdef _serve(self)
+    cpdef pause(self, Operation operation)
+    cpdef sleep(self, Operation operation)
+    cpdef look_for_close(self)
+    cpdef bint park(self, Receive receive)
+    cpdef unpark(self)
+    cpdef bint has_other_work(self)
+
+cdef bint _is_past(double deadline)

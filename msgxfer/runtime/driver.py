@@ -15,6 +15,7 @@ from msgxfer.options import Options, Peer
 from msgxfer.payload import Sink, Target
 from msgxfer.protocol.channel import ChannelContext
 from msgxfer.protocol.controls import Controls
+from msgxfer.protocol.inbox import Receive
 from msgxfer.protocol.operation import NEVER, Operation
 from msgxfer.protocol.session import Ending, Session
 from msgxfer.protocol.wire import StreamEnded
@@ -62,6 +63,8 @@ class Driver:
         self.loss: Ending | None = None
         # Whether the last `take_next` came to nothing only because the wire was empty.
         self.is_starved = False
+        # A receive that sleeps without having been posted, since nothing else is going on.
+        self.parked: Receive | None = None
         self.on_change: Callable[[], None] | None = None
         self.end_waiters: dict[Operation, None] = {}
         self._wire = stream.wire
@@ -70,7 +73,8 @@ class Driver:
         self._is_active = False
         self._is_due = False
         self._has_returning_caller = False
-        self._thread = get_ident()
+        self._is_armed = False
+        self._next_turn = self._on_turn
         self._deadline = 0.0
         self.send_timers = SendTimers(reactor, self.session, self.nudge, self.why_sends_wait)
         self._symptoms = Symptoms(self.session)
@@ -94,15 +98,17 @@ class Driver:
 
     def check_caller_quickly(self) -> None:
         # Asking for the running loop takes a system call, so that is done once a turn.
-        if not self._is_active or self.is_inherited or get_ident() != self._thread:
+        if self.is_inherited or get_ident() != self._scheduler.checked_thread:
             self.check_caller()
-            self._thread = get_ident()
+            self._scheduler.trust(get_ident())
 
     def activate(self) -> bool:
         """Begin working without the reactor. Returns whether it is the first time in this turn."""
+        self.is_starved = False
+        self.unpark()
         if self._is_active:
             return False
-        self._scheduler.at_next_turn(self._on_turn)
+        self._scheduler.at_next_turn(self._next_turn)
         self._deadline = monotonic() + self._scheduler.share
         self._is_active = True
         if not self.session.over:
@@ -115,6 +121,9 @@ class Driver:
 
     def is_long_overdue(self) -> bool:
         return monotonic() > self._deadline + self._scheduler.share
+
+    def has_other_work(self) -> bool:
+        return self._scheduler.has_other_work()
 
     def look_for_close(self) -> None:
         """Read a little, so that a send after a pause finds out if the peer has closed."""
@@ -129,7 +138,6 @@ class Driver:
         """Read the next message, if it fits a record and the host, and comes within a spin."""
         self.check_caller_quickly()
         self.activate()
-        self.is_starved = False
         session = self.session
         reader = session.reader
         if not (reader.between_messages() and session.inbox.is_first_in_line(key)):
@@ -152,6 +160,27 @@ class Driver:
         if session.controls.pending:
             self.flush()
         return sink
+
+    def park(self, receive: Receive) -> bool:
+        """If `take_next` has just found nothing, have the receive woken when it may find more.
+
+        Its message then skips the inbox. Any other use of the connection first posts the receive.
+        """
+        session = self.session
+        if not self.is_starved or session.is_sending() or session.inbox.is_holding_any():
+            return False
+        if session.closing or not receive.target.is_on_host or _is_past(receive.deadline):
+            return False
+        self.parked, self.is_starved, receive.woken = receive, False, False
+        return True
+
+    def unpark(self) -> None:
+        receive = self.parked
+        if receive is not None:
+            self.parked = None
+            self.session.inbox.post(receive)
+            if receive.message is not None or self.session.inbox.ended:
+                receive.wake()
 
     def begin_doze(self, may_sleep: bool) -> bool:
         """Leave what arrives unread until `end_doze`, for a caller that has the reactor to itself.
@@ -188,7 +217,7 @@ class Driver:
 
     def pause(self, operation: Operation) -> Awaitable[None]:
         """What to await after `work_for` came back with nothing. Raises TimedOut."""
-        if monotonic() >= operation.deadline:
+        if _is_past(operation.deadline):
             operation.late_turns += 1
             may_have_more = self.is_overdue() or self.session.inbox.is_reading_paused()
             if not may_have_more or operation.late_turns > _MOST_LATE_TURNS:
@@ -215,11 +244,12 @@ class Driver:
     def nudge(self) -> None:
         """Have the session looked at in the reactor's next turn."""
         if not (self.session.over or self.is_inherited):
-            self._scheduler.at_next_turn(self._on_turn)
+            self._scheduler.at_next_turn(self._next_turn)
 
     def drain(self) -> bool:
         """Do what can be done now without spinning, and return whether that was everything."""
         deadline = monotonic() + self._scheduler.share
+        self.unpark()
         try:
             while self.session.write() | self.session.read():
                 if monotonic() > deadline:
@@ -234,6 +264,9 @@ class Driver:
         for _ in range(_MOST_LATE_TURNS):
             if self.drain() or self.session.over or self.session.inbox.is_reading_paused():
                 break
+
+    def waiting_receives(self) -> list[Receive]:
+        return self.session.inbox.waiting_receives() + ([self.parked] if self.parked else [])
 
     def why_sends_wait(self) -> str:
         if self.stream.is_unanswered():
@@ -277,6 +310,7 @@ class Driver:
         if self.session.over or self.is_inherited:
             return
         try:
+            self.unpark()
             if self._ring is not None:
                 self._poller.release(self._ring)
             self.stream.close()
@@ -373,6 +407,10 @@ class Driver:
     def _serve(self) -> None:
         if self.session.over:
             return
+        if self.parked is not None:
+            self._disarm()
+            self.parked.wake()
+            return
         is_resting = False
         try:
             self._disarm()
@@ -411,12 +449,14 @@ class Driver:
         reading, writing = not session.reader.is_stalled(), bool(session.writer.backlog)
         if self._ring is not None and self._poller.adopt(self._ring, reading, writing):
             return True
+        self._is_armed = True
         return self.stream.arm(reading, writing)
 
     def _disarm(self) -> None:
-        if self._ring is not None:
-            self._poller.release(self._ring)
-        self.stream.disarm()
+        was_polled = self._ring is not None and self._poller.release(self._ring)
+        if self._is_armed or not was_polled:
+            self._is_armed = False
+            self.stream.disarm()
 
     def _resume(self) -> None:
         try:
@@ -424,6 +464,10 @@ class Driver:
         except Exception as error:
             self.fail(error)
         self._serve()
+
+
+def _is_past(deadline: float) -> bool:
+    return deadline != NEVER and monotonic() >= deadline
 
 
 def _disown(driver: Driver) -> None:

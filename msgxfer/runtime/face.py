@@ -111,15 +111,15 @@ class Face:
             bytes_buffered=inbox.window.buffered,
             bytes_by_channel=by_channel,
             sends_waiting=len(self._session.waiting_sends()),
-            receives_waiting=len(inbox.waiting_receives()),
+            receives_waiting=len(self._driver.waiting_receives()),
             send_credit=self._session.outbox.credit,
         )
 
     def discard(self, tag: Tag = None) -> None:
         """Throw away the next message with this tag, whether it has come or is yet to come."""
         self._driver.check_caller()
-        self._session.inbox.discard(encode_tag(tag))
         self._driver.activate()
+        self._session.inbox.discard(encode_tag(tag))
         self._driver.flush()
 
     def pending(self) -> list[MessageInfo]:
@@ -135,7 +135,7 @@ class Face:
         if is_open:
             facts.append(f"credit {session.outbox.credit:,}")
         head = f"Endpoint {self.local_address} to {self.peer_address}, {', '.join(facts)}"
-        return f"<{'; '.join([head, *describe(session)])}>"
+        return f"<{'; '.join([head, *describe(session, self._driver.waiting_receives())])}>"
 
     def __del__(self) -> None:
         if not hasattr(self, "_session") or self._driver.is_inherited:

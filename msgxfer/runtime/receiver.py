@@ -44,18 +44,33 @@ class Receiver:
         reader = self._session.reader
         return self._result(key, reader.tag, reader.label, sink)
 
-    async def receive(self, key: bytes | None, target: Target, deadline: float = NEVER) -> Any:
+    async def receive(
+        self, key: bytes | None, target: Target, deadline: float = NEVER, sleeps_first: bool = False
+    ) -> Any:
         """Return the next message with this tag, or if `key` is None, any tag and its message."""
         driver, session = self._driver, self._session
-        driver.check_caller()
-        driver.activate()
+        driver.check_caller_quickly()
         inbox = session.inbox
         receive = Receive(key, target)
         receive.deadline = deadline
+        if not sleeps_first and driver.park(receive):
+            try:
+                await driver.sleep(receive)
+            except BaseException:
+                self._cancel(receive)
+                raise
+            if driver.parked is receive:
+                driver.parked = None
+                if (obj := self.take_now(key, target, deadline)) is not NOT_YET:
+                    return obj
         try:
-            inbox.post(receive)
+            driver.activate()
+            if not receive.is_posted:
+                inbox.post(receive)
             if receive.message is not None and driver.is_overdue():
                 await self._driver.reactor.turn()
+            elif sleeps_first and receive.message is None and not inbox.ended:
+                await driver.sleep(receive)
             while not inbox.is_ready(receive):
                 if not driver.work_for(receive):
                     await driver.pause(receive)
@@ -68,10 +83,7 @@ class Receiver:
             if sink is not None and not (message.is_for(target) and sink.settled()):
                 sink = await self._deliver(receive, message, sink)
         except BaseException:
-            self.label = NO_LABEL if receive.message is None else receive.message.label
-            session.cancel_receive(receive)
-            receive.refusal = None
-            driver.nudge()
+            self._cancel(receive)
             raise
         inbox.take(receive)
         if session.controls.pending:
@@ -108,6 +120,15 @@ class Receiver:
         finally:
             inbox.end_probe(probe)
             driver.nudge()
+
+    def _cancel(self, receive: Receive) -> None:
+        if self._driver.parked is receive:
+            self._driver.parked = None
+        else:
+            self.label = NO_LABEL if receive.message is None else receive.message.label
+            self._session.cancel_receive(receive)
+        receive.refusal = None
+        self._driver.nudge()
 
     async def _deliver(self, receive: Receive, message: Incoming, filled: Sink) -> Sink:
         """Bring a whole message to the receive's target. It stays queued until that is done."""

@@ -47,10 +47,14 @@ class Requester:
             if request.outgoing is not None:
                 request.outgoing.deadline = deadline
                 await self._sender.finish(request.outgoing)
-            answer = self._receiver.take_now(request.answer, host_target(device), deadline)
+            # In a crowd, one read serves many, and requests that follow each other share packets.
+            is_in_crowd = len(self._requests.awaited) > 1 and self._driver.has_other_work()
+            answer = NOT_YET
+            if not is_in_crowd:
+                answer = self._receiver.take_now(request.answer, host_target(device), deadline)
             if answer is NOT_YET:
                 target = make_target(None, device)
-                answer = await self._receiver.receive(request.answer, target, deadline)
+                answer = await self._receiver.receive(request.answer, target, deadline, is_in_crowd)
         except BaseException as error:
             self.abandon(request, error)
             raise

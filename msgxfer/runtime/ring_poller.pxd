@@ -21,10 +21,10 @@ cdef class RingPoller:
     cdef dict _rings
     cdef size_t _last_id
     cdef double _last_at, _other_at
-    cdef object __weakref__
+    cdef object _next_poll, __weakref__
 
     cpdef bint adopt(self, PolledRing ring, bint reading, bint writing)
-    cpdef release(self, PolledRing ring)
+    cpdef bint release(self, PolledRing ring)
     @cython.locals(ring=PolledRing)
     cdef list _arm_idle(self, int most_empty_turns)
     @cython.locals(ring=PolledRing)

@@ -30,8 +30,9 @@ class PolledRing:
 class RingPoller:
     def __init__(self, scheduler: Scheduler, spin: float) -> None:
         self._scheduler = scheduler
-        self._policy = SpinPolicy(spin, scheduler)
+        self._policy = SpinPolicy(spin, None)
         self._rings: dict[PolledRing, None] = {}
+        self._next_poll = self._poll
         self._last_id = 0
         self._last_at = self._other_at = 0.0
 
@@ -48,22 +49,27 @@ class RingPoller:
         ring.reading, ring.writing, ring.empty_turns = reading, writing, 0
         self._rings[ring] = None
         self._scheduler.is_polling = True
-        self._scheduler.at_next_turn(self._poll)
+        self._scheduler.at_next_turn(self._next_poll)
         return True
 
-    def release(self, ring: PolledRing) -> None:
-        if self._rings:
-            self._rings.pop(ring, None)
-            self._scheduler.is_polling = bool(self._rings)
+    def release(self, ring: PolledRing) -> bool:
+        """Returns whether it was being polled."""
+        if ring not in self._rings:
+            return False
+        del self._rings[ring]
+        self._scheduler.is_polling = bool(self._rings)
+        return True
 
     def _poll(self) -> None:
         has_other_work = self._scheduler.has_other_work()
         ready = self._ready_rings()
-        if not ready and not has_other_work:
+        if ready:
+            self._policy.skipped_wait(monotonic())
+        elif not has_other_work:
             ready = self._spin()
         ready += self._arm_idle(_MOST_EMPTY_TURNS if ready or has_other_work else 0)
         if self._rings:
-            self._scheduler.at_next_turn(self._poll)
+            self._scheduler.at_next_turn(self._next_poll)
         for ring in ready:
             ring.on_ready()
 
@@ -89,9 +95,7 @@ class RingPoller:
 
     def _spin(self) -> list[PolledRing]:
         now = monotonic()
-        self._scheduler.is_polling = False
         budget = self._policy.budget(now, False) if self._rings else 0.0
-        self._scheduler.is_polling = bool(self._rings)
         ready: list[PolledRing] = []
         if budget:
             while not ready:

@@ -8,11 +8,14 @@ cdef double _SLICE, _SHORTEST_SHARE, _CROWDED_LAG
 cdef class Scheduler:
     cdef readonly double share
     cdef public bint is_polling
+    cdef public unsigned long checked_thread
     cdef object _reactor, _backlog, __weakref__
     cdef dict _callbacks
     cdef double _left_at
-    cdef bint _was_slow
+    cdef bint _was_slow, _is_turn_due
     cpdef at_next_turn(self, callback)
     cpdef leave(self)
     cpdef bint is_crowded(self)
     cpdef bint has_other_work(self)
+    cpdef trust(self, unsigned long thread)
+    cdef _ask_for_turn(self)

@@ -19,16 +19,21 @@ class Scheduler:
         self.share = _SLICE
         # Whether some ring depends on the reactor's turns, with no doorbell.
         self.is_polling = False
+        # The thread that has been found to run the reactor in this turn, if one has.
+        self.checked_thread = 0
         self._reactor = reactor
         self._backlog = reactor.backlog
         self._callbacks: dict[Callback, None] = {}
         self._left_at = 0.0
-        self._was_slow = False
+        self._was_slow = self._is_turn_due = False
 
     def at_next_turn(self, callback: Callback) -> None:
-        if not self._callbacks:
-            self._reactor.call_soon(self._turn)
+        self._ask_for_turn()
         self._callbacks[callback] = None
+
+    def trust(self, thread: int) -> None:
+        self.checked_thread = thread
+        self._ask_for_turn()
 
     def leave(self) -> None:
         """Note that a connection is giving control back to the reactor."""
@@ -38,10 +43,16 @@ class Scheduler:
         return self._was_slow or self.is_polling or self.has_other_work()
 
     def has_other_work(self) -> bool:
-        return len(self._backlog) > (1 if self._callbacks else 0)
+        return len(self._backlog) > (1 if self._is_turn_due else 0)
+
+    def _ask_for_turn(self) -> None:
+        if not self._is_turn_due:
+            self._reactor.call_soon(self._turn)
+            self._is_turn_due = True
 
     def _turn(self) -> None:
         callbacks, self._callbacks = self._callbacks, {}
+        self.checked_thread, self._is_turn_due = 0, False
         waiting = iter(callbacks)
         try:
             self._was_slow = self._left_at > 0 and monotonic() - self._left_at > _CROWDED_LAG

@@ -13,6 +13,7 @@ cdef class SpinPolicy:
     cdef bint _is_paying
     cdef int _to_skip, _penalty, _long_spins, _late_answers
     cpdef sent(self, double nbytes)
+    cpdef skipped_wait(self, double now)
     cpdef double budget(self, double now, bint is_writing)
     cdef double _usual_budget(self, double now)
     cpdef double patience(self)

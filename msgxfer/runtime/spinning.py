@@ -20,7 +20,8 @@ _MOST_SKIPPED = 1023
 class SpinPolicy:
     """Spins while that pays. After spins that found nothing, it skips ever more waits."""
 
-    def __init__(self, limit: float, scheduler: Scheduler) -> None:
+    def __init__(self, limit: float, scheduler: Scheduler | None) -> None:
+        """With a scheduler, it doesn't spin while that is crowded."""
         self._limit = limit
         self._scheduler = scheduler
         self._is_paying = False
@@ -35,6 +36,10 @@ class SpinPolicy:
 
     def sent(self, nbytes: float) -> None:
         self._reading_time = min(nbytes * _SECONDS_PER_BYTE, _MOST_READING_FACTOR * self._limit)
+
+    def skipped_wait(self, now: float) -> None:
+        """Note that what would have been waited for was there already."""
+        self._last_wait = now
 
     def budget(self, now: float, is_writing: bool) -> float:
         """How long to spin in the wait that begins now."""
@@ -52,7 +57,7 @@ class SpinPolicy:
     def _usual_budget(self, now: float) -> float:
         is_cold = now - self._last_wait > _COLD_FACTOR * self._limit
         self._last_wait = now
-        if is_cold or self._scheduler.is_crowded():
+        if is_cold or (self._scheduler is not None and self._scheduler.is_crowded()):
             self._is_paying = False
             return 0.0
         if self._to_skip:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from msgxfer.protocol.call_tags import answer_tag, is_answer, is_call, users_tag
+from msgxfer.protocol.inbox import Receive
 from msgxfer.protocol.session import Session
 
 logger = logging.getLogger("msgxfer")
@@ -13,11 +14,11 @@ _MOST_TAGS = 3
 _LEAST_GROWTH = 65536
 
 
-def describe(session: Session) -> list[str]:
+def describe(session: Session, receives: list[Receive]) -> list[str]:
     inbox = session.inbox
     lists: dict[str, list[bytes | None]] = {
         "sends waiting": [each.tag for each in session.waiting_sends()],
-        "receives waiting": [each.tag for each in inbox.waiting_receives()],
+        "receives waiting": [each.tag for each in receives],
         "unread": [each.tag for each in inbox.unclaimed()],
     }
     return [f"{name}: {_list_tags(tags)}" for name, tags in lists.items() if tags]
@@ -39,8 +40,10 @@ class Symptoms:
         if has_grown and window.buffered > window.size and not self._has_warned:
             self._checked_at = window.buffered
             self._check_for_leftovers()
-        if logger.isEnabledFor(logging.DEBUG) and self._session.inbox.waiting_receives():
-            said, self._last_said = self._last_said, describe(self._session)
+        if logger.isEnabledFor(logging.DEBUG) and (
+            receives := self._session.inbox.waiting_receives()
+        ):
+            said, self._last_said = self._last_said, describe(self._session, receives)
             if said != self._last_said:
                 logger.debug("from %s, %s", self._session.peer, "; ".join(self._last_said))
 

@@ -27,7 +27,7 @@ class TlsStream(SocketStream):
         context: ssl.SSLContext,
         server_hostname: str | None,
     ) -> None:
-        super().__init__(sock, peer_timeout)
+        SocketStream.__init__(self, sock, peer_timeout)
         self.name = "tls"
         self._incoming = ssl.MemoryBIO()
         self._outgoing = ssl.MemoryBIO()
@@ -37,7 +37,7 @@ class TlsStream(SocketStream):
         # Noted after the handshake, since OpenSSL won't tell once the connection has failed.
         self.peer_certificate: dict[str, Any] | None = None
         self.cipher: tuple[str, str, int] | None = None
-        self._ciphertext = memoryview(b"")
+        self._ciphertext: Contiguous = b""
         # Plain bytes that are encrypted, but don't count as written until all of that has left.
         self._encrypted = 0
 
@@ -66,7 +66,8 @@ class TlsStream(SocketStream):
             plain = _batch(buffers)
             try:
                 while self._encrypted < len(plain):
-                    self._encrypted += self._tls.write(plain[self._encrypted :])
+                    rest = memoryview(plain)[self._encrypted :] if self._encrypted else plain
+                    self._encrypted += self._tls.write(rest)
             except ssl.SSLError as error:
                 self._encrypted = 0
                 self.break_off(str(self._failed(error)))
@@ -76,61 +77,61 @@ class TlsStream(SocketStream):
         return count
 
     def spin(self, reading: bool, writing: bool, seconds: float) -> bool:
-        return (reading and not self._starved) or super().spin(reading, writing, seconds)
+        return (reading and not self._starved) or SocketStream.spin(self, reading, writing, seconds)
 
     def _flush(self) -> bool:
         while self._ciphertext or self._outgoing.pending:
             if not self._ciphertext:
-                self._ciphertext = memoryview(self._outgoing.read())
+                self._ciphertext = self._outgoing.read()
             count = self._send([self._ciphertext])
             if not count:
                 return False
-            self._ciphertext = self._ciphertext[count:] or memoryview(b"")
+            is_all = count == len(self._ciphertext)
+            self._ciphertext = b"" if is_all else memoryview(self._ciphertext)[count:]
         return True
 
     def _feed(self) -> bool:
-        data = super()._receive(_BATCH_BYTES)
+        data = SocketStream._receive(self, _BATCH_BYTES)
         if data is not None:
             self._incoming.write(data)
         return data is not None
 
     def _receive(self, limit: int) -> bytes | None:
-        buffer = memoryview(bytearray(limit))
-        count = self._decrypt(buffer)
-        return bytes(buffer[:count]) if count else None
+        return self._decrypt(limit, None) or None
 
     def _receive_into(self, view: memoryview) -> int:
-        filled = self._decrypt(view)
+        filled: int = self._decrypt(len(view), view)
         # Only whole records that are already here, so that the end of the stream isn't met
         # with bytes in hand.
         while filled and filled < len(view) and self._incoming.pending > 17 * 1024:
-            filled += self._decrypt(view[filled:])
+            filled += self._decrypt(len(view) - filled, view[filled:])
         return filled
 
-    def _decrypt(self, view: memoryview) -> int:
+    def _decrypt(self, limit: int, view: Any) -> Any:
+        """Returns the bytes, or how many went into `view` if there is one. 0 means none yet."""
         while True:
             try:
-                count: int = self._tls.read(len(view), view)  # type: ignore[assignment]
+                result = self._tls.read(limit, view)
             except ssl.SSLWantReadError:
                 if not self._feed():
                     return 0
             except ssl.SSLError as error:
                 raise self._failed(error) from error
             else:
-                if not count:
+                if not result:
                     raise self._ended(None)
-                return count
+                return result
 
     def _failed(self, error: ssl.SSLError) -> TlsFailed:
         self._flush()  # The alert tells the peer why.
         return TlsFailed(f"TLS failed: {error}")
 
 
-def _batch(buffers: Sequence[Contiguous]) -> memoryview:
-    views: list[memoryview] = []
+def _batch(buffers: Sequence[Contiguous]) -> Contiguous:
+    pieces: list[Contiguous] = []
     room = _BATCH_BYTES
     for buffer in buffers:
         if buffer and room:
-            views.append(memoryview(buffer)[:room])
-            room -= len(views[-1])
-    return views[0] if len(views) == 1 else memoryview(b"".join(views))
+            pieces.append(buffer if len(buffer) <= room else memoryview(buffer)[:room])
+            room -= len(pieces[-1])
+    return pieces[0] if len(pieces) == 1 else b"".join(pieces)

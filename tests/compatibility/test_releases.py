@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+import msgxfer
 from tests.compatibility import conversations
 from tests.support.commands import PATIENCE, environment
 from tests.support.fixtures import only
@@ -104,3 +105,18 @@ async def test_large_frames_are_lent(release, link, old_role, caplog):
 async def test_serialized_messages_open_in_the_other_release(release):
     async with running(release, conversations.swap_serialized) as line:
         await conversations.swap_serialized(line)
+
+
+@only("tcp")
+async def test_a_request_to_an_earlier_release_fails_at_once_and_harms_nothing(release, link):
+    args = (
+        conversations.everyday,
+        link.transport,
+        None,
+        {"max_buffered": conversations.MAX_BUFFERED},
+    )
+    async with running(release, conversations.meet, *args) as line:
+        ep = await link.connect(await line.hear(), **args[-1])
+        with pytest.raises(msgxfer.RemoteError, match="earlier msgxfer"):
+            await ep.request(1)
+        await conversations.converse(conversations.everyday, ep, line, leads=True)

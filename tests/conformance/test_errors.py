@@ -28,6 +28,7 @@ BASES = {
     "MessageTooLarge": ValueError,
     "BufferMismatch": ValueError,
     "DeviceError": RuntimeError,
+    "RemoteError": Exception,
 }
 
 

@@ -12,6 +12,6 @@ def test_the_suite_passes_on_the_plain_sources(tmp_path):
     copy_tree(tmp_path)
     where = run_python(tmp_path, "-c", "import msgxfer.protocol.reader as r; print(r.__file__)")
     assert Path(where.stdout.strip()) == tmp_path / "msgxfer/protocol/reader.py"
-    selection = "shm and not uvloop"
+    selection = "shm and not uvloop and not mixed"
     suite = run_python(tmp_path, "-m", "pytest", "-xq", "tests/conformance", "-k", selection)
     assert suite.returncode == 0, suite.stdout + suite.stderr

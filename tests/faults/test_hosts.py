@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging.handlers
 import socket
 import time
 
@@ -9,11 +10,12 @@ import numpy as np
 import pytest
 
 import msgxfer
+from msgxfer.runtime import send_timers
 from tests.conformance.programs import echo
 from tests.support.data import CLOG, KiB, MiB
 from tests.support.fixtures import only
 from tests.support.namespaces import two_hosts
-from tests.support.tasks import start
+from tests.support.tasks import cancel, start, until
 from tests.support.transports import Transport
 
 pytestmark = [only("tcp"), pytest.mark.asyncio(loop_factories=["asyncio"])]
@@ -217,3 +219,34 @@ async def test_a_bare_address_falls_back_to_tcp_between_hosts(start_on, hosts):
     assert "different hosts" in await start_on(here, try_connecting, f"shm://{address}").hear()
     there.vanish()
     assert "its host didn't answer" in await start_on(here, try_connecting, address).hear()
+
+
+async def accept_one(parent, host):
+    async with msgxfer.listen(f"{host.ip}:0", token="secret") as listener:
+        parent.tell(listener.address)
+        ep = await listener.accept()
+    await ep.wait_closed()
+
+
+async def send_into_silence(parent):
+    send_timers._STALL_WARNING_SECONDS = 2
+    said = logging.handlers.BufferingHandler(10)
+    logging.getLogger("msgxfer").addHandler(said)
+    ep = await msgxfer.connect(await parent.hear(), token="secret")
+    parent.tell()
+    await parent.hear()
+    sending = await start(ep.send(np.zeros(CLOG, np.uint8)))
+    await until(lambda: said.buffer)
+    await cancel(sending)
+    ep.abort()
+    return said.buffer[0].getMessage()
+
+
+async def test_a_send_that_nobody_acknowledges_doesnt_blame_the_peers_loop(hosts, start_on):
+    here, there = hosts
+    listener, client = start_on(there, accept_one, there), start_on(here, send_into_silence)
+    client.tell(await listener.hear())
+    await client.hear()
+    there.vanish()
+    client.tell()
+    assert "host acknowledges nothing" in await client.hear()

@@ -10,6 +10,7 @@ import msgxfer
 from tests.gpu.harness import DLPack, Interface, exchange, open_gpu
 from tests.support.data import MiB, assert_same, pattern
 from tests.support.fixtures import only
+from tests.support.tasks import cancel, start
 
 LAYOUTS = {
     "whole": lambda a: a,
@@ -233,3 +234,25 @@ async def test_bytes_fill_a_gpu_array(gpu, pair):
     out = gpu.upload(np.zeros((4, 25), np.int32))
     await exchange(pair, pattern(400).tobytes(), pair[1].recv_into(out))
     assert gpu.peek(out).tobytes() == pattern(400).tobytes()
+
+
+@pytest.mark.parametrize("nbytes", [100, 3 * MiB])
+async def test_requests_and_answers(gpu, pair, nbytes):
+    client, server = pair
+    serving = await start(server.serve(lambda array: {"on": array}, device="cuda"))
+    assert_same(gpu.peek((await client.request(pattern(nbytes)))["on"]), pattern(nbytes))
+    got = await client.request(gpu.upload(pattern(nbytes)), device="cpu")
+    assert_same(got, {"on": pattern(nbytes)})
+    await cancel(serving)
+
+
+@only("shm")
+@pytest.mark.parametrize("nbytes", [200 * 1024, 3 * MiB])
+async def test_a_request_that_the_device_has_no_room_for_is_refused(gpu, pair, nbytes):
+    client, server = pair
+    serving = await start(server.serve(lambda array: array.nbytes, device="cuda"))
+    with gpu.memory_limit(1024), pytest.raises(msgxfer.RemoteError) as caught:
+        await client.request(pattern(nbytes))
+    assert caught.value.type_name == "DeviceError"
+    assert await client.request(pattern(8)) == 8 and server.stats.bytes_buffered == 0
+    await cancel(serving)

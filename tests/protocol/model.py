@@ -13,9 +13,11 @@ from msgxfer.errors import BufferMismatch, ConnectionLost, EndpointClosed
 from msgxfer.frames import encode, make_target
 from msgxfer.payload import PayloadCopy
 from msgxfer.protocol.inbox import Probe, Receive
+from msgxfer.protocol.records import FEATURES
 from msgxfer.protocol.session import Ending
 from msgxfer.protocol.wire import StreamEnded
 from msgxfer.tags import decode_tag, encode_tag
+from tests.protocol.model_requests import Exchanges
 from tests.protocol.wires import MemoryWire, Pipe, make_session
 from tests.support.data import pattern
 
@@ -87,14 +89,20 @@ class Call:
 
 
 class Side:
-    def __init__(self, wire, window, peer_window, numbers, chunk_bytes):
+    def __init__(self, wire, window, peer_window, numbers, chunk_bytes, features):
         self.wire, self.window, self.peer = wire, window, None
         self.session = make_session(
-            wire, window, peer_window, lambda: self.session.resume(), chunk_bytes=chunk_bytes
+            wire,
+            window,
+            peer_window,
+            lambda: self.session.resume(),
+            features=features,
+            chunk_bytes=chunk_bytes,
         )
         self.unreceived = []
         """This side's sends, in the order in which they started."""
         self.receives, self.probes = [], []
+        self.exchanges = Exchanges(self)
         self.has_quit = self.has_aborted = False
         self._numbers = numbers
         self._largest = 20 * chunk_bytes
@@ -163,6 +171,21 @@ class Side:
     def cancel_probe(self, index):
         if call := _pick(self.probes, index):
             self._end_probe(call)
+
+    def request(self, nbytes):
+        self.exchanges.request(min(nbytes, self._largest))
+
+    def serve(self):
+        self.exchanges.serve()
+
+    def answer(self, index, nbytes):
+        return self.exchanges.answer(index, min(nbytes, self._largest))
+
+    def cancel_request(self, index):
+        self.exchanges.cancel(index)
+
+    def run_requests(self):
+        return self.exchanges.run()
 
     def close(self):
         self.session.close()
@@ -245,6 +268,7 @@ class Side:
             for send in self.unreceived
             if send.state == RETURNED and not send.was_asked_for
         ]
+        held += [] if self.peer.exchanges.has_served else self.exchanges.sizes_held(LEAST_OVERHEAD)
         assert sum(held) - max(held, default=0) <= self.peer.window, "memory isn't bounded"
 
     def check_at_rest(self, has_overdrawn):
@@ -255,7 +279,7 @@ class Side:
             assert not self.peer.session.closing, "a send wasn't refused"
             unread = self.peer.session.inbox.window.buffered
             assert not has_overdrawn or unread > self.peer.window * 3 // 4, "a send waits in vain"
-        assert self.session.over or not self.session.closing or self.waiting_sends()
+        assert self.session.over or not self.session.closing or self.session.is_sending()
         assert all((out == SCRIBBLE).all() for out in self._abandoned), "`out` was written late"
 
     def _owed(self, call, states=(WAITING, RETURNED)):
@@ -368,10 +392,10 @@ class Side:
 
 
 class Connection:
-    def __init__(self, windows, capacity, chunk_bytes):
+    def __init__(self, windows, capacity, chunk_bytes, features=FEATURES):
         there, back, numbers = Pipe(capacity), Pipe(capacity), itertools.count(1)
-        first = Side(MemoryWire(there, back), *windows, numbers, chunk_bytes)
-        second = Side(MemoryWire(back, there), *reversed(windows), numbers, chunk_bytes)
+        first = Side(MemoryWire(there, back), *windows, numbers, chunk_bytes, features)
+        second = Side(MemoryWire(back, there), *reversed(windows), numbers, chunk_bytes, features)
         first.peer, second.peer = second, first
         self.sides = [first, second]
 
@@ -382,6 +406,7 @@ class Connection:
     def settle(self, overdraw):
         """Run until nothing changes, and check that nobody waits who shouldn't."""
         steps = [Side.write, Side.deliver, Side.read, Side.run_a_caller, Side.ready_a_source]
+        steps += [Side.run_requests]
         steps += [Side.finish_closing, Side.overdraw] if overdraw else [Side.finish_closing]
         for _ in range(100_000):
             changes = [step(side) for side in self.sides for step in steps]
@@ -396,7 +421,10 @@ class Connection:
     def drain(self):
         """Receive everything that is left, which must bring every send that wasn't given up."""
         self.settle(overdraw=False)
+        while any([side.exchanges.serve_the_rest() for side in self.sides]):  # noqa: C419
+            self.settle(overdraw=False)
         for side in self.sides:
+            side.exchanges.check_nothing_is_left()
             for _ in range(len(side.peer.unreceived)):
                 side.receive(ANY)
         self.settle(overdraw=False)

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from msgxfer.protocol.records import FEATURES
 from tests.protocol.model import ANY, Connection
 
 RUNS = int(os.environ.get("MSGXFER_MODEL_RUNS", 1))
@@ -24,7 +25,9 @@ WINDOWS = [(first, second) for first in (0, 2500, 9000, 2**26) for second in (0,
 CAPACITIES = [9000, 2**15, math.inf]
 # The first is shorter than a header.
 CHUNK_SIZES = [20, 700, 2**20, 2**20]
-SETUPS = WINDOWS, CAPACITIES, CHUNK_SIZES
+SETUPS = WINDOWS, CAPACITIES, CHUNK_SIZES, [FEATURES, FEATURES, ()]
+# The last goes as a large request where chunks allow, and is too large to nest.
+CALL_SIZES = [8, 8, 100, 3000, 12_000, 1_200_000]
 BOTH = [False, True]
 INDICES = range(4)
 
@@ -37,6 +40,11 @@ STEPS = {
     "cancel_send": (20, INDICES),
     "cancel_receive": (25, INDICES),
     "cancel_probe": (4, INDICES),
+    "request": (25, CALL_SIZES),
+    "serve": (20,),
+    "answer": (25, INDICES, CALL_SIZES),
+    "cancel_request": (8, INDICES),
+    "run_requests": (50,),
     "write": (200, SPLITS),
     "deliver": (150, SPLITS),
     "read": (200,),
@@ -73,6 +81,10 @@ class TwoSessions(RuleBasedStateMachine):
 
     @rule(step=_steps("cancel_send", "cancel_receive", "cancel_probe"))
     def cancel(self, step):
+        self._do(*step)
+
+    @rule(step=_steps("request", "serve", "answer", "cancel_request", "run_requests"))
+    def exchange(self, step):
         self._do(*step)
 
     @rule(step=_steps("run_a_caller", "ready_a_source", "overdraw", "finish_closing"))

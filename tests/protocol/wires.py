@@ -72,8 +72,10 @@ class MemoryWire:
         return data
 
 
-def make_session(wire, window, peer_window, retry=lambda: None, channels=lambda _: [], **options):
-    context = ChannelContext("the peer", frozenset(), None, Controls(), retry)
+def make_session(
+    wire, window, peer_window, retry=lambda: None, channels=lambda _: [], features=(), **options
+):
+    context = ChannelContext("the peer", frozenset(features), None, Controls(), retry)
     return Session(
         wire,
         frames,

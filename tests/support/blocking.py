@@ -83,7 +83,7 @@ class Endpoint:
         self._pump = asyncio.create_task(_pump(weakref.ref(endpoint)))
 
     def __getattr__(self, name):
-        if name in ("send", "recv", "recv_any", "recv_into", "probe", "close"):
+        if name in ("send", "recv", "recv_any", "recv_into", "probe", "request", "serve", "close"):
             return lambda *args, **kwargs: self._call(name, *args, **kwargs)
         return getattr(self._endpoint, name)
 
@@ -143,6 +143,9 @@ class Endpoint:
             yield {number: alarm.callback.__self__ for number, alarm in numbered if number}
         finally:
             reactor.leave()
+
+    def __repr__(self):
+        return repr(self._endpoint)
 
     def __aiter__(self):
         return self

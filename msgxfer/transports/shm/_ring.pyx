@@ -193,15 +193,18 @@ cdef class RingPair:
 
     def spin(self, bint reading, bint writing, double seconds):
         """False may also mean that it came too late, since the core was wanted elsewhere."""
-        cdef double now = clock()
-        cdef double deadline = now + seconds
-        cdef double before
+        cdef double now, before, deadline
         cdef bint found = False
         self.check_mapped()
-        if self.poll(reading, writing, 1 if self.shares_core or not seconds else QUICK_POLLS):
+        if self.can_go_on(reading, writing):
+            return True
+        if not seconds:
+            return False
+        deadline = clock() + seconds
+        if not self.shares_core and self.poll(reading, writing, QUICK_POLLS):
             return True
         with nogil:
-            while not found and seconds:
+            while not found:
                 before = clock()
                 sched_yield()
                 now = clock()
