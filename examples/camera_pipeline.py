@@ -5,8 +5,8 @@ python examples/camera_pipeline.py
 Each stage works on the frame in place and moves it on. Fresh shared memory costs far more than a
 copy, so the display moves each buffer back to the camera, which fills it again.
 
-A slow viewer watches too. Sent every frame, it would fall ever further behind, or hold the camera up.
-So it asks for a preview when it is ready for one, and gets the newest.
+A slow viewer watches too. Sent every frame, it would fall ever further behind, or hold the camera
+up. So it asks for a preview when it is ready for one, and gets the newest.
 """
 
 import asyncio

@@ -195,9 +195,10 @@ class Inbox:
         return not (tag in receives or tag in messages or tag in probes)
 
     def has_unclaimed(self) -> bool:
-        """Whether there is a whole message that no receive has."""
+        """Whether there is a whole message or request that no receive has."""
         self._repair()
-        return any(message.complete for message in self._unclaimed)
+        queues = self._unclaimed_by_tag
+        return any(queues.first(tag).complete for tag in queues.by_tag)
 
     def is_holding_any(self) -> bool:
         return bool(self._unclaimed_by_tag.by_tag)

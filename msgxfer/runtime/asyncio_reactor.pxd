@@ -1,6 +1,3 @@
-cimport cython
-
-@cython.final
 cdef class AsyncioReactor:
     cdef readonly object loop, backlog
     cdef object _new_future, __weakref__

@@ -37,6 +37,9 @@ class Server:
                 if len(self._calls) >= self._concurrency:
                     await driver.sleep(self._waiter)
                     continue
+                if driver.is_long_overdue():
+                    # Behind a slow function, word of who has given up must pass their requests.
+                    driver.take_in()
                 try:
                     request = receiver.take_now(key, on_host, NEVER)
                     if request is NOT_YET:
@@ -81,6 +84,9 @@ class Server:
 
     async def _await(self, number: int, running: Awaitable[Any]) -> None:
         try:
+            if not self._answerer.is_wanted(number) and inspect.iscoroutine(running):
+                running.close()
+                return
             try:
                 result = await running
             except (Exception, asyncio.CancelledError) as error:

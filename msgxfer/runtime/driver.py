@@ -34,6 +34,7 @@ logger = logging.getLogger("msgxfer")
 # What is already there at a deadline is still taken, in this many shares at most.
 _MOST_LATE_TURNS = 50
 _LONGEST_SPIN_AT_ONCE = 1e-3
+_LONGEST_INTAKE = 0.05
 
 
 class TimedOut(Exception):
@@ -261,9 +262,12 @@ class Driver:
     def take_in(self) -> None:
         """Read what has reached this process, without waiting."""
         self.activate()
-        for _ in range(_MOST_LATE_TURNS):
-            if self.drain() or self.session.over or self.session.inbox.is_reading_paused():
-                break
+        session, deadline = self.session, monotonic() + _LONGEST_INTAKE
+        try:
+            while not session.over and session.reader.step() and monotonic() < deadline:
+                pass
+        except BaseException as error:
+            self.fail(error)
 
     def waiting_receives(self) -> list[Receive]:
         return self.session.inbox.waiting_receives() + ([self.parked] if self.parked else [])

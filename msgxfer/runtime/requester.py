@@ -17,11 +17,11 @@ from msgxfer.runtime.sender import Sender
 from msgxfer.tags import encode_tag
 
 
-class _Unserializable(RemoteError, SerializationError):
+class UnserializableCall(RemoteError, SerializationError):
     """What `send` or `recv` would have raised, and also what `request` promises."""
 
 
-class _TooLarge(RemoteError, MessageTooLarge):
+class OversizedCall(RemoteError, MessageTooLarge):
     pass
 
 
@@ -76,7 +76,7 @@ class Requester:
         try:
             request.outgoing = self._sender.begin(obj, key, request.number, False, False)
         except (SerializationError, MessageTooLarge) as error:
-            kind = _Unserializable if isinstance(error, SerializationError) else _TooLarge
+            kind = UnserializableCall if isinstance(error, SerializationError) else OversizedCall
             raise _remote(kind, type(error).__name__, str(error)) from error.__cause__
         self._requests.awaited.add(request.answer)
         return request
@@ -100,7 +100,7 @@ class Requester:
         self._requests.abandon(request.number, request.answer, not outgoing or outgoing.has_left)
         self._driver.nudge()
         if isinstance(error, SerializationError):
-            raise _remote(_Unserializable, "SerializationError", str(error)) from error
+            raise _remote(UnserializableCall, "SerializationError", str(error)) from error
 
 
 def _remote(kind: type[RemoteError], type_name: str, message: str) -> RemoteError:

@@ -18,7 +18,8 @@ def describe(session: Session, receives: list[Receive]) -> list[str]:
     inbox = session.inbox
     lists: dict[str, list[bytes | None]] = {
         "sends waiting": [each.tag for each in session.waiting_sends()],
-        "receives waiting": [each.tag for each in receives],
+        "receives waiting": [each.tag for each in receives if each.target is not None],
+        "discards waiting": [each.tag for each in receives if each.target is None],
         "unread": [each.tag for each in inbox.unclaimed()],
     }
     return [f"{name}: {_list_tags(tags)}" for name, tags in lists.items() if tags]

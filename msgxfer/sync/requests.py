@@ -98,7 +98,7 @@ class Requests:
                 request = self._calls.take(answerer.key, None, device, deadline)
             except (SerializationError, DeviceError) as error:
                 number, outgoing = answerer.refuse(error)
-                self._finish(answerer, number, outgoing, deadline)
+                self._finish(answerer, number, outgoing)
                 return
             number = answerer.accept()
             if not answerer.is_wanted(number):
@@ -111,15 +111,13 @@ class Requests:
                 result.close()
                 raise TypeError(_NOT_PLAIN)
         except BaseException as error:
-            self._answer(answerer, number, None, error, deadline)
+            self._answer(answerer, number, None, error)
             if not isinstance(error, Exception):
                 raise
         else:
-            self._answer(answerer, number, result, None, deadline)
+            self._answer(answerer, number, result, None)
 
-    def _answer(
-        self, answerer: Answerer, number: int, result: Any, error: Any, deadline: float
-    ) -> None:
+    def _answer(self, answerer: Answerer, number: int, result: Any, error: Any) -> None:
         self._calls.enter()
         try:
             self._calls.turn_if_overdue()
@@ -127,7 +125,7 @@ class Requests:
                 outgoing = answerer.answer(number, result)
             else:
                 outgoing = self._calls.see_through(self._begin(answerer, number, result, error))
-            self._finish(answerer, number, outgoing, deadline)
+            self._finish(answerer, number, outgoing)
         except BaseException:
             answerer.cancel(number)
             self._driver.flush()
@@ -140,9 +138,6 @@ class Requests:
     ) -> Outgoing | None:
         return answerer.answer(number, result) if error is None else answerer.fail(number, error)
 
-    def _finish(
-        self, answerer: Answerer, number: int, outgoing: Outgoing | None, deadline: float
-    ) -> None:
+    def _finish(self, answerer: Answerer, number: int, outgoing: Outgoing | None) -> None:
         if outgoing is not None:
-            outgoing.deadline = deadline
             self._calls.see_through(answerer.finish(number, outgoing))

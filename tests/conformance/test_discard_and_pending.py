@@ -85,6 +85,16 @@ async def test_pending_reads_what_has_come_without_a_turn_of_the_loop(pair):
     assert [each.tag for each in receiver.pending()] == [("halo", 7)]
 
 
+@only("shm", "unix")
+async def test_pending_reads_past_a_message_whose_receive_is_yet_to_run(pair):
+    sender, receiver = pair
+    receiving = await start(receiver.recv("a"))
+    for tag in "abc":
+        await sender.send(tag, tag)
+    assert [each.tag for each in receiver.pending()] == ["b", "c"]
+    assert await receiving == "a"
+
+
 async def test_a_mismatched_tag_shows_everywhere(link, caplog):
     caplog.set_level(logging.DEBUG, "msgxfer")
     sender, receiver = await link.pair(max_buffered=0)

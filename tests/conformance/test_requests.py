@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -320,3 +321,24 @@ async def test_both_ways_and_from_inside_a_function(link, serving, max_buffered)
     arrays = [pattern([8, 300 * KiB, 2 * MiB][n % 3], n) for n in range(24)]
     got = await asyncio.gather(*(ep.request(array) for array in arrays for ep in pair))
     assert_same(got, [array[::-1] for array in arrays for _ in pair])
+
+
+async def serve_slowly(ep, parent):
+    calls = []
+    await ep.serve(lambda request: (calls.append(request), time.sleep(0.01))[0])
+    return len(calls)
+
+
+@only("shm", "tcp")
+@asyncio_only
+async def test_a_slow_function_skips_a_backlog_that_was_given_up(link):
+    ep, child = await link.peer(serve_slowly)
+    await ep.request(0)
+    calls = [asyncio.create_task(ep.request(number)) for number in range(1000)]
+    await calls[1]
+    for call in calls:
+        call.cancel()
+    await asyncio.wait(calls)
+    await ep.request(0)
+    await ep.close()
+    assert await child.hear() < 150

@@ -5,6 +5,7 @@ import time
 import pytest
 
 import msgxfer
+from msgxfer import sync
 from tests.support.data import CLOG, MiB, assert_same, pattern
 from tests.support.fixtures import only
 from tests.sync.support import waiting
@@ -50,10 +51,11 @@ def test_threads_ask_at_once_and_a_function_can_ask_back(ends, threads):
 @only("shm")
 def test_serve_answers_what_is_there_and_times_out(ends, threads):
     near, far = ends
-    asking = waiting(threads.submit(near.request, 1))
+    asking = waiting(threads.submit(near.request, CLOG))
+    assert sync.wait([far], 20) == [far]
     with pytest.raises(TimeoutError, match="serve timed out"):
-        far.serve(str, timeout=0)
-    assert asking.result(20) == "1"
+        far.serve(pattern, timeout=0)
+    assert_same(asking.result(20), pattern(CLOG))
 
 
 @only("shm")
