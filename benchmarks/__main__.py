@@ -23,6 +23,7 @@ from . import (
     heartbeat,
     memory,
     messages,
+    models,
     move,
     pingpong,
     pipes,
@@ -30,6 +31,7 @@ from . import (
     small_arrays,
     spinning,
     stream,
+    tables,
     timer,
     tls_stream,
     ucx_pingpong,
@@ -48,6 +50,8 @@ SCENARIOS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "tls-stream": tls_stream.run,
     "requests": requests.run,
     "heartbeat": heartbeat.run,
+    "model": models.run,
+    "tables": tables.run,
     "fan-in": fan_in.run,
     "crowds": crowds.run,
     "one-core": spinning.run_one_core,
@@ -73,6 +77,8 @@ PACKAGES = (
     "iceoryx2",
     "gymnasium",
     "grpcio",
+    "pyarrow",
+    "pandas",
     "uvloop",
 )
 

@@ -22,13 +22,21 @@ def _status_bytes(field: str) -> int:
     return int(kib) << 10
 
 
+class PeakMemory:
+    def __init__(self) -> None:
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        self._before = _status_bytes("VmRSS")
+
+    def growth(self) -> int:
+        return _status_bytes("VmHWM") - self._before
+
+
 async def _extra_gib(link: Link, call: Awaitable[Any]) -> tuple[Any, float]:
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = _status_bytes("VmRSS")
+    peak = PeakMemory()
     await link.send("ready", tag="ready")
     await link.recv("ready")
     result = await call
-    return result, (_status_bytes("VmHWM") - before) / GIB
+    return result, peak.growth() / GIB
 
 
 def _zeros(strided: bool) -> Any:

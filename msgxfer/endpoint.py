@@ -73,14 +73,18 @@ class Endpoint(Face):
     async def recv_into(self, out: _Out, tag: Tag = None) -> _Out:
         """Fill `out` with the next message with this tag, and return it.
 
+        `out` may also be dicts, lists and tuples of arrays. Each is then filled from the array at
+        the same path, and the message is returned with those arrays in it.
+
         If the call is cancelled, the message passes to the next receive. The contents of `out`
         are then unspecified, and it is never written again.
         """
         try:
             target = target_in(out)
-            if self._receiver.receive_now(tag, target) is NOT_YET:
-                await self._receiver.receive(encode_tag(tag), target)
-            return out
+            message: _Out = self._receiver.receive_now(tag, target)
+            if message is NOT_YET:
+                message = await self._receiver.receive(encode_tag(tag), target)
+            return message
         except Error as error:
             name_call(error, "recv_into", tag)
             raise

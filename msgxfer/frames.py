@@ -23,7 +23,11 @@ from msgxfer.gpu.source import lead_with_gate, sources_for
 from msgxfer.header import is_single
 from msgxfer.payload import Part
 
+FEATURE = "adapters"
+"""The handshake feature for adapted values, twins and tensors in pickles."""
+
 __all__ = [
+    "FEATURE",
     "deserialize",
     "encode",
     "encode_frames",
@@ -41,7 +45,9 @@ _TINY_FRAME = 4096
 _spare_encoder: Encoder | None = None
 
 
-def encode(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Part], int]:
+def encode(
+    obj: Any, allow_pickle: bool, has_adapters: bool = True
+) -> tuple[bytes, list[Part], int]:
     """Return the header, the payload in parts, and its length.
 
     Raises SerializationError or DeviceError.
@@ -51,7 +57,7 @@ def encode(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Part], int]:
     encoder, _spare_encoder = _spare_encoder, None
     if encoder is None:
         encoder = Encoder(_TINY_FRAME)
-    encoded = encoder.encode(obj, allow_pickle)
+    encoded = encoder.encode(obj, allow_pickle, has_adapters)
     _spare_encoder = encoder
     contents = encoded[1]
     if not contents or (len(contents) == 1 and type(contents[0]) is bytes):
@@ -59,9 +65,11 @@ def encode(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Part], int]:
     return encoded[0], parts_of(contents), encoded[2]
 
 
-def encode_frames(obj: Any, allow_pickle: bool) -> tuple[bytes, list[Content], int]:
+def encode_frames(
+    obj: Any, allow_pickle: bool, has_adapters: bool = True
+) -> tuple[bytes, list[Content], int]:
     """Like `encode`, but with each frame's own memory, which `parts_of` makes into parts."""
-    return Encoder(0).encode(obj, allow_pickle)
+    return Encoder(0).encode(obj, allow_pickle, has_adapters)
 
 
 def parts_of(contents: list[Any]) -> list[Part]:
@@ -102,7 +110,7 @@ def serialize(obj: Any, *, allow_pickle: bool = False) -> tuple[bytes, list[memo
     The frames may share memory with `obj`. GPU arrays are copied to the host, which blocks until
     the work queued on their streams is done. Raises SerializationError or DeviceError.
     """
-    header, contents, _ = Encoder(0, is_lasting=True).encode(obj, allow_pickle)
+    header, contents, _ = Encoder(0, is_lasting=True).encode(obj, allow_pickle, True)
     on_gpu = _on_gpu(contents)
     copies = iter(download(on_gpu) if on_gpu else ())
     return header, [next(copies) if isinstance(c, DeviceArray) else _flat(c) for c in contents]

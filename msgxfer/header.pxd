@@ -15,7 +15,7 @@ cdef object MAX_PAYLOAD_BYTES
 @cython.no_gc
 cdef class Form:
     cdef readonly object library, dtype, order, device, numeric
-    cdef readonly bint is_fortran, is_on_host
+    cdef readonly bint is_fortran, is_on_host, is_twin
     cdef readonly Py_ssize_t itemsize
     cdef bytes packed
     cdef public object adapter
@@ -70,6 +70,7 @@ cdef Form _single_form(bytes header)
 cdef class Tree:
     cdef readonly bytes header
     cdef readonly object foreign_device
+    cdef readonly bint has_twins
     cdef readonly long long nbytes
     cdef readonly Py_ssize_t frame_count, structure_at
     cdef Py_ssize_t _numbers_at, _sizes_at, _shapes_at

@@ -57,6 +57,12 @@ NUMERIC: dict[DtypeSpec, np.dtype[Any]] = {
 }
 
 
+TWIN = "twin"
+"""The library of a frame with no bytes, which is a copy of the earlier one that its shape names."""
+MOST_TWINS = 8
+"""Of one frame. It bounds the memory that a peer can claim without sending the bytes."""
+
+
 class Form:
     """All that the header says of a frame, apart from its shape and size."""
 
@@ -67,6 +73,7 @@ class Form:
         self.device = device
         self.is_fortran = order == "F"
         self.is_on_host = device == "cpu"
+        self.is_twin = library == TWIN
         # Set only for the common case that needs no adapter: a NumPy array of numbers.
         self.numeric: np.dtype[Any] | None = NUMERIC.get(dtype) if library == "numpy" else None
         self.itemsize = 0 if self.numeric is None else self.numeric.itemsize
@@ -310,6 +317,7 @@ class Tree:
         self.structure_at = _PREFIX_BYTES
         # A device other than the host on which one of the frames left.
         self.foreign_device: str | None = None
+        self.has_twins = False
         try:
             if not is_bare:
                 self._read_table()
@@ -365,9 +373,9 @@ class Tree:
             room -= size
             self.nbytes += size
         for form in forms:
-            if not form.is_on_host:
+            self.has_twins |= form.is_twin
+            if not form.is_on_host and self.foreign_device is None:
                 self.foreign_device = form.device
-                break
 
     def _form_number(self, index: int) -> int:
         return little_endian_at(

@@ -83,7 +83,7 @@ class Target:
     device: str | None
     """None leaves each array on its kind of device."""
     is_on_host: bool
-    """False if `out` is on a GPU, or `device` is one."""
+    """False if `out` or `device` is on a GPU, or may lead to one, as a container does."""
 
 
 class Sink:

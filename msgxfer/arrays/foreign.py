@@ -13,6 +13,16 @@ _FIELD_NAME = re.compile(r":[^:]*:")
 _POINTER_FORMAT = re.compile(r"[OP&Xz]|Z(?![efdg])")
 
 
+def view_by_ml_dtypes(obj: Any) -> Array | None:
+    """For a host array such as JAX's, whose dtype NumPy's DLPack import lacks."""
+    dtype = getattr(obj, "dtype", None) if hasattr(type(obj), "__dlpack__") else None
+    if not (isinstance(dtype, np.dtype) and dtype.type.__module__ == "ml_dtypes"):
+        return None
+    if isinstance(obj, np.ndarray) or obj.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
+        return None
+    return np.asarray(obj)
+
+
 def view(obj: Any) -> Array | None:
     """Return a NumPy view of the object's memory, or None if it offers none."""
     name = type_name(type(obj))

@@ -19,6 +19,7 @@ cdef class TensorType:
 
 cpdef bint is_tensor(obj)
 cpdef bint is_plain(obj)
+cpdef bint is_bare(obj)
 @cython.locals(kind=TensorType, shape=tuple)
 cpdef tuple export_flat(tensor)
 cpdef tuple strides_of(tuple shape, bint is_fortran)

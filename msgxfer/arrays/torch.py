@@ -112,6 +112,16 @@ def is_plain(obj: object) -> bool:
     return type(obj) is _tensor_class
 
 
+def is_bare(obj: Any) -> bool:
+    """Whether it is a host tensor of which a frame keeps all that pickle would."""
+    if not (is_tensor(obj) and is_plain(obj)) or not obj.is_cpu or obj.requires_grad or vars(obj):
+        return False
+    try:
+        return export_flat(obj) is not None or bool(export(obj, False, NotImplemented))
+    except Unsupported:
+        return False
+
+
 def export_flat(tensor: Any) -> tuple[Form, Shape, Memory] | None:
     """Like `export` and much quicker, for a plain tensor that is its own bytes in host memory."""
     kind = _by_dtype.get(tensor.dtype)

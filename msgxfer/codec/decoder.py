@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from msgxfer.arrays.memory import scalar_from
-from msgxfer.codec import composites, pickling, times
+from msgxfer.codec import adapters, composites, pickling, times
 from msgxfer.codec.nodes import FRAME_REFERENCE, KEPT, VALUE_REFERENCE, Marker
 from msgxfer.codec.registry import BY_NAME
 from msgxfer.errors import quote_peer
@@ -22,6 +22,7 @@ _PICKLE = Marker.PICKLE
 
 _MARKERS = {int(marker): marker for marker in Marker}
 _HOLDS_OBJECTS = frozenset({Marker.OBJECT_ARRAY, Marker.OBJECT_RECORDS, Marker.STRING_ARRAY})
+_NESTS = _HOLDS_OBJECTS | {Marker.ADAPTED}
 _COPIES_ITS_FIELDS = frozenset({Marker.INTEGER, Marker.SCALAR, Marker.ITEM, *_HOLDS_OBJECTS})
 _LONG_FIELD = 1024
 
@@ -72,6 +73,7 @@ _JOIN: dict[Marker, Callable[..., object]] = {
     Marker.SCALAR: composites.read_scalar,
     Marker.REGISTERED: _registered,
     Marker.PICKLE: pickling.unpickle,
+    Marker.ADAPTED: adapters.join,
     **times.JOIN,
     **composites.JOIN,
 }
@@ -125,11 +127,15 @@ class _Decoder(Hooks):
         if marker in _COPIES_ITS_FIELDS:
             is_records = marker is Marker.OBJECT_RECORDS
             self._copy_only_once(list(items) + items[-1] if is_records else items)
+        elif marker is Marker.ADAPTED:
+            self._copy_only_once([item for item in items if isinstance(item, (str, bytes))])
         value = _JOIN[marker](*items)
         if marker in KEPT:
-            height = self._heights.pop() + (marker in _HOLDS_OBJECTS)
+            height = self._heights.pop() + (marker in _NESTS)
             if height > MAX_DEPTH:
-                raise cannot_rebuild(f"it nests object arrays more than {MAX_DEPTH} deep")
+                raise cannot_rebuild(
+                    f"it nests object arrays or adapted values more than {MAX_DEPTH} deep"
+                )
             self._heights[-1] = max(self._heights[-1], height)
             self._kept.append((value, height))
         return value

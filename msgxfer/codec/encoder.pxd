@@ -4,7 +4,8 @@ from msgxfer cimport header
 from msgxfer.arrays cimport base, torch
 from msgxfer.arrays.base cimport Exported, is_flat, order_of
 from msgxfer.arrays.memory cimport (
-    append_to, dtype_of, flat_view, is_contiguous, numeric_code, scalar_bytes, shape_of, size_of
+    address_of, append_to, dtype_of,
+    flat_view, is_contiguous, numeric_code, scalar_bytes, shape_of, size_of
 )
 from msgxfer.codec cimport libraries
 from msgxfer.header cimport Form, form_of
@@ -12,7 +13,7 @@ from msgxfer.system.intrinsics cimport identity
 from msgxfer.system.packing cimport Packer
 
 cdef Py_ssize_t _LONG_BLOB, _SURVEY_AFTER, MAX_DEPTH, FRAME_REFERENCE
-cdef Py_ssize_t _ANY_LENGTH, MAX_KEPT
+cdef Py_ssize_t _ANY_LENGTH, MAX_KEPT, _TWINS_FROM
 cdef long long MAX_PAYLOAD_BYTES
 cdef list _NUMERIC_FORMS
 cdef dict _SCALAR_NAMES, BY_TYPE, SPLIT
@@ -22,15 +23,15 @@ cdef object _TUPLE, _SCALAR, _REGISTERED, ndarray, OrderedDict
 cdef class Encoder:
     cdef object _message
     cdef long long _nbytes
-    cdef bint _allow_pickle, _is_single, _is_lasting
+    cdef bint _allow_pickle, _has_adapters, _is_single, _is_lasting
     cdef Py_ssize_t _copy_below, _kept_count, _until_survey
     cdef header.Writer _header
     cdef Packer _packer, _copies
     cdef list _contents, _alive, _ancestors
-    cdef dict _references
+    cdef dict _references, _originals
 
     @cython.locals(packed=bytes)
-    cpdef tuple encode(self, message, bint allow_pickle)
+    cpdef tuple encode(self, message, bint allow_pickle, bint has_adapters)
     cpdef value(self, value)
     cpdef inner(self, value)
     cpdef literal(self, value)
@@ -51,7 +52,9 @@ cdef class Encoder:
     cdef _inner_array(self, array)
     @cython.locals(form=Form, nbytes=Py_ssize_t, is_on_host=bint, is_copyable=bint)
     cdef _exported(self, value, Exported exported)
+    @cython.locals(may_be_twin=bint)
     cdef _frame(self, value, Form form, tuple shape, Py_ssize_t nbytes, content, bint can_copy)
+    cdef _add_content(self, content, bint is_copied)
     cdef _end_copies(self)
     cdef bint _refer(self, value)
     cdef _keep(self, value)

@@ -12,10 +12,11 @@ import numpy as np
 from numpy import ndarray
 
 from msgxfer import header
-from msgxfer.arrays import base, torch
+from msgxfer.arrays import base, foreign, torch
 from msgxfer.arrays.base import LIBRARY_OF, Array, Exported, is_flat, order_of
 from msgxfer.arrays.blobs import FORM_OF
 from msgxfer.arrays.memory import (
+    address_of,
     append_to,
     dtype_of,
     flat_view,
@@ -26,13 +27,13 @@ from msgxfer.arrays.memory import (
     size_of,
 )
 from msgxfer.arrays.strided import flat_copy
-from msgxfer.codec import composites, libraries, pickling, registry
+from msgxfer.codec import adapters, composites, libraries, pickling, registry
 from msgxfer.codec.nodes import FRAME_REFERENCE, MAX_KEPT, VALUE_REFERENCE, Marker
 from msgxfer.codec.registry import BY_TYPE
-from msgxfer.codec.times import SPLIT
+from msgxfer.codec.times import SPLIT, with_standard_zone
 from msgxfer.errors import MessageTooLarge
 from msgxfer.gpu.layout import DeviceArray
-from msgxfer.header import MAX_DEPTH, NUMERIC, Form, Shape, form_of
+from msgxfer.header import MAX_DEPTH, MOST_TWINS, NUMERIC, TWIN, Form, Shape, form_of
 from msgxfer.payload import MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES
 from msgxfer.refusal import Refusal, Unsupported, type_name
 from msgxfer.system.intrinsics import identity
@@ -45,6 +46,8 @@ Content: TypeAlias = bytes | memoryview | Array | DeviceArray
 _LONG_BLOB = 1024
 _ANY_LENGTH = sys.maxsize
 _SURVEY_AFTER = 2**20
+_TWINS_FROM = 4096
+_TWIN_FORM = form_of(TWIN, "|u1", "C", "cpu")
 _OTHER_NATIVE_KEYS = frozenset({int, float, bool, bytes, type(None)})
 _CONTAINERS = frozenset({list, tuple, set, frozenset, dict, OrderedDict})
 _NAME_OF_CODE: dict[int, header.DtypeSpec] = {dtype.num: name for name, dtype in NUMERIC.items()}
@@ -95,10 +98,17 @@ class Encoder:
         self._ancestors: list[object] = []
         self._contents: list[Content] = []
         self._message: object = None
+        # By where and how its bytes lie: a frame's index, and how many twins it has.
+        self._originals: dict[object, tuple[int, int]] = {}
 
-    def encode(self, message: object, allow_pickle: bool) -> tuple[bytes, list[Any], int]:
-        """Return the header, the contents and their length. Raises SerializationError."""
-        self._allow_pickle = allow_pickle
+    def encode(
+        self, message: object, allow_pickle: bool, has_adapters: bool
+    ) -> tuple[bytes, list[Any], int]:
+        """Return the header, the contents and their length. Raises SerializationError.
+
+        Without `has_adapters`, it writes only what the first release reads.
+        """
+        self._allow_pickle, self._has_adapters = allow_pickle, has_adapters
         self._message = message
         self._nbytes = self._kept_count = 0
         self._until_survey = _SURVEY_AFTER
@@ -122,6 +132,7 @@ class Encoder:
         self._header.clear()
         if self._alive:
             self._references.clear()
+            self._originals.clear()
             self._alive = []
         return packed, contents, self._nbytes
 
@@ -150,8 +161,17 @@ class Encoder:
     def inner(self, value: Any) -> None:
         if type(value) is ndarray and not value.dtype.hasobject:
             self._nested(value, True)
+        elif type(value) is adapters.Pieces:
+            self._pieces(value)
         else:
             self.value(value)
+
+    def inner_tensor(self, tensor: Any) -> None:
+        if not self._refer(tensor):
+            exported = torch.export(tensor, False, NotImplemented)
+            self._exported(
+                tensor, base.exported(libraries.INNER_TENSOR, exported.dtype, "cpu", exported.data)
+            )
 
     def literal(self, value: object) -> None:
         self._packer.literal(value)
@@ -286,16 +306,28 @@ class Encoder:
             self._frame(tensor, form, shape, nbytes, content, True)
 
     def _inner_array(self, array: Array) -> None:
-        if not self._refer(array):
+        index = self._references.get(identity(array), -1)
+        if (index >= 0 and self._header.forms[index] is _TWIN_FORM) or not self._refer(array):
             self._exported(array, base.export(array, libraries.INNER))
-        elif (index := self._references[identity(array)]) >= 0:
+        elif index >= 0:
             # It came up earlier as a value of its own, which `device=` could move.
             form = self._header.forms[index]
             self._header.forms[index] = form_of(libraries.INNER, form.dtype, form.order, "cpu")
 
+    def _pieces(self, pieces: list[memoryview]) -> None:
+        nbytes = sum([len(piece) for piece in pieces])
+        form = form_of(libraries.INNER, "|u1", "C", "cpu")
+        if not self._copy_below:  # Each frame has to be one content.
+            self._frame(pieces, form, (nbytes,), nbytes, np.concatenate(pieces), False)
+            return
+        self._frame(pieces, form, (nbytes,), nbytes, b"", False)
+        self._contents.pop()
+        for piece in pieces:
+            self._add_content(piece, len(piece) < self._copy_below)
+
     def _exported(self, value: object, exported: Exported) -> None:
         data = exported.data
-        if self._is_lasting and exported.library == "torch" and exported.device == "cpu":
+        if self._is_lasting and exported.device == "cpu" and torch.is_tensor(value):
             data = torch.lasting(value, data)
         is_on_host = type(data) is ndarray
         order = order_of(data) if is_on_host else data.order
@@ -312,21 +344,44 @@ class Encoder:
         self, value: object, form: Form, shape: Shape, nbytes: int, content: Any, can_copy: bool
     ) -> None:
         index = len(self._header.forms)
+        # Where each frame has to be one content, its memory is passed on and not copied.
+        may_be_twin = nbytes >= _TWINS_FROM and self._has_adapters and self._copy_below > 0
+        if may_be_twin and value is not self._message and type(content) is not bytes:
+            original = self._original_of(index, form, shape, content)
+            if original != index:
+                form, shape, nbytes, content, can_copy = _TWIN_FORM, (original,), 0, b"", True
         self._header.add_frame(form, shape, nbytes)
         self._packer.reference(FRAME_REFERENCE, index)
         if nbytes > MAX_PAYLOAD_BYTES - self._nbytes:
             raise MessageTooLarge(f"the message takes over {MAX_PAYLOAD_BYTES} bytes: split it")
         self._nbytes += nbytes
-        if can_copy and nbytes < self._copy_below:
-            append_to(self._copies, content)
-        else:
-            self._end_copies()
-            self._contents.append(content)
+        self._add_content(content, can_copy and nbytes < self._copy_below)
         if value is self._message:
             self._is_single = type(value) is not str
         else:
             self._alive.append(value)
             self._references[identity(value)] = index
+
+    def _original_of(self, index: int, form: Form, shape: Shape, content: Any) -> int:
+        """The frame that has exactly this one's memory, which is itself if it is the first."""
+        place: object
+        if type(content) is DeviceArray:
+            place = content.address, content.strides, content.stream
+        elif type(content) is memoryview or is_contiguous(content):
+            place = address_of(content)
+        else:
+            place = content.__array_interface__["data"][0], content.strides
+        key = place, form, shape
+        original, twins = self._originals.get(key, (index, MOST_TWINS))
+        self._originals[key] = (index, 0) if twins == MOST_TWINS else (original, twins + 1)
+        return index if twins == MOST_TWINS else original
+
+    def _add_content(self, content: Any, is_copied: bool) -> None:
+        if is_copied:
+            append_to(self._copies, content)
+        else:
+            self._end_copies()
+            self._contents.append(content)
 
     def _end_copies(self) -> None:
         if self._copies.size:
@@ -356,7 +411,7 @@ class Encoder:
 
     def _other(self, value: Any) -> None:
         kind = type(value)
-        if (registration := BY_TYPE.get(kind)) is not None:
+        if (registration := BY_TYPE.get(kind) or registry.inherited_by(kind, True)) is not None:
             self._registered(registration, value)
             self._keep(value)
         elif (name := _SCALAR_NAMES.get(kind)) is not None:
@@ -365,8 +420,12 @@ class Encoder:
             self._packer.literal(scalar_bytes(value))
         elif kind in SPLIT:
             marker, split = SPLIT[kind]
+            if self._has_adapters and not self._allow_pickle:
+                value = with_standard_zone(value)
             self.sequence(marker, split(value), ".tzinfo".format)
         elif (exported := libraries.export(value, False)) is not None:
+            if exported.library != "torch" and not isinstance(value, ndarray):
+                _check_no_base_is_registered(kind)
             self._exported(value, exported)
         elif isinstance(value, np.generic):
             composites.write_scalar(self, value)
@@ -400,13 +459,47 @@ class Encoder:
             self._dict(attributes, _attribute_step)
 
     def _fall_back(self, value: object, reason: Unsupported) -> None:
-        if not self._allow_pickle:
+        # With pickle allowed, what has an adapter is pickled too: that keeps more of it.
+        if self._allow_pickle:
+            pickling.write_pickle(self, value, self._has_adapters)
+            self._keep(value)
+            return
+        try:
+            if type(value) is not ndarray:
+                _check_no_base_is_registered(type(value))
+            if (array := foreign.view_by_ml_dtypes(value)) is not None:
+                self.value(array)
+                return
+            if (parts := adapters.split(value)) is not None and not self._has_adapters:
+                raise Unsupported(f"the peer's msgxfer is too old for a {parts[0]}")
+        except Unsupported as better_reason:
+            parts, reason = None, better_reason
+        if parts is None:
             register = "" if type(value) is ndarray else ", describe it with msgxfer.register"
             raise Refusal(
                 f"{reason}. Convert it{register}, or pass allow_pickle=True on both ends"
             ) from None
-        pickling.write_pickle(self, value)
+        self._adapted(parts[0], parts[1])
         self._keep(value)
+
+    def _adapted(self, name: str, fields: tuple[Any, ...]) -> None:
+        self.begin(Marker.ADAPTED, 1 + len(fields))
+        self.literal(name)
+        try:
+            for field in fields:
+                self.inner(field)
+        except Refusal as refusal:
+            refusal.inside(f"<{name.rpartition('.')[2]}>")
+            raise
+
+
+def _check_no_base_is_registered(kind: type) -> None:
+    """Whoever registered it would expect that to be used, and not a built-in encoding."""
+    if (registration := registry.inherited_by(kind, False)) is not None:
+        raise Unsupported(
+            f"its type, {type_name(kind)}, is not registered, and {registration.name} was "
+            "registered without subclasses=True"
+        )
 
 
 def _has_native_keys(mapping: Any) -> bool:

@@ -5,24 +5,35 @@ from typing import Any
 import numpy as np
 
 from msgxfer.arrays import base, foreign, torch
-from msgxfer.arrays.base import LIBRARY_OF, Exported, Library, RecordLibrary
+from msgxfer.arrays.base import LIBRARY_OF, Array, Exported, Library, RecordLibrary
 from msgxfer.arrays.blobs import FORM_OF, BlobLibrary
 from msgxfer.arrays.dtypes import Dtype
 from msgxfer.errors import quote_peer
 from msgxfer.gpu import cupy
 from msgxfer.gpu.torch import describe as describe_on_gpu
-from msgxfer.header import DtypeSpec, Form
+from msgxfer.header import TWIN, DtypeSpec, Form, Frame
 from msgxfer.refusal import too_new
 
 INNER = "inner"
 """The library of a NumPy array that another value is made from, so it has to stay on the host."""
+INNER_TENSOR = "inner torch"
+
+
+class _TwinLibrary(Library):
+    """A twin has no bytes to make a value from. Its plan copies its original's."""
+
+    def view(self, frame: Frame, memory: Array) -> object:
+        return None
+
 
 _LIBRARIES: dict[str, Library] = {
     "numpy": Library(),
     "recarray": RecordLibrary(),
     INNER: Library(),
+    TWIN: _TwinLibrary(),
     "cupy": Library(),
     "torch": torch.TorchLibrary(),
+    INNER_TENSOR: torch.TorchLibrary(),
     **{cls.__name__: BlobLibrary(cls) for cls in FORM_OF},
 }
 # These are more than their memory, or have an encoding of their own.

@@ -38,9 +38,10 @@ class Marker(IntEnum):
     STRING_ARRAY = 21
     REGISTERED = 22
     PICKLE = 23
+    ADAPTED = 24
 
 
-KEPT = frozenset(marker for marker in Marker if Marker.MASKED_ARRAY <= marker <= Marker.PICKLE)
+KEPT = frozenset(marker for marker in Marker if marker >= Marker.MASKED_ARRAY)
 """These values are numbered in the order in which they end, for VALUE_REFERENCE."""
 
 
@@ -55,6 +56,9 @@ class Writer(Protocol):
 
     def inner(self, value: Any) -> None:
         """Like `value`, for a part of another value: a plain array is marked as such."""
+
+    def inner_tensor(self, tensor: Any) -> None:
+        """Like `inner`, for a tensor on the host."""
 
     def literal(self, value: object) -> None:
         """Write one of msgpack's own values as it is, and a tuple of them as a list."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from msgxfer.arrays import dtypes
+from msgxfer.arrays import dtypes, torch
 from msgxfer.arrays.base import BYTE, Array
 from msgxfer.codec.nodes import Marker, Writer
 from msgxfer.refusal import Refusal, Unsupported, cannot_rebuild, type_name
@@ -15,11 +15,17 @@ from msgxfer.refusal import Refusal, Unsupported, cannot_rebuild, type_name
 class _Pickler(pickle.Pickler):
     """Sets plain arrays aside: NumPy would copy strided ones, and keep read-only ones read-only."""
 
-    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
+    def __init__(
+        self, file: io.BytesIO, buffers: list[pickle.PickleBuffer], takes_tensors: bool
+    ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers.append)
-        self.arrays: list[Array] = []
+        self.arrays: list[Any] = []
+        self._takes_tensors = takes_tensors
 
     def persistent_id(self, obj: Any) -> int | None:
+        if self._takes_tensors and torch.is_bare(obj):
+            self.arrays.append(obj)
+            return len(self.arrays) - 1
         if type(obj) is not np.ndarray or obj.dtype.hasobject:
             return None
         try:
@@ -37,10 +43,10 @@ class _Unpickler(pickle.Unpickler):
         return self.arrays[pid]
 
 
-def write_pickle(writer: Writer, obj: object) -> None:
+def write_pickle(writer: Writer, obj: object, takes_tensors: bool) -> None:
     stream = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    pickler = _Pickler(stream, buffers)
+    pickler = _Pickler(stream, buffers, takes_tensors)
     try:
         pickler.dump(obj)
     except Exception as error:
@@ -53,7 +59,7 @@ def write_pickle(writer: Writer, obj: object) -> None:
     for arrays in (pickler.arrays, [np.frombuffer(buffer.raw(), BYTE) for buffer in buffers]):
         writer.begin(None, len(arrays))
         for array in arrays:
-            writer.inner(array)
+            (writer.inner if type(array) is np.ndarray else writer.inner_tensor)(array)
 
 
 def unpickle(stream: bytes, arrays: list[Array], buffers: list[Array]) -> object:

@@ -50,7 +50,8 @@ cdef class SinglePlan(BasePlan):
     cdef _join(self, list values, bint allow_pickle)
     cdef _copy_from(self, bytes data, Py_ssize_t start, bint allow_pickle)
     @cython.locals(frame=Frame, form=Form)
-    cdef _fitted(self, Exported memory)
+    cpdef _fitted(self, Exported memory)
+    cdef _adopt(self, Frame frame)
 
 @cython.no_gc
 cdef class TreePlan(BasePlan):
@@ -63,3 +64,6 @@ cdef class TreePlan(BasePlan):
     cdef _join(self, list values, bint allow_pickle)
     @cython.locals(values=list, frame=Frame, index=Py_ssize_t)
     cdef _copy_from(self, bytes data, Py_ssize_t start, bint allow_pickle)
+
+@cython.locals(plan=SinglePlan)
+cdef Plan _plan_of(Frame frame)

@@ -1,8 +1,13 @@
 """Checked headers: where a payload lands, and how it becomes the message."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import partial
+from operator import is_
 from typing import Any, NoReturn
+
+import numpy as np
 
 from msgxfer.arrays import dtypes
 from msgxfer.arrays.base import (
@@ -20,6 +25,7 @@ from msgxfer.arrays.dtypes import MAX_NUMPY_DIMENSIONS
 from msgxfer.arrays.memory import array_in, empty
 from msgxfer.codec.decoder import decode
 from msgxfer.codec.libraries import library_of
+from msgxfer.codec.paths import frame_finder, mismatch
 from msgxfer.codec.placement import Placement, sink_in
 from msgxfer.codec.sinks import (
     SharedFrame,
@@ -28,6 +34,7 @@ from msgxfer.codec.sinks import (
     flat_sink,
 )
 from msgxfer.codec.targets import Destination
+from msgxfer.codec.tree_sink import Leaf, TreeSink
 from msgxfer.errors import (
     BufferMismatch,
     DeviceError,
@@ -35,7 +42,20 @@ from msgxfer.errors import (
     SerializationError,
     quote_peer,
 )
-from msgxfer.header import DtypeSpec, Frame, Shape, is_single, read_single, read_tree, unreadable
+from msgxfer.header import (
+    MOST_TWINS,
+    DtypeSpec,
+    Frame,
+    Shape,
+    Tree,
+    check_size,
+    count_items,
+    is_single,
+    malformed,
+    read_single,
+    read_tree,
+    unreadable,
+)
 from msgxfer.payload import Plan, Sink
 from msgxfer.refusal import cannot_rebuild
 from msgxfer.system.buffers import ALIGNED_FROM, allocate, take_block
@@ -235,7 +255,10 @@ class SinglePlan(BasePlan):
     """A message that is one array, or one bytes object."""
 
     def _read(self, header: bytes) -> None:
-        frame = self._frame = read_single(header)
+        self._adopt(read_single(header))
+
+    def _adopt(self, frame: Frame) -> None:
+        self._frame = frame
         self._large_from = 1
         self.nbytes = frame.nbytes
         self.foreign_device = None if frame.form.is_on_host else frame.form.device
@@ -277,7 +300,8 @@ class SinglePlan(BasePlan):
         return flat_sink(self, [flat], flat.T if form.is_fortran else flat, None)
 
     def _sink_in(self, target: Destination) -> Sink:
-        assert target.memory is not None
+        if target.memory is None:
+            raise _mismatch("one array or bytes", f"is a {type(target.out).__name__}")
         array = self._fitted(target.memory)
         if target.memory.check_unmoved is not None:
             target.memory.check_unmoved()
@@ -351,6 +375,10 @@ class TreePlan(BasePlan):
         return self._tree.frames(with_shapes)
 
     def _join(self, values: list[object], allow_pickle: bool) -> object:
+        if self._tree.has_twins:
+            for index, original in enumerate(_originals_of(self._frames(True))):
+                if original != index:
+                    values[index] = _own_copy(values[original])
         return decode(self._tree, values, allow_pickle)
 
     def _copy_from(self, data: bytes, start: int, allow_pickle: bool) -> object:
@@ -359,15 +387,111 @@ class TreePlan(BasePlan):
             frame = values[index]
             values[index] = library_of(frame.form).copy(frame, data, start)
             start += frame.nbytes
-        return decode(self._tree, values, allow_pickle)
+        return self._join(values, allow_pickle)
 
     def _host_sink(self) -> Sink:
+        if self._tree.has_twins and (sink := self._sink_with_twins(None)) is not None:
+            return sink
         if self.nbytes < self._large_from:
             return flat_sink(self, [_allocate_run(self.nbytes)] if self.nbytes else [], None, None)
         return flat_sink(self, self._allocate(self._frames(False), {}), None, None)
 
     def _sink_in(self, target: Destination) -> Sink:
-        raise BufferMismatch(
-            "the message is not a single plain array or bytes, so it can't fill out. "
-            "It stays queued: take it with recv"
-        )
+        if target.leaves is None:
+            raise BufferMismatch(
+                "the message is not a single plain array or bytes, so it can't fill out. "
+                "It stays queued: take it with recv, or give an out of the same structure"
+            )
+        try:
+            plans, originals = self._plans_of_frames()
+            find = frame_finder(self._tree)
+            leaves = [Leaf(path, leaf, find(path)) for path, leaf in target.leaves.items()]
+            for leaf in leaves:
+                _check_fit(plans[leaf.frame], leaf)
+        except (BufferMismatch, MemoryError):
+            raise
+        except Exception as error:
+            raise mismatch((), f"the message can't be read here ({error!a:.300})") from error
+        return TreeSink(plans, originals, leaves, target.rest, partial(is_, target), self._joiner())
+
+    def _gpu_sink(self, target: Destination) -> Sink | None:
+        return self._sink_with_twins(target) or BasePlan._gpu_sink(self, target)
+
+    def _sink_with_twins(self, target: Destination | None) -> Sink | None:
+        """One that copies twins piece by piece. On the host, that pays only for large frames."""
+        tree = self._tree
+        is_small = tree.nbytes < max(_RUN_BYTES, tree.frame_count * MEDIUM_FRAME)
+        if not tree.has_twins or (is_small and target is None):
+            return None
+        try:
+            plans, originals = self._plans_of_frames()
+        except (SerializationError, ProtocolError):
+            return None  # An ordinary sink goes on to report it.
+        serves = partial(_serves_alike, self, target)
+        return TreeSink(plans, originals, [], target, serves, self._joiner())
+
+    def _plans_of_frames(self) -> tuple[list[Plan], list[int]]:
+        """Each frame as a message of its own, and the index of the frame that has its bytes."""
+        frames = self._frames(True)
+        originals = _originals_of(frames)
+        return [_plan_of(frames[index]) for index in originals], originals
+
+    def _joiner(self) -> Callable[[list[object], bool], object]:
+        return partial(_join_values, self._tree)
+
+
+def _originals_of(frames: list[Frame]) -> list[int]:
+    originals = list(range(len(frames)))
+    twins: Counter[int] = Counter()
+    for index, frame in enumerate(frames):
+        if frame.form.is_twin:
+            original = frame.shape[0] if len(frame.shape) == 1 and not frame.nbytes else None
+            if type(original) is not int or not 0 <= original < index:
+                raise malformed("a twin names no earlier frame")
+            twins[original] += 1
+            if originals[original] != original or twins[original] > MOST_TWINS:
+                raise malformed("a frame has too many twins")
+            originals[index] = original
+    return originals
+
+
+def _own_copy(value: Any) -> object:
+    if not isinstance(value, np.ndarray):
+        return deepcopy(value)
+    copy = allocate(value.shape, value.dtype, "F" if np.isfortran(value) else "C")
+    copy[...] = value
+    return copy.view(type(value))
+
+
+def _plan_of(frame: Frame) -> Plan:
+    if frame.form.numeric is None:
+        count_items(frame.shape)
+    else:
+        check_size(frame, frame.form.itemsize)
+    plan = SinglePlan.__new__(SinglePlan)
+    plan._adopt(frame)
+    return plan
+
+
+def _check_fit(plan: Any, leaf: Leaf) -> None:
+    assert leaf.target.memory is not None
+    try:
+        plan._fitted(leaf.target.memory)
+    except BufferMismatch as error:
+        reason = str(error).partition(". It stays")[0]
+        raise mismatch(leaf.path, reason.replace("the message is", "the message has", 1)) from None
+
+
+def _serves_alike(plan: Plan, own: Destination | None, other: Any) -> bool:
+    if other.out is not None:
+        return False
+    if own is None:
+        return plan.fits_host(other)
+    return bool((other.device, other.current) == (own.device, own.current))
+
+
+def _join_values(tree: Tree, values: list[object], allow_pickle: bool) -> object:
+    try:
+        return decode(tree, values, allow_pickle)
+    except Exception as error:
+        _raise_named(error)

@@ -34,6 +34,8 @@ class Registration(NamedTuple):
 BY_TYPE: dict[type, Registration] = {}
 BY_NAME: dict[str, Registration] = {}
 _lock = threading.Lock()
+# Those made with `encode`, each with whether it serves subclasses.
+_bases: dict[type, bool] = {}
 
 
 def register(
@@ -42,12 +44,15 @@ def register(
     name: str | None = None,
     encode: Callable[[_T], Any] | None = None,
     decode: Callable[[Any], _T] | None = None,
+    subclasses: bool = False,
 ) -> type[_T]:
     """Let instances of exactly `cls` travel. Both ends must register it, under the same name.
 
     Dataclasses, named tuples, enums and ndarray subclasses need no functions. For anything else,
     `encode(obj)` returns a value that can be sent, and `decode(value)` makes the object again.
-    `name` defaults to `cls.__qualname__`; one that another class has raises ValueError.
+    With `subclasses`, those two also serve subclasses that aren't registered themselves.
+    `name` defaults to `cls.__qualname__`. One that another class has raises ValueError, unless
+    that is an earlier definition with the same module and name.
     Returns `cls`, so that it also works as a decorator.
     """
     if not isinstance(cls, type):
@@ -60,6 +65,8 @@ def register(
         raise TypeError(f"name must be a non-empty string, not {name!r}")
     split: _Split
     join: _Join
+    if subclasses and encode is None:
+        raise TypeError("subclasses=True needs encode= and decode= functions")
     if encode is None and decode is None:
         split, join = _default_codec(cls)
     elif callable(encode) and callable(decode):
@@ -68,13 +75,38 @@ def register(
         raise TypeError("encode and decode must both be functions, or both be left out")
     with _lock:
         other = BY_NAME.get(name)
-        if other is not None and other.cls is not cls:
+        if other is not None and _full_name(other.cls) != _full_name(cls):
             raise ValueError(
                 f"the name {name!r} is already registered for {other.cls!r}. "
                 "Pass another name= on both ends"
             )
         BY_NAME[name] = BY_TYPE[cls] = Registration(cls, name, split, join)
+        _bases.pop(cls, None)
+        if encode is not None:
+            _bases[cls] = bool(subclasses)
     return cls
+
+
+def inherited_by(kind: type, serves_subclasses: bool) -> Registration | None:
+    """The registration of its nearest base that does, or doesn't, serve subclasses."""
+    if not _bases:
+        return None
+    bases = [base for base, serves in _bases.copy().items() if serves == serves_subclasses]
+    bases = [base for base in bases if _derives(kind, base)]
+    # An abstract base need not be among the real ones.
+    nearest = next((base for base in kind.__mro__ if base in bases), bases[-1] if bases else None)
+    return None if nearest is None else BY_TYPE[nearest]
+
+
+def _derives(kind: type, base: type) -> bool:
+    try:
+        return issubclass(kind, base)
+    except TypeError:  # As for a protocol.
+        return False
+
+
+def _full_name(cls: type) -> tuple[str, str]:
+    return cls.__module__, cls.__qualname__
 
 
 def _custom_codec(

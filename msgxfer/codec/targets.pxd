@@ -9,6 +9,8 @@ from msgxfer.payload cimport Target
 cdef class Destination(Target):
     cdef readonly Exported memory
     cdef readonly object gate, current
+    cdef readonly dict leaves
+    cdef readonly Destination rest
     cpdef note_write(self)
 
 cdef Destination _ANYWHERE, _HOST

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from array import ArrayType
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from msgxfer.arrays.base import BYTE, Exported
 from msgxfer.arrays.memory import is_contiguous, is_fillable
 from msgxfer.arrays.strided import overlaps_itself
 from msgxfer.codec import libraries
+from msgxfer.codec.paths import Path, is_container, leaves_of, spell
 from msgxfer.errors import BufferMismatch
 from msgxfer.gpu import cuda
 from msgxfer.gpu.gate import Gate
@@ -18,18 +20,22 @@ from msgxfer.gpu.layout import DeviceArray
 from msgxfer.payload import Target
 from msgxfer.refusal import Unsupported, type_name
 
+_UNUSABLE = "can't receive into out: "
 _DEVICE = re.compile(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?")
 
 
 class Destination(Target):
     """`memory` is set when `out` is, and `gate` when that is on a GPU.
 
-    `current` says where a GPU array would be allocated.
+    `current` says where a GPU array would be allocated. If `out` is a container, `leaves` has a
+    destination for each array in it, and `rest` one for the message's other arrays.
     """
 
     memory: Exported | None
     gate: Gate | None
     current: cuda.Current
+    leaves: "dict[Path, Destination] | None"
+    rest: "Destination"
 
     def note_write(self) -> None:
         """Call before the first write to `out`, and after the last."""
@@ -42,6 +48,7 @@ def _destination(
 ) -> Destination:
     made = Destination.__new__(Destination)  # Compiled, this is much quicker than a call.
     made.out, made.memory, made.gate, made.device, made.current = out, memory, gate, device, current
+    made.leaves = None
     made.is_on_host = gate is None and (device is None or device == "cpu")
     return made
 
@@ -79,6 +86,8 @@ def target_in(out: Any) -> Destination:
         raise BufferMismatch("out is None: give an array or a writable buffer, or use recv")
     if is_fillable(out):
         return _destination(out, base.export(out, "numpy"), None, None, _UNKNOWN)
+    if is_container(out):
+        return _in_container(out)
     memory = _export(out)
     array = memory.data
     if isinstance(array, DeviceArray):
@@ -89,6 +98,28 @@ def target_in(out: Any) -> Destination:
     elif is_contiguous(array) or not overlaps_itself(array):
         return _destination(out, memory, None, None, _UNKNOWN)
     raise _unusable("its items overlap in memory, as a broadcast array's do. Pass a copy")
+
+
+def _in_container(out: Any) -> Destination:
+    leaves = {}
+    for path, leaf in leaves_of(out):
+        try:
+            if _is_array(leaf):
+                leaves[path] = target_in(leaf)
+        except BufferMismatch as error:
+            reason = str(error).removeprefix(_UNUSABLE)
+            raise BufferMismatch(f"can't receive into out{spell(path)}: {reason}") from None
+    if not leaves:
+        raise _unusable(f"this {type_name(type(out))} is not a buffer, and holds no array")
+    made = _destination(out, None, None, None, _UNKNOWN)
+    made.leaves, made.rest, made.is_on_host = leaves, make_target(None, None), False
+    return made
+
+
+def _is_array(leaf: object) -> bool:
+    if isinstance(leaf, (np.ndarray, memoryview, ArrayType)):
+        return True
+    return hasattr(type(leaf), "__dlpack__") or hasattr(leaf, "__cuda_array_interface__")
 
 
 def _on_device(device: object) -> Destination:
@@ -102,7 +133,7 @@ def _on_device(device: object) -> Destination:
 
 
 def _unusable(reason: str) -> BufferMismatch:
-    return BufferMismatch(f"can't receive into out: {reason}")
+    return BufferMismatch(_UNUSABLE + reason)
 
 
 def _export(out: object) -> Exported:

@@ -9,9 +9,10 @@ from typing import Any
 
 from msgxfer.codec.nodes import Marker
 from msgxfer.errors import quote_peer
-from msgxfer.refusal import Unsupported, cannot_rebuild
+from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message
 
 _ZONE_KEY = re.compile(r"[A-Za-z0-9_+-]{1,40}(/[A-Za-z0-9_+-]{1,40}){0,3}")
+_OTHER_ZONES = ("dateutil", "pytz")
 
 
 def _day(value: dt.date) -> tuple[object, ...]:
@@ -28,15 +29,26 @@ def _zone_key(zone: zoneinfo.ZoneInfo) -> tuple[object, ...]:
     return (zone.key,)
 
 
+def with_standard_zone(value: Any) -> Any:
+    """The same instant and offset, if it is a datetime in one of dateutil's or pytz's zones."""
+    if type(value) is dt.datetime and type(value.tzinfo).__module__.startswith(_OTHER_ZONES):
+        return value.replace(tzinfo=dt.timezone(value.utcoffset()), fold=0)  # type: ignore[arg-type]
+    return value
+
+
 def _load_zone(key: str) -> zoneinfo.ZoneInfo:
     # For any other key, ZoneInfo would go on to import a package that is named after it.
-    if _ZONE_KEY.fullmatch(key) and any(
-        os.path.isfile(os.path.join(folder, key)) for folder in zoneinfo.TZPATH
+    if _ZONE_KEY.fullmatch(key) and (
+        any(os.path.isfile(os.path.join(folder, key)) for folder in zoneinfo.TZPATH)
+        or _is_in_tzdata(key)
     ):
         return zoneinfo.ZoneInfo(key)
-    raise cannot_rebuild(
-        f"the time zone {quote_peer(key)} is not in zoneinfo.TZPATH. Install the system's tzdata"
-    )
+    raise cannot_rebuild(f"the time zone {quote_peer(key)} is not known here. Install tzdata")
+
+
+def _is_in_tzdata(key: str) -> bool:
+    folder = import_for_message("tzdata", f"the time zone {quote_peer(key)}").__path__[0]
+    return os.path.isfile(os.path.join(folder, "zoneinfo", key))
 
 
 SPLIT: dict[type, tuple[Marker, Callable[[Any], tuple[object, ...]]]] = {

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import msgpack
 
+from msgxfer import frames
 from msgxfer.errors import AuthenticationError, ConnectError, ProtocolError, quote_peer, unavailable
 from msgxfer.options import MAX_SIZE, Options, Peer
 from msgxfer.protocol import records
@@ -146,7 +147,7 @@ async def greet_client(talk: Conversation, options: Options, transports: list[st
 
 
 def _features() -> list[str]:
-    return [*records.FEATURES, *shm.features()]
+    return [*records.FEATURES, frames.FEATURE, *shm.features()]
 
 
 def _hello(options: Options, transports: list[str]) -> dict[str, Any]:

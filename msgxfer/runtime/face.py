@@ -55,7 +55,7 @@ class Face:
         self._has_closed = False
         self._driver = Driver(self._find_reactor(), stream, peer_address, options, peer)
         may_send_pickle = options.allow_pickle and peer.allow_pickle
-        self._sender = Sender(self._driver, may_send_pickle, peer.max_message_size)
+        self._sender = Sender(self._driver, may_send_pickle, peer)
         self._receiver = Receiver(self._driver, options.allow_pickle)
         self._requester = Requester(self._driver, self._sender, self._receiver)
         self._session = self._driver.session

@@ -14,7 +14,7 @@ cdef class Sender:
     cdef public object announce
     cdef Driver _driver
     cdef Session _session
-    cdef bint _allow_pickle
+    cdef bint _allow_pickle, _has_adapters
     cdef long long _max_size
 
     cpdef start(self, obj, tag, bint may_move, double deadline=*)

@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from msgxfer.errors import MessageTooLarge
-from msgxfer.frames import encode, encode_frames, parts_of
+from msgxfer.frames import FEATURE, encode, encode_frames, parts_of
+from msgxfer.options import Peer
 from msgxfer.payload import Part, SharedFrames
 from msgxfer.protocol.call_tags import NO_LABEL
 from msgxfer.protocol.operation import NEVER
@@ -14,13 +15,14 @@ from msgxfer.tags import encode_tag
 
 
 class Sender:
-    def __init__(self, driver: Driver, allow_pickle: bool, peer_max_message_size: int) -> None:
+    def __init__(self, driver: Driver, allow_pickle: bool, peer: Peer) -> None:
         # Called for each message that has passed the checks, before any of it is written.
         self.announce: Callable[[], None] | None = None
         self._driver = driver
         self._session = driver.session
         self._allow_pickle = allow_pickle
-        self._max_size = peer_max_message_size
+        self._has_adapters = FEATURE in peer.features
+        self._max_size = peer.max_message_size
 
     def start(
         self, obj: Any, tag: object, may_move: bool, deadline: float = NEVER
@@ -44,7 +46,7 @@ class Sender:
         if may_move:
             header, parts, nbytes, shared = self._encode_move(obj)
         else:
-            header, parts, nbytes = encode(obj, self._allow_pickle)
+            header, parts, nbytes = encode(obj, self._allow_pickle, self._has_adapters)
         if driver.activate():
             driver.look_for_close()
         if session.send_ending is not None:
@@ -66,7 +68,7 @@ class Sender:
             raise session.send_ending.error() from error
 
     def _encode_move(self, obj: Any) -> tuple[bytes, list[Part], int, SharedFrames | None]:
-        header, contents, nbytes = encode_frames(obj, self._allow_pickle)
+        header, contents, nbytes = encode_frames(obj, self._allow_pickle, self._has_adapters)
         for channel in self._session.channels:
             if (shared := channel.share(contents)) is not None:
                 return header, [], nbytes, shared

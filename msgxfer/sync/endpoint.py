@@ -79,11 +79,13 @@ class Endpoint(Face):
     def recv_into(self, out: _Out, tag: Tag = None, *, timeout: float | None = None) -> _Out:
         """Fill `out` with the next message with this tag, and return it.
 
+        `out` may also be dicts, lists and tuples of arrays. Each is then filled from the array at
+        the same path, and the message is returned with those arrays in it.
+
         After a timeout the message passes to the next receive. The contents of `out` are then
         unspecified, and it is never written again.
         """
-        self._calls.receive(tag, target_in(out), None, timeout)
-        return out
+        return self._calls.receive(tag, target_in(out), None, timeout)  # type: ignore[no-any-return]
 
     def probe(self, tag: Tag = None, *, timeout: float | None = None) -> MessageInfo:
         """Wait for a message with this tag and describe it, without reserving it."""

@@ -14,6 +14,7 @@ import weakref
 from multiprocessing import BufferTooShort, reduction
 from typing import Any, Self
 
+from msgxfer import frames
 from msgxfer.errors import ConnectionLost, SerializationError, unavailable
 from msgxfer.options import MAX_SIZE, Options, Peer, parse_options
 from msgxfer.protocol.operation import NEVER
@@ -293,12 +294,12 @@ class PipeEnd:
             self._status.give_up_claim()
             raise
         self._kept.append(reactor)
-        features = frozenset(stream.features())
+        features = frozenset([frames.FEATURE, *stream.features()])
         peer = Peer(options.max_message_size, options.max_buffered, False, ("shm",), features)
         self._driver = Driver(reactor, self._rings, _PEER, options, peer)
         self._driver.send_timers.warns = False
         self._receiver = Receiver(self._driver, False)
-        sender = Sender(self._driver, False, options.max_message_size)
+        sender = Sender(self._driver, False, peer)
         sender.announce = self._status.announce
         self._calls = Calls(reactor, self._driver, sender, self._receiver)
         self._close_memory()

@@ -17,7 +17,6 @@ from msgxfer.arrays import torch
 from msgxfer.arrays.memory import dtype_of, numeric_code
 from msgxfer.codec.registry import BY_TYPE
 from msgxfer.header import NUMERIC
-from msgxfer.refusal import Unsupported
 from msgxfer.system.intrinsics import identity
 
 # The tags.
@@ -72,16 +71,9 @@ class _Survey:
 def _is_frame(value: Any) -> bool:
     if type(value) is ndarray:
         return numeric_code(dtype_of(value)) >= 0
-    if type(value) in _OTHER_ATOMS or not (torch.is_tensor(value) and torch.is_plain(value)):
+    if type(value) in _OTHER_ATOMS or type(value) in BY_TYPE:
         return False
-    if type(value) in BY_TYPE or not value.is_cpu or value.requires_grad or vars(value):
-        return False
-    try:
-        if torch.export_flat(value) is None:
-            torch.export(value, False, NotImplemented)
-    except Unsupported:
-        return False
-    return not _is_shared(value)
+    return torch.is_bare(value) and not _is_shared(value)
 
 
 def _is_shared(tensor: Any) -> bool:

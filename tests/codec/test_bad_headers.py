@@ -211,12 +211,13 @@ print(sorted(set(sys.modules) - before))
 """
 
 
-def test_other_messages_import_nothing():
+def test_other_messages_import_nothing_else():
     stored = {name: parts for name, parts in STORED.items() if name != "tensor"}
     for key in ("Europe/Paris", "Nowhere/Town"):
         stored[key] = [bare_header(tagged(Marker.ZONE, key)).hex()]
     command = [sys.executable, "-c", NEW_MODULES]
-    assert subprocess.check_output(command, input=json.dumps(stored), text=True) == "[]\n"
+    imported = subprocess.check_output(command, input=json.dumps(stored), text=True)
+    assert imported == "['tzdata']\n"  # To look for the zone that the system lacks.
 
 
 def test_the_caches_are_bounded():
@@ -231,3 +232,20 @@ def test_the_caches_are_bounded():
         assert read(range(1, 5000)) < 2**20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("originals", [[1], [5], [-1], [0, 1], [0] * 9, ["a"]])
+def test_a_twin_must_name_an_earlier_frame_that_has_few(originals):
+    def load(originals):
+        forms = [["numpy", "|u1", "C", "cpu"], ["twin", "|u1", "C", "cpu"]]
+        count = len(originals)
+        columns = np.array([0] + [1] * count, "<u4"), np.array([2] + [0] * count, "<u8")
+        shapes = [[2], *([each] for each in originals)]
+        table = [forms, *(each.tobytes() for each in columns), shapes]
+        return frames.deserialize(
+            msgpack.packb([1, 1, *table, msgpack.ExtType(0, b"\1")]), [b"ab"] + [b""] * count
+        )
+
+    assert load([0] * 8).tobytes() == b"ab"
+    with pytest.raises(ProtocolError, match="twin"):
+        load(originals)

@@ -148,9 +148,8 @@ def test_renaming_a_received_records_fields_affects_no_other_message():
 @pytest.mark.parametrize(
     "dtype",
     [
-        np.dtype("f8", metadata={"type": str}),
-        np.dtype("f8", metadata={"pair": (1, 2)}),
-        np.dtype("f8", metadata={"big": 2**70}),
+        np.dtype("f8", metadata={"type": int}),
+        np.dtype("f8", metadata={"function": len}),
         np.dtype({"names": ["a"], "formats": ["i4"], "titles": [5]}),
         np.dtype(("i4", [("low", "i2"), ("high", "i2")])),
     ],
@@ -158,7 +157,7 @@ def test_renaming_a_received_records_fields_affects_no_other_message():
 )
 def test_a_dtype_that_would_change_is_refused(dtype):
     array = np.zeros(2, dtype)
-    with pytest.raises(SerializationError, match=r"message\[0\]: .*(dtype|title)"):
+    with pytest.raises(SerializationError, match=r"message\[0\].*(dtype|title)"):
         frames.encode([array], False)
     assert_same(transfer(array, allow_pickle=True), array)
 

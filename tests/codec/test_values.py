@@ -109,13 +109,13 @@ REFUSED = [
     *(subclass(base) for base in (int, float, str, bytes, bytearray, list, tuple, dict, set)),
     *(subclass(np.float64), subclass(np.str_), subclass(dt.date, 2020, 1, 1)),
     subclass(np.ndarray, (2,)),
-    collections.defaultdict(list),
+    collections.defaultdict(lambda: 0),
     collections.namedtuple("Pair", "a b")(1, 2),
     enum.IntEnum("Level", "LOW").LOW,
     dt.time(tzinfo=Zone()),
     (ctypes.c_void_p * 2)(),
     (ctypes.py_object * 2)(1, 2),
-    *(object(), len, int, np.ndarray, range(3), iter([])),
+    *(object(), len, int, np.ndarray, {}.keys(), iter([])),
 ]
 
 

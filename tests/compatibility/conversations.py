@@ -37,6 +37,7 @@ def messages():
         2**70: ramp(2**20)[::2],
         "dict": {"small": ramp(8), "large": ramp(2**19), 3: [None, True, 1.5, "é", b"\0", 2**70]},
         ("tuple", 1, None): (ramp(0), (1j, frozenset([2])), np.float32(3), bytes(range(256)) * 999),
+        "tied": [tied := ramp(2**20), tied[:]],
         "dataclass": Reading(ramp(4096), "volt"),
     }
 

@@ -256,3 +256,22 @@ async def test_a_request_that_the_device_has_no_room_for_is_refused(gpu, pair, n
     assert caught.value.type_name == "DeviceError"
     assert await client.request(pattern(8)) == 8 and server.stats.bytes_buffered == 0
     await cancel(serving)
+
+
+@only("shm", "ucx")
+@pytest.mark.parametrize("receive_first", [True, False])
+@pytest.mark.parametrize("nbytes", [100, 8192, 3 * MiB])
+async def test_a_tree_fills_host_and_gpu_arrays_and_twins_arrive_apart(
+    gpu, pair, nbytes, receive_first
+):
+    hosts = [pattern(nbytes, seed) for seed in range(12)]
+    sent = [gpu.upload(each) for each in hosts]
+    sent += [sent[0][:], sent[1][:], sent[2][:], hosts[3]]
+    hosts += hosts[:4]
+    out = [gpu.upload(np.zeros(2 * nbytes, np.uint8))[::2] for _ in range(13)]
+    out[1] = np.zeros(nbytes, np.uint8)
+    for receive in (pair[1].recv_into(out), pair[1].recv()):
+        got = await exchange(pair, sent, receive, receive_first)
+        assert_same([each if type(each) is np.ndarray else gpu.peek(each) for each in got], hosts)
+        assert type(got[13]) is gpu.cupy.ndarray and got[13].data.ptr != got[2].data.ptr
+    assert_same([gpu.peek(out[12]), out[1]], hosts[:2])

@@ -13,9 +13,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
-import numpy.typing as npt
 
+from msgxfer.arrays import torch
 from msgxfer.errors import ProtocolError
+from msgxfer.refusal import Unsupported
 from msgxfer.system import memfd
 
 IS_AVAILABLE = hasattr(os, "memfd_create")
@@ -60,14 +61,18 @@ _recent: dict[Segment, object] = {}
 _recent_lock = threading.Lock()
 
 
-def shared_empty(
-    shape: SupportsIndex | Iterable[SupportsIndex], dtype: npt.DTypeLike = float
-) -> npt.NDArray[Any]:
+def shared_empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any = float) -> Any:
     """Like `numpy.empty`, but `send(..., move=True)` hands the array over without a copy.
 
-    Where shared memory can't be had, or its descriptors are used up, the array is an ordinary
-    one, and moving it copies.
+    With a torch dtype it is a tensor. Where shared memory can't be had, or its descriptors are
+    used up, the array is an ordinary one, and moving it copies.
     """
+    if type(dtype).__module__ == "torch":
+        try:
+            kind = torch.type_of(dtype)
+        except Unsupported as reason:
+            raise TypeError(str(reason)) from None
+        return torch.TorchLibrary().wrap(shared_empty(shape, kind.numpy_dtype), kind.spec)
     dtype = np.dtype(dtype)
     if dtype.hasobject:
         raise TypeError(f"an array of dtype {dtype} holds references, so it can't be shared")
@@ -103,9 +108,16 @@ def open_segment(descriptor: int) -> Segment:
 
 def segment_of(buffer: object) -> Segment | None:
     """The segment that an array or a memoryview lies in."""
-    while isinstance(buffer, (np.ndarray, memoryview)):
-        buffer = buffer.base if isinstance(buffer, np.ndarray) else buffer.obj
-    return buffer if isinstance(buffer, Segment) else None
+    owner = buffer
+    while isinstance(owner, (np.ndarray, memoryview)):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, Segment):
+        return owner
+    if owner is None or owner is buffer:
+        return None
+    # A tensor doesn't tell whose memory it has.
+    segments = [each() for each in _mapped.valuerefs()]
+    return next((s for s in segments if s and 0 <= s.offset_of(buffer) < s.size), None)
 
 
 def keep_mapped(segments: list[Segment], connection: object) -> None:

@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Callable
 
 from msgxfer.arrays.strided import EMPTY
+from msgxfer.codec.sinks import HostSink
 from msgxfer.errors import DeviceError
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import Run, flat_array
@@ -83,7 +84,7 @@ class Fetcher:
         if window is None:
             message.stalled = True
         # A late write must harm nothing, even once the sink is closed.
-        elif len(window) < size or sink is None or message.is_in_out or type(sink) is DeviceSink:
+        elif len(window) < size or message.is_in_out or not isinstance(sink, HostSink):
             self._begin(None, None)
         else:
             self._begin(window[:size], sink)
