@@ -117,9 +117,12 @@ def is_bare(obj: Any) -> bool:
     if not (is_tensor(obj) and is_plain(obj)) or not obj.is_cpu or obj.requires_grad or vars(obj):
         return False
     try:
-        return export_flat(obj) is not None or bool(export(obj, False, NotImplemented))
+        if export_flat(obj) is None:
+            export(obj, False, NotImplemented)
     except Unsupported:
         return False
+    # Pickle keeps strides, and so doesn't expand a broadcast.
+    return bool(obj.is_contiguous())
 
 
 def export_flat(tensor: Any) -> tuple[Form, Shape, Memory] | None:

@@ -1,8 +1,10 @@
 """Places within dicts, lists and tuples: in a receive's `out`, and in the message that fills it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
+from msgxfer.codec.composites import read_scalar
 from msgxfer.codec.nodes import FRAME_REFERENCE, VALUE_REFERENCE, Marker
 from msgxfer.errors import BufferMismatch, quote_peer
 from msgxfer.header import MAX_DEPTH, Tree
@@ -35,32 +37,23 @@ class _FrameAt:
         self.index = index
 
 
-class _Outliner(Hooks):
-    """Reads only the containers of a message, and so runs no decoder."""
-
-    def extension(self, code: int, index: int) -> object:
-        if code == FRAME_REFERENCE:
-            return _FrameAt(index)
-        return object() if code == VALUE_REFERENCE else Marker(code)
-
-    def marked(self, marker: Marker, items: tuple[Any, ...]) -> object:
-        if marker is Marker.TUPLE:
-            return items
-        if marker is Marker.ORDERED_DICT:
-            return items[1]
-        if marker is Marker.DICT:
-            return dict(zip(items[::2], items[1::2], strict=True))
-        return int.from_bytes(items[0], signed=True) if marker is Marker.INTEGER else object()
+class _Opaque:
+    def __repr__(self) -> str:
+        return "<a value of another type>"
 
 
-def frame_finder(tree: Tree) -> Callable[[Path], int]:
-    """The function gives the index of the frame at a path, or raises BufferMismatch."""
-    outliner = _Outliner()
-    outliner.marker_type = Marker
-    outline = unpack(tree.header, tree.structure_at, len(tree.header), outliner)
+class Outline(Hooks):
+    """Only the containers of a message, which are read without running any decoder."""
 
-    def find(path: Path) -> int:
-        node: Any = outline
+    def __init__(self, tree: Tree) -> None:
+        # How often each frame occurs.
+        self.occurrences: Counter[int] = Counter()
+        self.marker_type = Marker
+        self._root = unpack(tree.header, tree.structure_at, len(tree.header), self)
+
+    def frame_at(self, path: Path) -> int:
+        """Raises BufferMismatch."""
+        node: Any = self._root
         for depth, step in enumerate(path):
             is_index = type(node) in (list, tuple) and type(step) is int and 0 <= step < len(node)
             if not (is_index or (type(node) is dict and step in node)):
@@ -70,7 +63,27 @@ def frame_finder(tree: Tree) -> Callable[[Path], int]:
             raise mismatch(path, "the message has no plain array there")
         return node.index
 
-    return find
+    def extension(self, code: int, index: int) -> object:
+        if code == FRAME_REFERENCE:
+            self.occurrences[index] += 1
+            return _FrameAt(index)
+        return _Opaque() if code == VALUE_REFERENCE else Marker(code)
+
+    def marked(self, marker: Marker, items: tuple[Any, ...]) -> object:
+        if marker is Marker.TUPLE:
+            return items
+        if marker is Marker.ORDERED_DICT:
+            return items[1]
+        if marker is Marker.DICT:
+            return dict(zip(items[::2], items[1::2], strict=True))
+        if marker is Marker.INTEGER:
+            return int.from_bytes(items[0], signed=True)
+        if marker is Marker.SCALAR:
+            return read_scalar(*items)
+        if marker is Marker.ITEM and type(items[0]) in (str, bytes):
+            return items[0]
+        is_defaultdict = marker is Marker.ADAPTED and items[0] == "standard.defaultdict"
+        return items[2] if is_defaultdict else _Opaque()
 
 
 def mismatch(path: Path, reason: str) -> BufferMismatch:
@@ -86,7 +99,7 @@ def _hint(node: Any, path: Path) -> str:
         return f" (the first keys of {where} are {quote_peer(list(node)[:3])})"
     if type(node) in (list, tuple):
         return f" ({where} is a sequence of {len(node)})"
-    return f" ({where} is not a dict, a list or a tuple)"
+    return f" ({where} is not a plain dict, list or tuple)"
 
 
 def grafted(message: Any, path: Path, leaf: object) -> Any:

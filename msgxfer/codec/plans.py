@@ -25,7 +25,7 @@ from msgxfer.arrays.dtypes import MAX_NUMPY_DIMENSIONS
 from msgxfer.arrays.memory import array_in, empty
 from msgxfer.codec.decoder import decode
 from msgxfer.codec.libraries import library_of
-from msgxfer.codec.paths import frame_finder, mismatch
+from msgxfer.codec.paths import Outline, mismatch
 from msgxfer.codec.placement import Placement, sink_in
 from msgxfer.codec.sinks import (
     SharedFrame,
@@ -404,8 +404,13 @@ class TreePlan(BasePlan):
             )
         try:
             plans, originals = self._plans_of_frames()
-            find = frame_finder(self._tree)
-            leaves = [Leaf(path, leaf, find(path)) for path, leaf in target.leaves.items()]
+            outline = Outline(self._tree)
+            frames = {path: outline.frame_at(path) for path in target.leaves}
+            elsewhere = outline.occurrences - Counter(frames.values())
+            leaves = [
+                Leaf(path, leaf, frames[path], frames[path] not in elsewhere)
+                for path, leaf in target.leaves.items()
+            ]
             for leaf in leaves:
                 _check_fit(plans[leaf.frame], leaf)
         except (BufferMismatch, MemoryError):

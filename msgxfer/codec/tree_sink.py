@@ -24,6 +24,8 @@ class Leaf(NamedTuple):
     path: Path
     target: Destination
     frame: int
+    is_its_value: bool
+    """False if the frame also occurs outside `out`, and so needs a value of its own."""
 
 
 class TreeSink(Sink):
@@ -106,7 +108,8 @@ class TreeSink(Sink):
         for index, sink in self._makers.items():
             values[index] = sink.build(allow_pickle)
         for leaf in self._leaves:
-            values[leaf.frame] = leaf.target.out
+            if leaf.is_its_value:
+                values[leaf.frame] = leaf.target.out
         message = self._join(values, allow_pickle)
         for leaf in self._leaves:
             leaf.target.note_write()
@@ -128,7 +131,7 @@ class TreeSink(Sink):
             # Arrays that are tied in the message and in `out` alike are filled once.
             wanted.setdefault(self._originals[leaf.frame], {})[_view_of(leaf.target)] = leaf.target
         contested = _overlapping([each for targets in wanted.values() for each in targets.values()])
-        in_out = {leaf.frame for leaf in self._leaves}
+        in_out = {leaf.frame for leaf in self._leaves if leaf.is_its_value}
         for index, original in enumerate(self._originals):
             if original != index:
                 if index not in in_out:

@@ -29,6 +29,7 @@ from msgxfer.errors import SerializationError
 from .support import through_serialize, transfer
 
 both_ways = pytest.mark.parametrize("carry", [transfer, through_serialize])
+ONE, INDEX = np.ones(1), pd.RangeIndex(1)
 VLEN = np.dtype(object, metadata={"vlen": str})
 
 VALUES = [
@@ -42,7 +43,9 @@ VALUES = [
     *[VLEN, np.dtype([("a", "u1"), (("t", "b"), VLEN, 2)], align=True)],
     np.dtype("O", metadata={"vlen": np.dtype("i4"), "pair": (1, 2), "name": "str"}),
     *[pd.NA, pd.NaT, pd.Timestamp("2020-01-01 00:00:00.000000001", tz="Asia/Tokyo")],
-    pd.Timedelta(1, "s"),
+    *[pd.Timedelta(1, "s"), pd.Period("2020-03"), pd.Interval(1, 2.5, "left")],
+    *[pd.Int8Dtype(), pd.CategoricalDtype(["a"], True), pd.Series(["a"]).dtype],
+    *[pd.Series(pd.to_datetime(["2020"])).unique(), pd.Series(pd.to_timedelta([1])).unique()],
 ]
 
 
@@ -72,6 +75,9 @@ def test_they_can_be_keys_and_one_that_occurs_twice_arrives_once():
         (collections.deque([object()]), r"message<deque>\[0\]: its type, object"),
         (pd.Series(pd.arrays.SparseArray([1, 0])), "SparseArray"),
         (pd.bdate_range("2020", periods=3, freq="C", holidays=["2020-01-02"]), "frequency"),
+        (pd.date_range("2020", periods=3, freq=pd.DateOffset(months=1)), "frequency"),
+        (pa.table({"a": pa.array([123]).cast(pa.date64())}), "whole number of days"),
+        (sparse.csr_array((ONE, [5], [0, 1]), (1, 1)), "indices"),
         (sparse.lil_array((2, 2)), "not registered"),
         (type("Sub", (pd.DataFrame,), {})(), "not registered"),
     ],
@@ -164,6 +170,8 @@ def test_a_tensor_in_a_pickle_is_a_frame():
     assert torch.equal(got.weights, holder.weights) and got.layer.weight.requires_grad
     assert torch.equal(got.layer.weight, holder.layer.weight)
     got.weights.untyped_storage().resize_(0)
+    holder.weights = torch.ones(1).expand(5000, 5000)
+    assert transfer(holder, allow_pickle=True).weights.stride() == (0, 0)
 
 
 COLUMNS = {
@@ -245,6 +253,15 @@ def test_arrow(carry):
     assert carry(table["text"]).equals(table["text"])
 
 
+def test_pandas_arrow_types_open_in_a_process_that_hasnt_used_them():
+    table = pa.table(pd.DataFrame({"p": COLUMNS["period"], "i": COLUMNS["interval"]}))
+    header, [stream] = msgxfer.serialize(table)
+    code = (
+        f"import msgxfer; print(msgxfer.deserialize({header!r}, [{bytes(stream)!r}]).schema.types)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code]).count(b"Arrow") == 2
+
+
 def test_arrows_buffers_arent_copied():
     values = np.arange(100_000.0)
     parts = frames.encode(pa.table({"x": values}), False)[1]
@@ -281,7 +298,6 @@ def outside_its_dictionary():
     return stream_of(pa.table({"x": column}))
 
 
-ONE, INDEX = np.ones(1), pd.RangeIndex(1)
 LIES = {
     "an unknown adapter": ("os.system", "true"),
     "an unknown kind": ("standard.eval", "1"),
@@ -301,6 +317,8 @@ LIES = {
     "a row outside": ("scipy.coo_array", (1, 1), ONE, np.array([5]), np.array([0])),
     "a code outside": ("pandas.Categorical", np.array([5]), INDEX, False),
     "a level outside": ("pandas.MultiIndex", [None], [INDEX], np.array([5])),
+    "vast intervals": ("pandas.intervals", pd.RangeIndex(10**7), pd.RangeIndex(10**7), "left"),
+    "a vast level": ("pandas.MultiIndex", [None], [pd.RangeIndex(10**7)], np.array([5])),
     "a short column": ("pandas.DataFrame", INDEX, pd.RangeIndex(9), {}, True, ONE),
     "a file as a zone": ("pandas.Timestamp", np.datetime64(0, "s"), "dateutil/UTC"),
     "no arrow": ("pyarrow.Table", np.ones(99, np.uint8), 0),

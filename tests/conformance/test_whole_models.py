@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -43,6 +44,14 @@ async def test_each_array_is_filled_and_the_rest_arrives(deliver, size):
     assert_same(got, sent)
     assert got["a"][0] is out["a"][0] and got["a"][1][0] is out["a"][1][0]
     assert got[1, 2][3] is out[1, 2][3] and not any(out["b"]) and out["step"] == 0
+
+
+async def test_numpys_keys_and_defaultdicts_are_paths_too(deliver):
+    sent = defaultdict(list, {np.int64(1): np.ones(2), np.str_("a"): np.ones(2)})
+    out = {1: np.zeros(2), "a": np.zeros(2)}
+    got = await deliver(sent, lambda ep: ep.recv_into(out))
+    assert_same(got, sent)
+    assert got[1] is out[1] and got["a"] is out["a"]
 
 
 async def test_a_path_that_doesnt_fit_is_named_before_anything_is_written(deliver, pair):
@@ -89,7 +98,8 @@ async def test_any_ties_in_the_message_meet_any_in_out(deliver, size, sent_as, f
     out = {"views": [place, place[:]], "copies": [place, place + 0]}.get(filled, [None, place])
     got = await deliver(sent, lambda ep: ep.recv_into(out))
     assert_same(got, (data, data))
-    assert got[1] is out[1] and (out[0] is None or got[0] is out[0])
+    assert got[1] is out[1]
+    assert not np.shares_memory(got[0], place) if out[0] is None else got[0] is out[0]
 
 
 @pytest.mark.parametrize("is_tied", [False, True])

@@ -45,7 +45,8 @@ async def test_every_waiter_is_woken_and_nothing_is_left(link, state, victim):
     child.block()
     calls = [ep.recv(), ep.recv_into(np.empty(1), 1), ep.probe(2)]
     if state in ("clogged", "closing"):
-        calls += [ep.send(np.zeros(CLOG, np.uint8)), ep.send("queued", tag=3)]
+        calls += [ep.send(np.zeros(CLOG, np.uint8)), ep.send(np.zeros(CLOG, np.uint8), tag=3)]
+        calls += [ep.send("queued")]
     calls += [ep.close()] if state == "closing" else []
     waiters = [await start(call) for call in calls]
     await assert_waiting(*waiters, seconds=0.03)

@@ -91,7 +91,7 @@ async def test_calls_from_another_loop_or_thread_are_refused_and_change_nothing(
         calls = [server.send(1), server.recv(), server.recv_any(), server.probe(), server.close()]
         calls += [server.recv_into(np.empty(1)), server.wait_closed()]
         for call in [*calls, listener.accept(), listener.serve_forever(), listener.close()]:
-            with pytest.raises(RuntimeError, match=r"another event loop.*threadsafe"):
+            with pytest.raises(RuntimeError, match=r"another event loop.*msgxfer\.sync"):
                 await call
 
     await asyncio.to_thread(asyncio.run, misuse())

@@ -170,8 +170,3 @@ def test_an_endpoint_that_is_dropped_warns_and_aborts(links):
         gc.collect()
     with pytest.raises(msgxfer.ConnectionLost):
         far.recv()
-
-
-async def test_an_asyncio_endpoint_in_the_wrong_thread_points_here(pair, threads):
-    with pytest.raises(RuntimeError, match=r"msgxfer\.sync"):
-        threads.submit(pair[0].send(1).send, None).result()

@@ -23,6 +23,7 @@ _INDEXES = (
     pd.CategoricalIndex,
     pd.IntervalIndex,
 )
+_LONGEST_RANGE = 256
 # Before pandas 3, concat copies unless it is told not to. Since then, telling it is deprecated.
 _NO_COPY = {"copy": False} if int(pd.__version__.partition(".")[0]) < 3 else {}
 
@@ -36,16 +37,32 @@ def split(value: Any) -> Fields | None:
     if kind is pd.RangeIndex:
         return "RangeIndex", value.name, range(value.start, value.stop, value.step)
     if kind is pd.MultiIndex:
-        return "MultiIndex", list(value.names), list(value.levels), *map(np.asarray, value.codes)
+        return (
+            "MultiIndex",
+            list(value.names),
+            list(map(_dense, value.levels)),
+            *map(np.asarray, value.codes),
+        )
     if kind in _INDEXES:
         return "Index", value.name, _frequency(value), _values(value)
     if kind is pd.Timestamp:
         return "Timestamp", value.asm8, _zone(value.tz)
     if kind is pd.Timedelta:
         return "Timedelta", value.asm8
+    if kind is pd.Period:
+        return "Period", value.ordinal, pd.PeriodDtype(value.freq).name
+    if kind is pd.Interval:
+        return "Interval", value.left, value.right, value.closed
+    if isinstance(value, pd.api.extensions.ExtensionDtype):
+        return _split_dtype(value)
     if value is pd.NA or value is pd.NaT:
         return ("NA" if value is pd.NA else "NaT",)
     return _split_array(value) if kind.__name__ in vars(arrays) or _is_text(value) else None
+
+
+def _split_dtype(dtype: Any) -> Fields | None:
+    empty = pd.array([], dtype)
+    return ("dtype_of", empty) if empty.dtype == dtype else None
 
 
 def _is_text(value: Any) -> bool:
@@ -57,11 +74,13 @@ def _is_text(value: Any) -> bool:
 def _split_array(array: Any) -> Fields | None:
     dtype = array.dtype
     if type(array) is pd.Categorical:
-        return "Categorical", array.codes, dtype.categories, dtype.ordered
+        return "Categorical", array.codes, _dense(dtype.categories), dtype.ordered
     if type(array) in _NULLABLE.values():
         return "nullable", array._data, array._mask  # The public ways copy.
     if isinstance(dtype, pd.DatetimeTZDtype):
         return "zoned", np.asarray(array.tz_convert(None)), _zone(dtype.tz)
+    if type(array) in (arrays.DatetimeArray, arrays.TimedeltaArray):
+        return "times", np.asarray(array)
     if isinstance(dtype, pd.PeriodDtype):
         return "periods", array.asi8, dtype.name
     if isinstance(dtype, pd.IntervalDtype):
@@ -104,8 +123,14 @@ def _owner(column: Any) -> object:
 def _frequency(index: Any) -> str | None:
     if type(index) not in (pd.DatetimeIndex, pd.TimedeltaIndex) or index.freq is None:
         return None
-    if pd.tseries.frequencies.to_offset(index.freqstr) != index.freq:
-        raise Unsupported("it is an index with a custom frequency. Set its freq to None")
+    try:
+        is_named = (
+            _index(None, index.freqstr, type(index)(index, freq=None).array).freq == index.freq
+        )
+    except ValueError:
+        is_named = False
+    if not is_named:
+        raise Unsupported("its index has a custom frequency, or doesn't fit it. Set freq to None")
     return str(index.freqstr)
 
 
@@ -126,6 +151,21 @@ def _own_dtype(values: Any) -> Any:
 def _checked_index(index: Any) -> Any:
     if not isinstance(index, pd.Index):
         raise TypeError("its labels are not an index")
+    return index
+
+
+def _is_long_range(index: Any) -> bool:
+    """pandas would expand it, so that a few bytes could take any amount of memory."""
+    return type(index) is pd.RangeIndex and len(index) > _LONGEST_RANGE
+
+
+def _dense(index: Any) -> Any:
+    return pd.Index(index.to_numpy(), name=index.name) if _is_long_range(index) else index
+
+
+def _checked_dense(index: Any) -> Any:
+    if _is_long_range(_checked_index(index)):
+        raise ValueError("it has a long range in place of its values")
     return index
 
 
@@ -163,7 +203,7 @@ def _index(name: Any, frequency: str | None, values: Any) -> Any:
 
 
 def _multi_index(names: list[Any], levels: list[Any], *codes: Any) -> Any:
-    levels = list(map(_checked_index, exactly(list, levels)))
+    levels = list(map(_checked_dense, exactly(list, levels)))
     return pd.MultiIndex(levels, [exactly(np.ndarray, each) for each in codes], names=names)
 
 
@@ -197,10 +237,14 @@ JOIN: dict[str, Callable[..., object]] = {
     "MultiIndex": _multi_index,
     "Timestamp": lambda utc, zone: _zoned(pd.Timestamp(exactly(np.datetime64, utc)), zone),
     "Timedelta": lambda span: pd.Timedelta(exactly(np.timedelta64, span)),
+    "Period": lambda ordinal, dtype: _periods(np.array([exactly(int, ordinal)]), dtype)[0],
+    "Interval": lambda left, right, closed: pd.Interval(left, right, closed),
+    "dtype_of": _own_dtype,
+    "times": lambda values: pd.array(exactly(np.ndarray, values), copy=False),
     "NA": lambda: pd.NA,
     "NaT": lambda: pd.NaT,
     "Categorical": lambda codes, categories, ordered: pd.Categorical.from_codes(
-        exactly(np.ndarray, codes), _checked_index(categories), ordered
+        exactly(np.ndarray, codes), _checked_dense(categories), ordered
     ),
     "nullable": lambda data, mask: _NULLABLE[data.dtype.kind](data, mask),
     "zoned": lambda utc, zone: (
@@ -208,7 +252,7 @@ JOIN: dict[str, Callable[..., object]] = {
     ),
     "periods": _periods,
     "intervals": lambda left, right, closed: arrays.IntervalArray.from_arrays(
-        _checked_index(left), _checked_index(right), closed
+        _checked_dense(left), _checked_dense(right), closed
     ),
     "arrow": lambda data: arrays.ArrowExtensionArray(_chunked(data)),
     "strings": _strings,

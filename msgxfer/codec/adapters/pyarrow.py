@@ -1,5 +1,6 @@
 """Arrow tables, record batches and chunked arrays, as Arrow's IPC stream."""
 
+import re
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from msgxfer.codec.adapters import Fields, Pieces, exactly
-from msgxfer.refusal import Unsupported, cannot_rebuild
+from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message
 
 # Earlier releases unpickle an extension type that a stream names.
 _SAFE_FROM_VERSION = 15
@@ -36,6 +37,10 @@ def split(value: Any) -> Fields | None:
     if not getattr(value, "is_cpu", True):
         raise Unsupported("it is Arrow data that is not in host memory")
     table = pa.table([value], [""]) if kind is pa.ChunkedArray else value
+    for column in table.columns:
+        # A cast can leave values of these types that the receiver's check would refuse.
+        if re.search("date64|time32|time64|decimal", str(column.type)):
+            column.validate(full=True)
     file = _Collector()
     # Given, since the default ones follow environment variables.
     with pa.ipc.new_stream(
@@ -55,6 +60,9 @@ def _read(stream: Any, extensions: int, take: Callable[[Any], Any]) -> Any:
     data = pa.py_buffer(exactly(np.ndarray, stream))
     if any(map(_may_be_compressed, pa.ipc.MessageReader.open_stream(data))):
         raise ValueError("it is compressed, and so could take any amount of memory")
+    if extensions and b"pandas" in (pa.ipc.open_stream(data).schema.metadata or ()):
+        # pandas registers its periods and intervals only when it first converts one.
+        import_for_message("pandas", "pandas' Arrow types").array([], "period[D]").__arrow_array__()
     table = take(pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False)))
     if _count_extensions(table.schema) < extensions:
         raise cannot_rebuild("it has an Arrow extension type that isn't registered here")

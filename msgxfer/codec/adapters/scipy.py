@@ -23,7 +23,9 @@ def split(value: Any) -> Fields | None:
         indices = getattr(value, "coords", None) or (value.row, value.col)
     else:
         indices = value.indices, value.indptr
-    return name, tuple(map(int, value.shape)), value.data, *indices
+    fields: Fields = name, tuple(map(int, value.shape)), value.data, *indices
+    _join(*fields)  # What the receiver would refuse is refused here.
+    return fields
 
 
 def _join(name: str, shape: tuple[int, ...], data: Any, *indices: Any) -> object:
@@ -37,6 +39,9 @@ def _join(name: str, shape: tuple[int, ...], data: Any, *indices: Any) -> object
     # SciPy skips this check when there are no values.
     if (made.indptr[1:] < made.indptr[:-1]).any():
         raise ValueError("its index pointers go backwards")
+    # A matrix narrows its indices where it can.
+    if indices[0].dtype == indices[1].dtype == np.int64 != made.indices.dtype:
+        made.indices, made.indptr = indices[0][: made.nnz], indices[1]
     return made
 
 

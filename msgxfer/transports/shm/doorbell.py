@@ -46,14 +46,13 @@ class Doorbell:
                     if self._early is not None:
                         break
                     self._early = self._receive()
-                elif not self._poller.poll(0):  # A third of the cost of a read that fails.
+                elif not self._events():  # A third of the cost of a read that fails.
                     return False
         except BlockingIOError:
             return False
         except OSError:
             return True
-        events = self._poller.poll(0)
-        return bool(events and events[0][1] & ~select.POLLIN)
+        return bool(self._events() & ~select.POLLIN)
 
     def give(self, byte: bytes, descriptors: list[int]) -> bool:
         """Pass descriptors to the peer, and return whether the kernel took them."""
@@ -89,6 +88,13 @@ class Doorbell:
             self._early[1].close()
         self._early = None
         self._socket.close()
+
+    def _events(self) -> int:
+        try:
+            events = self._poller.poll(0)
+        except OSError:  # The descriptor limit is zero, so only a read can tell.
+            return select.POLLIN
+        return events[0][1] if events else 0
 
     def _skip_wakeups(self) -> bool:
         """Returns False at the end of the stream."""

@@ -40,9 +40,8 @@ class LoanLog(logging.Handler):
         self.nbytes = collections.Counter()
 
     def emit(self, record):
-        if record.levelno == logging.DEBUG:
-            verb = re.search("lending|took|borrowing", record.msg)[0]
-            self.nbytes[verb, record.args[0]] += record.args[1]
+        if verb := re.search("lending|took|borrowing", record.msg):
+            self.nbytes[verb[0], record.args[0]] += record.args[1]
 
     def start(self):
         self.nbytes.clear()
