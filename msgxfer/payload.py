@@ -6,7 +6,7 @@ methods waits: one that can't go on yet returns None or False, and `notify` says
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self, TypeAlias
 
 MAX_HEADER_BYTES = 256 * 2**20
@@ -53,6 +53,13 @@ class PartQueue:
         part = self._last_first[-1]
         return memoryview(part) if type(part) is bytes else part
 
+    def leading_flat(self) -> Iterator[memoryview]:
+        """The parts before the first source."""
+        for part in reversed(self._last_first):
+            if not isinstance(part, (bytes, memoryview)):
+                return
+            yield memoryview(part)
+
     def skip(self, count: int) -> None:
         """Drop the start of the first part, which is flat."""
         rest = self.first()[count:]
@@ -93,8 +100,12 @@ class Sink:
         """Return the flat, writable, non-empty place for the next bytes."""
         raise NotImplementedError
 
+    def room(self) -> list[memoryview]:
+        """The windows to come, as far as they are final places that can be filled in any order."""
+        return []
+
     def advance(self, count: int) -> None:
-        """Note that the first `count` bytes of the last window were filled."""
+        """Note that the first `count` bytes of the last window, or the room's next, were filled."""
         raise NotImplementedError
 
     def settled(self) -> bool:

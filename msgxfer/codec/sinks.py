@@ -99,11 +99,20 @@ class FlatSink(HostSink):
         self._size = len(view)
         return view[self._filled :] if self._filled else view
 
+    def room(self) -> list[memoryview]:
+        later = self._memories[self._index + 1 :]
+        return [
+            self.window(),
+            *[flat_view(each) for each in later if type(each) is not SharedFrame],
+        ]
+
     def advance(self, count: int) -> None:
+        if not self._size:
+            self.window()
         self._filled += count
         if self._filled == self._size:
             self._index += 1
-            self._filled = 0
+            self._filled = self._size = 0
             self._pass_shared()
 
     def contents(self) -> list[Part]:

@@ -5,6 +5,7 @@ The payload lands once. Wherever else its bytes are wanted, they are copied to w
 
 from collections import deque
 from collections.abc import Callable
+from itertools import chain, takewhile
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -58,6 +59,10 @@ class TreeSink(Sink):
         if not self._filled and not self._has_settled(_MOST_UNSETTLED):
             return None
         return self._landings[self._order[self._position]].window()
+
+    def room(self) -> list[memoryview]:
+        rooms = (self._landings[index].room() for index in self._order[self._position :])
+        return list(chain.from_iterable(takewhile(bool, rooms)))
 
     def advance(self, count: int) -> None:
         index = self._order[self._position]

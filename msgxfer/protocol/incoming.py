@@ -128,6 +128,11 @@ class Incoming:
                 self.fail(error)
         return _DISCARD
 
+    def room(self) -> list[memoryview]:
+        """Where the next bytes stay. A strided array or a GPU has no such place."""
+        self.ensure_sink()
+        return [] if self.sink is None else self.sink.room()
+
     def advance(self, count: int) -> None:
         """Note that `count` more bytes have come, into the sink's last window."""
         if self.sink is not None:

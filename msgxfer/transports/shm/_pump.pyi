@@ -4,7 +4,7 @@ MOST_PIPES: int
 
 class Pump:
     def __init__(
-        self, buffer: memoryview, pipes: Sequence[int], over: int, is_feeding: bool
+        self, buffers: list[memoryview], pipes: Sequence[int], over: int, is_feeding: bool
     ) -> None: ...
     @property
     def moved(self) -> int: ...

@@ -1,10 +1,11 @@
 # cython: language_level=3, auto_pickle=False
-"""Threads that move a buffer through pipes, one equal slice through each.
+"""Threads that move a run of buffers through pipes, one equal slice of it through each.
 
 They aren't Python threads, since each would wait for the GIL after every megabyte.
 """
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.errno cimport EAGAIN, EINTR, errno
 from libc.stdint cimport uint64_t
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
@@ -66,7 +67,9 @@ cdef struct Job:
 cdef struct Slice:
     Job *job
     int pipe
-    char *start
+    # The next byte is `offset` bytes past the start of this buffer, perhaps in a later one.
+    Py_buffer *buffer
+    uint64_t offset
     uint64_t size
 
 
@@ -78,7 +81,11 @@ cdef void signal_over(Job *job) noexcept nogil:
 cdef ssize_t step(Slice *part) noexcept nogil:
     """Returns how many bytes moved, or -1 if no more will."""
     cdef Job *job = part.job
-    cdef size_t size = min(part.size, <uint64_t>STEP)
+    while part.offset >= <uint64_t>part.buffer.len:
+        part.offset -= part.buffer.len
+        part.buffer += 1
+    cdef char *start = <char *>part.buffer.buf + part.offset
+    cdef size_t size = min(part.size, part.buffer.len - part.offset, <uint64_t>STEP)
     cdef ssize_t count
     cdef pollfd[2] waits
     waits[0] = pollfd(job.over, POLLIN, 0)
@@ -88,9 +95,9 @@ cdef ssize_t step(Slice *part) noexcept nogil:
     elif waits[0].revents:
         return -1
     elif job.is_feeding:
-        count = lend_pages(part.pipe, part.start, size)
+        count = lend_pages(part.pipe, start, size)
     else:
-        count = read(part.pipe, part.start, size)
+        count = read(part.pipe, start, size)
     if count < 0 and (errno == EAGAIN or errno == EINTR):
         return 0
     return count if count > 0 else -1
@@ -105,19 +112,20 @@ cdef void *run(void *argument) noexcept nogil:
         if count < 0 or shared_add(&part.job.moved, count) == part.job.size:
             signal_over(part.job)
             break
-        part.start += count
+        part.offset += count
         part.size -= count
     return NULL
 
 
 cdef class Pump:
-    """Feeds the pipes with a buffer's pages, or fills a buffer from them.
+    """Feeds the pipes with the buffers' pages, or fills the buffers from them.
 
     The eventfd `over` is signalled when everything has moved, or when something has failed. The
     descriptors are non-blocking, and must stay open until `stop` has returned.
     """
 
-    cdef Py_buffer view
+    cdef Py_buffer *views
+    cdef Py_ssize_t held
     cdef Job job
     cdef Slice[MOST_THREADS] slices
     cdef pthread_t[MOST_THREADS] threads
@@ -125,20 +133,26 @@ cdef class Pump:
     # A forked child has none of the threads.
     cdef pid_t owner
 
-    def __cinit__(self, buffer, pipes, int over, bint is_feeding):
+    def __cinit__(self, list buffers, pipes, int over, bint is_feeding):
         cdef uint64_t start, stop
         cdef int index, count = len(pipes)
         if not 0 < count <= MOST_THREADS:
             raise ValueError(f"a pump can't have {count} pipes")
-        PyObject_GetBuffer(buffer, &self.view, PyBUF_SIMPLE if is_feeding else PyBUF_WRITABLE)
-        self.job = Job(is_feeding, over, self.view.len, 0)
+        self.job = Job(is_feeding, over, 0, 0)
+        self.views = <Py_buffer *>PyMem_Calloc(len(buffers), sizeof(Py_buffer))
+        if not self.views:
+            raise MemoryError
+        for buffer in buffers:
+            PyObject_GetBuffer(
+                buffer, &self.views[self.held], PyBUF_SIMPLE if is_feeding else PyBUF_WRITABLE
+            )
+            self.job.size += self.views[self.held].len
+            self.held += 1
         self.owner = getpid()
         for index in range(count):
             start = self.job.size * index // count
             stop = self.job.size * (index + 1) // count
-            self.slices[index] = Slice(
-                &self.job, pipes[index], <char *>self.view.buf + start, stop - start
-            )
+            self.slices[index] = Slice(&self.job, pipes[index], self.views, start, stop - start)
         cdef int failure = self.start(count)
         if failure:
             self.finish()
@@ -146,13 +160,14 @@ cdef class Pump:
 
     def __dealloc__(self):
         self.finish()
+        PyMem_Free(self.views)
 
     @property
     def moved(self):
         return shared_add(&self.job.moved, 0)
 
     def stop(self):
-        """Once this returns, the threads have ended and the buffer is released."""
+        """Once this returns, the threads have ended and the buffers are released."""
         self.finish()
 
     cdef int start(self, int count) noexcept:
@@ -176,4 +191,6 @@ cdef class Pump:
             for index in range(self.running):
                 pthread_join(self.threads[index], NULL)
         self.running = 0
-        PyBuffer_Release(&self.view)
+        while self.held:
+            self.held -= 1
+            PyBuffer_Release(&self.views[self.held])

@@ -36,8 +36,10 @@ _lent: weakref.WeakSet["Lent"] = weakref.WeakSet()
 class _Pumping:
     """One side of a loan. In a forked child it has no descriptors, and so does nothing."""
 
-    def __init__(self, size: int, reactor: Reactor) -> None:
-        self.size = size
+    def __init__(self, pieces: list[memoryview], reactor: Reactor) -> None:
+        self.lengths = [len(piece) for piece in pieces]
+        self.size = sum(self.lengths)
+        self._pieces = pieces
         self.is_over = False
         self._reactor = reactor
         self._pump: _pump.Pump | None = None
@@ -56,15 +58,15 @@ class _Pumping:
         """Once this returns, nothing touches this side's memory. Can be repeated."""
         self.is_over = True
         self._stop()
-        self._pump = None
+        self._pump, self._pieces = None, []
         self._read_ends.close()
 
     def __del__(self) -> None:
         self.close()
 
-    def _start(self, buffer: memoryview, ends: Descriptors, is_feeding: bool) -> None:
+    def _start(self, ends: Descriptors, is_feeding: bool) -> None:
         self._over.numbers.append(over := os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
-        self._pump = _pump.Pump(buffer, ends.numbers, over, is_feeding)
+        self._pump = _pump.Pump(self._pieces, ends.numbers, over, is_feeding)
         self._reactor.watch_reads(over, self._on_over)
 
     def _on_over(self) -> None:
@@ -80,18 +82,18 @@ class _Pumping:
 
 
 class Lent(_Pumping):
-    def __init__(self, size: int, reactor: Reactor) -> None:
-        super().__init__(size, reactor)
+    def __init__(self, pieces: list[memoryview], reactor: Reactor) -> None:
+        super().__init__(pieces, reactor)
         self._write_ends = Descriptors()
 
-    def start(self, stretch: memoryview, count: int) -> list[int]:
+    def start(self, count: int) -> list[int]:
         """Return the ends for the peer. This side keeps them open too, to empty the pipes."""
         for _ in range(count):
             read_end, write_end = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
             self._read_ends.numbers.append(read_end)
             self._write_ends.numbers.append(write_end)
             fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        self._start(stretch, self._write_ends, is_feeding=True)
+        self._start(self._write_ends, is_feeding=True)
         _lent.add(self)
         forks.in_child(self, _lent.discard)
         return self._read_ends.numbers
@@ -113,13 +115,15 @@ class Lent(_Pumping):
 
 
 class Borrowed(_Pumping):
-    def __init__(self, size: int, reactor: Reactor, on_over: Callable[[], None]) -> None:
-        super().__init__(size, reactor)
+    def __init__(
+        self, pieces: list[memoryview], reactor: Reactor, on_over: Callable[[], None]
+    ) -> None:
+        super().__init__(pieces, reactor)
         self._notify = on_over
 
-    def start(self, place: memoryview, read_ends: Descriptors) -> None:
+    def start(self, read_ends: Descriptors) -> None:
         self._read_ends = read_ends
-        self._start(place, read_ends, is_feeding=False)
+        self._start(read_ends, is_feeding=False)
 
     def close(self) -> None:
         if not self.is_over and self._over.numbers:

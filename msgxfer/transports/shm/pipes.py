@@ -8,6 +8,7 @@ A message's last byte is never lent, which leaves it to the wire to make the mes
 import contextlib
 import logging
 import os
+from collections.abc import Iterable
 
 from msgxfer.errors import ProtocolError
 from msgxfer.protocol.channel import Channel, ChannelContext
@@ -26,6 +27,9 @@ _DOORBELL_BYTE = b"\2"
 # A loan takes about 1 ms to set up, and catches up with the ring between 64 and 128 MiB.
 LEND_FROM_BYTES = 96 * 2**20
 _PIPES_PER_LOAN = 4
+# Each part costs system calls, so a run of parts may have this many, and one more for each so much.
+_FREE_PARTS = 256
+_BYTES_PER_PART = 2**18
 
 
 class PipeChannel(Channel):
@@ -41,6 +45,10 @@ class PipeChannel(Channel):
         self._is_trusted = doorbell.peer_user() == os.geteuid()
         # Whether to try again within the message under way.
         self._is_willing = True
+        # Whether to lend across frames, which an older peer or one strided array declines.
+        self._joins_parts = True
+        # How much of that message will be left once what is too short to lend has gone.
+        self._look_at = 0
         self._lent: tuple[loans.Lent, Outgoing] | None = None
         self._borrowed: tuple[loans.Borrowed, Incoming] | None = None
         self._lent_count = self._borrowed_count = 0
@@ -50,14 +58,19 @@ class PipeChannel(Channel):
         return loans.IS_AVAILABLE
 
     def begin_send(self, outgoing: Outgoing, records: list[Contiguous]) -> None:
-        self._is_willing = True
+        self._is_willing = self._joins_parts = True
+        self._look_at = outgoing.payload_size
 
     def send_next(self, outgoing: Outgoing, records: list[Contiguous]) -> bool:
-        part = outgoing.parts.first()
-        is_large = isinstance(part, memoryview) and len(part) >= LEND_FROM_BYTES
-        if self._lent is None and self._is_willing and is_large:
-            self._is_willing = False
-            if (loan := self._lend(part[:-1])) is not None:
+        is_due = LEND_FROM_BYTES <= outgoing.left <= self._look_at
+        if is_due and self._lent is None and self._is_willing:
+            run = self._next_run(outgoing)
+            size = sum(map(len, run))
+            if size < LEND_FROM_BYTES:
+                self._look_at = outgoing.left - size
+            elif (loan := self._lend(_first_bytes(run, size - 1))) is None:
+                self._is_willing = False
+            else:
                 self._lent = loan, outgoing
                 self._lent_count += 1
                 records.append(control(PIPED, b"", loan.size))
@@ -91,7 +104,8 @@ class PipeChannel(Channel):
         was_taken = loan.is_whole
         self.stop_receive(message)
         if was_taken:
-            message.advance(loan.size)
+            for length in loan.lengths:
+                message.advance(length)
         self._answer(PIPE_TAKEN if was_taken else PIPE_DECLINED)
 
     def stop_receive(self, message: Incoming) -> None:
@@ -100,14 +114,24 @@ class PipeChannel(Channel):
             borrowed[0].close()
             message.is_in_channel, message.stop_writers = False, None
 
-    def _lend(self, stretch: memoryview) -> loans.Lent | None:
+    def _next_run(self, outgoing: Outgoing) -> list[memoryview]:
+        run: list[memoryview] = []
+        size = 0
+        for part in outgoing.parts.leading_flat():
+            run.append(part)
+            size += len(part)
+            if not self._joins_parts or len(run) >= _FREE_PARTS + size // _BYTES_PER_PART:
+                break
+        return run
+
+    def _lend(self, stretch: list[memoryview]) -> loans.Lent | None:
         count = self._usable_pipes()
         if not (count and loans.can_lend()):
             return None
-        loan = loans.Lent(len(stretch), self._context.reactor)
+        loan = loans.Lent(stretch, self._context.reactor)
         with contextlib.ExitStack() as undo, contextlib.suppress(OSError):
             undo.callback(loan.close)
-            if self._doorbell.give(_DOORBELL_BYTE, loan.start(stretch, count)):
+            if self._doorbell.give(_DOORBELL_BYTE, loan.start(count)):
                 undo.pop_all()
                 return loan
         return None
@@ -119,19 +143,20 @@ class PipeChannel(Channel):
             return
         loan, outgoing = self._lent
         self.stop_send(outgoing)
-        outgoing.stalled, self._is_willing = False, was_taken
+        outgoing.stalled = False
         if was_taken:
-            outgoing.skip(loan.size)
+            for length in loan.lengths:
+                outgoing.skip(length)
             logger.debug("%s took the %d bytes that it was lent", self._context.peer, loan.size)
+        else:
+            self._is_willing, self._joins_parts = len(loan.lengths) > 1, False
 
     def _on_loan(self, size: int, message: Incoming) -> None:
         message.check_room(size + 1)
         if message.header_left or not size:
             raise ProtocolError("a loan is empty, or comes before its message's header")
         self._borrowed_count += 1
-        # A strided array or a GPU is filled through a small window, and so declines.
-        window = message.window(self._context.retry)
-        loan = self._borrow(None if window is None or len(window) < size else window[:size])
+        loan = self._borrow(_first_bytes(message.room(), size))
         if loan is None:
             self._answer(PIPE_DECLINED)
             return
@@ -139,15 +164,15 @@ class PipeChannel(Channel):
         message.is_in_channel, message.stop_writers = True, loan.close
         logger.debug("borrowing from %s %d bytes", self._context.peer, size)
 
-    def _borrow(self, place: memoryview | None) -> loans.Borrowed | None:
+    def _borrow(self, place: list[memoryview]) -> loans.Borrowed | None:
         with contextlib.ExitStack() as undo, contextlib.suppress(OSError):
             read_ends = self._doorbell.take(_DOORBELL_BYTE, "pipes")
             undo.callback(read_ends.close)
             loans.check_pipes(read_ends.numbers)
-            if place is not None and self._usable_pipes():
-                loan = loans.Borrowed(len(place), self._context.reactor, self._context.retry)
+            if place and self._usable_pipes():
+                loan = loans.Borrowed(place, self._context.reactor, self._context.retry)
                 undo.callback(loan.close)
-                loan.start(place, read_ends)
+                loan.start(read_ends)
                 undo.pop_all()
                 return loan
         return None
@@ -159,3 +184,14 @@ class PipeChannel(Channel):
         # A process that is pinned to one core does better with the ring, where both sides copy.
         cores = len(os.sched_getaffinity(0))
         return min(cores, _PIPES_PER_LOAN) if self._is_trusted and cores > 1 else 0
+
+
+def _first_bytes(pieces: Iterable[memoryview], size: int) -> list[memoryview]:
+    """Empty if there are fewer."""
+    taken = []
+    for piece in pieces:
+        taken.append(piece[:size])
+        size -= len(piece)
+        if size <= 0:
+            return taken
+    return []

@@ -94,6 +94,9 @@ MESSAGES = {
     "bytes": lambda: pattern(LARGE).tobytes(),
     "bytearray": lambda: bytearray(pattern(LARGE)),
     "two among small ones": lambda: [pattern(9), pattern(LARGE, 1), 7, pattern(LARGE, 2), b"end"],
+    "many, and none large": lambda: [
+        pattern(size, n) for n, size in enumerate([MiB // 4, 3] * 150)
+    ],
 }
 
 
@@ -168,6 +171,32 @@ async def test_a_strided_out_declines_only_its_own_message(pair):
     got, _ = await asyncio.gather(server.recv(), client.send(pattern(LARGE, 1)))
     assert_same(got, pattern(LARGE, 1))
     assert LARGE <= through_ring(client) < LARGE + 4 * MiB
+
+
+async def test_a_model_is_lent_straight_into_its_arrays(pair):
+    client, server = pair
+    model = {n: pattern(size, n) for n, size in enumerate([MiB // 4 + 1, 1, 0] * 120)}
+    out = {n: np.zeros_like(array) for n, array in model.items()}
+    await asyncio.gather(server.recv_into(out), client.send(model))
+    assert_same(out, model)
+    assert through_ring(client) < 4 * MiB
+
+
+async def test_when_a_run_is_declined_its_frames_are_lent_one_by_one(pair):
+    client, server = pair
+    message = [pattern(LARGE), pattern(8 * MiB, 1)]
+    out = [np.zeros(LARGE, np.uint8), np.zeros((8 * MiB, 2), np.uint8)[:, 0]]
+    await asyncio.gather(server.recv_into(out), client.send(message))
+    assert_same([each.copy() for each in out], message)
+    assert 8 * MiB <= through_ring(client) < 12 * MiB
+
+
+async def test_a_crowd_of_tiny_arrays_takes_the_ring(pair):
+    client, server = pair
+    message = [pattern(1000, n) for n in range(20_000)]
+    got, _ = await asyncio.gather(server.recv(), client.send(message))
+    assert_same(got, message)
+    assert through_ring(client) == client.stats.bytes_sent
 
 
 async def test_a_cancelled_recv_into_stops_the_threads_that_fill_it(pair):
