@@ -1,11 +1,11 @@
 cimport cython
 
-cdef long long _BURST_WRITES, _SMALL_BYTES, _BURST_READS
+cdef long long _BURST_WRITES, _NEXT_BURST_WRITES, _SMALL_BYTES, _BURST_READS
 
 @cython.final
 cdef class Bursts:
     cdef object _socket
-    cdef long long _writes, _reads
+    cdef long long _writes, _enough, _reads
     cdef bint _owes_ack, _is_near
 
     cpdef wrote(self, long long count)

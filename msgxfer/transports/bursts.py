@@ -8,6 +8,8 @@ The end of a burst can then be a round trip late, so that is done only where one
 import socket
 
 _BURST_WRITES = 16
+# Right after another. A loop that has many senders gives each too short a turn for more.
+_NEXT_BURST_WRITES = 8
 _SMALL_BYTES = 8192
 _LONGEST_ROUND_TRIP = 1e-3
 # About three messages.
@@ -21,6 +23,7 @@ class Bursts:
         self._is_near = round_trip < _LONGEST_ROUND_TRIP
         self._socket = sock
         self._writes = 0
+        self._enough = _BURST_WRITES
         self._reads = 0
         self._owes_ack = False
 
@@ -31,7 +34,7 @@ class Bursts:
             self.end()
             return
         self._writes += 1
-        if self._writes == _BURST_WRITES:
+        if self._writes == self._enough:
             self._set(socket.TCP_NODELAY, 0)
 
     def read(self) -> None:
@@ -50,8 +53,11 @@ class Bursts:
 
     def end(self) -> None:
         """Send what the kernel is holding back."""
-        if self._writes >= _BURST_WRITES:
+        if self._writes >= self._enough:
             self._set(socket.TCP_NODELAY, 1)
+            self._enough = _NEXT_BURST_WRITES
+        elif self._writes:
+            self._enough = _BURST_WRITES
         self._writes = 0
 
     def _set(self, option: int, value: int) -> None:
