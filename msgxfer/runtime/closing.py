@@ -98,7 +98,7 @@ class Closer:
                 if driver.stream.is_unanswered()
                 else "the peer isn't reading"
             )
-            missing = f"the last {count} bytes may not have arrived: {why}"
+            missing = f"as many as the last {count} bytes may not have arrived: {why}"
         reason = f"closing the connection to {session.peer} stalled for {self._timeout:g} s"
         driver.loss = Ending(CloseTimeout, f"{reason} (close_timeout), and {missing}")
         driver.end(Ending(ConnectionLost, f"{reason}, so it was aborted"))

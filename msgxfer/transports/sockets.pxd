@@ -7,13 +7,13 @@ cdef class SocketStream:
     cdef public object name, chunk_bytes
     cdef readonly long long written
     cdef public bint _starved
-    cdef object _socket, _descriptor, _break, _poller, _reactor, _on_ready, _watchdog
+    cdef object _socket, _descriptor, _break, _poller, _reactor, _on_ready, _watchdog, _receipt
     cdef Bursts _bursts
     cdef bytes _ahead
     cdef Py_ssize_t _ahead_start
     cdef long long _watched
     cdef int _polled
-    cdef bint _reading, _writing, _has_just_written
+    cdef bint _reading, _writing, _has_just_written, _has_peer_ended
 
     @cython.locals(start=Py_ssize_t, data=bytes)
     cpdef read(self, Py_ssize_t count)

@@ -40,7 +40,13 @@ class SocketStream:
         self._reactor: Reactor | None = None
         self._on_ready: Callable[[], None] = _nothing
         self._reading = self._writing = False
-        self._watchdog = tcp.Watchdog(sock, peer_timeout, self.break_off) if self.is_tcp else None
+        self._watchdog: tcp.Watchdog | None = None
+        self._receipt: tcp.FinReceipt | None = None
+        self._has_peer_ended = False
+        if self.is_tcp and tcp.counts_unacknowledged(sock):
+            self._watchdog = tcp.Watchdog(sock, peer_timeout, self.break_off)
+        elif self.is_tcp:
+            self._receipt = tcp.FinReceipt(sock, peer_timeout)
         self._watched = 0
         self._bursts = Bursts(sock, tcp.shortest_round_trip(sock)) if self.is_tcp else None
 
@@ -129,12 +135,16 @@ class SocketStream:
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, size)
 
     def is_flushed(self) -> bool:
+        if self._receipt is not None:
+            self._receipt.ask()
         return self.confirmed() == self.written
 
     def is_unanswered(self) -> bool:
         return self.is_tcp and tcp.is_silent(self._socket, _UNANSWERED_SECONDS)
 
     def confirmed(self) -> int:
+        if self._receipt is not None:
+            return self.written if self._receipt.answer() else 0
         # What is written to a Unix socket is in the peer's queue at once.
         return self.written - (tcp.unacknowledged(self._socket) if self.is_tcp else 0)
 
@@ -153,6 +163,9 @@ class SocketStream:
         self._on_ready = _nothing
 
     def _send(self, buffers: Sequence[Contiguous]) -> int:
+        if self._receipt is not None and self._receipt.is_asked_for:
+            # After this side's own end only credit can follow, and the peer needs none.
+            return 0 if self._has_peer_ended else sum(map(len, buffers))
         try:
             count = self._socket.sendmsg(buffers, (), _NO_SIGPIPE)
         except BlockingIOError:
@@ -179,8 +192,8 @@ class SocketStream:
         except OSError as error:
             raise self._ended(error) from None
         if not data:
-            raise self._ended(None)
-        return data
+            self._end_once_settled()
+        return data or None
 
     def _receive_into(self, view: memoryview) -> int:
         try:
@@ -190,10 +203,21 @@ class SocketStream:
         except OSError as error:
             raise self._ended(error) from None
         if not count:
-            raise self._ended(None)
+            self._end_once_settled()
         return count
 
+    def _end_once_settled(self) -> None:
+        """Raise the stream's end, unless a round trip has yet to show what the peer got."""
+        if self._receipt is not None:
+            self._has_peer_ended = self._has_peer_ended or not self._receipt.is_asked_for
+            self._receipt.ask()
+            if self._receipt.answer() is None:
+                return
+        raise self._ended(None)
+
     def _ended(self, error: OSError | None) -> StreamEnded:
+        if self._receipt is not None:
+            self._receipt.fail()
         return StreamEnded(self._break or _describe(error))
 
     def break_off(self, reason: str) -> None:
@@ -201,6 +225,8 @@ class SocketStream:
         if self._break is None:
             self._break = reason
             self._starved = False
+            if self._receipt is not None:
+                self._receipt.fail()
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
 

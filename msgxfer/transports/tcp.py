@@ -22,6 +22,7 @@ SILENT_HOST = "its host did not answer within peer_timeout"
 _LINUX = sys.platform == "linux"
 _TCP_RTO_MAX_MS = 44  # Linux 6.15 and later
 _LONGEST_KEEPALIVE = 32767
+_FIN_WAIT2, _TIME_WAIT, _CLOSE = 5, 6, 7
 # From struct tcp_info: retransmits, probes, last_data_recv, last_ack_recv, min_rtt.
 _TCP_INFO = struct.Struct("=2xBB48xII88xI")
 
@@ -63,6 +64,14 @@ def unacknowledged(sock: socket.socket) -> int:
     return count
 
 
+def counts_unacknowledged(sock: socket.socket) -> bool:
+    try:
+        unacknowledged(sock)
+    except OSError:
+        return False
+    return True
+
+
 def is_silent(sock: socket.socket, seconds: float) -> bool:
     """Whether the kernel has been asking the peer's in vain for that long."""
     retransmits, probes, since_data, since_ack, _ = _info(sock)
@@ -77,6 +86,39 @@ def shortest_round_trip(sock: socket.socket) -> float:
 def _info(sock: socket.socket) -> tuple[int, ...]:
     info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size) if _LINUX else b""
     return _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+
+
+class FinReceipt:
+    """For a kernel that doesn't count unacknowledged bytes, as gVisor doesn't.
+
+    A FIN is acknowledged only after every byte before it, and the socket's state shows when.
+    """
+
+    def __init__(self, sock: socket.socket, peer_timeout: float) -> None:
+        self.is_asked_for = False
+        self._answer: bool | None = None
+        self._socket = sock
+        milliseconds = int(min(peer_timeout, _LONGEST_KEEPALIVE) * 875)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+    def ask(self) -> None:
+        """Nothing can be written after this."""
+        if not self.is_asked_for:
+            self.is_asked_for = True
+            with contextlib.suppress(OSError):  # A reset, which the next read reports.
+                self._socket.shutdown(socket.SHUT_WR)
+
+    def answer(self) -> bool | None:
+        """Whether the peer's host has every byte, once that is known."""
+        if self.is_asked_for and self._answer is None:
+            state = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0]
+            if state in (_FIN_WAIT2, _TIME_WAIT, _CLOSE):
+                self._answer = not self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        return self._answer
+
+    def fail(self) -> None:
+        """The connection is over, so an answer that hasn't come won't."""
+        self._answer = self._answer or False
 
 
 class Watchdog:
