@@ -59,6 +59,14 @@ class DeviceSink(Sink):
             self._chunk = pinned.pool.take(nbytes, stretch.device)
         return self._chunk[self._chunk_filled :]
 
+    def room(self) -> list[memoryview]:
+        views: list[memoryview] = []
+        for stretch in self._stretches[self._index :]:
+            if not isinstance(stretch, memoryview):
+                break
+            views.append(stretch if views else stretch[self._position :])
+        return views
+
     def advance(self, count: int) -> None:
         window, self._device_window = self._device_window, None
         if window is not None:

@@ -58,8 +58,10 @@ class PipeChannel(Channel):
         return loans.IS_AVAILABLE
 
     def begin_send(self, outgoing: Outgoing, records: list[Contiguous]) -> None:
-        self._is_willing = self._joins_parts = True
-        self._look_at = outgoing.payload_size
+        # A small moved message may be going inside the one that is being lent.
+        if outgoing.shared is None or not outgoing.is_small:
+            self._is_willing = self._joins_parts = True
+            self._look_at = outgoing.payload_size
 
     def send_next(self, outgoing: Outgoing, records: list[Contiguous]) -> bool:
         is_due = LEND_FROM_BYTES <= outgoing.left <= self._look_at
