@@ -7,10 +7,10 @@ ARGS ?=
 EXTRAS_demo :=
 EXTRAS_test := [test,lint]
 EXTRAS_bench := [bench]
-EXTRAS_gpu := [test,cuda]
+EXTRAS_gpu := [test]
 
 # CuPy compiles its kernels at run time, and a machine may have only NVIDIA's driver.
-PACKAGES_gpu := "cupy-cuda12x[ctk]"
+PACKAGES_gpu := "cupy-cuda13x[ctk]"
 
 # Runs before every use, so that a module compiled earlier never hides an edit to its source.
 compile = .venv-$(1)/bin/python setup.py --quiet build_ext --inplace
@@ -46,7 +46,7 @@ clean:
 
 # pip would compile in a folder that it throws away, so leave most of that to `compile`.
 .venv-%/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-$*
+	$(PYTHON) -m venv --clear .venv-$*
 	MSGXFER_NO_COMPILE=1 .venv-$*/bin/python -m pip install --quiet \
 		"setuptools>=77" "Cython>=3.1" --editable ".$(EXTRAS_$*)" $(PACKAGES_$*)
 	touch $@

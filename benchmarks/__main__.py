@@ -70,6 +70,7 @@ PACKAGES = (
     "numpy",
     "torch",
     "ucxx-cu12",
+    "ucxx-cu13",
     "pyzmq",
     "distributed",
     "mpi4py",

@@ -22,7 +22,7 @@ try:
 
     cupy.cuda.runtime.getDeviceCount()
 except (ImportError, RuntimeError) as error:
-    sys.exit(f"error: this example needs a GPU and msgxfer's `cuda` extra ({error})")
+    sys.exit(f"error: this example needs a GPU and CuPy ({error})")
 
 LENGTHS = [1, 2**14, 2**18, 2**22]
 

@@ -14,7 +14,9 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_addoption(parser):
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.has_plugin("timeout"):
+        parser.addini("timeout", "unused, since pytest-timeout isn't installed")
     parser.addoption(
         "--require-gpu",
         action="store_true",

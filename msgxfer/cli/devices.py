@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from msgxfer.cli.errors import CommandError, describe
+from msgxfer.gpu.cuda import why_no_cupy
 
 
 def parse_device(text: str) -> str:
@@ -21,9 +22,7 @@ def array_module(device: str) -> Any:
     try:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
-        raise CommandError(
-            f"GPU arrays need CuPy; install msgxfer's `cuda` extra ({describe(error)})"
-        ) from error
+        raise CommandError(f"{why_no_cupy()} ({describe(error)})") from error
     try:
         if index := device.partition(":")[2]:
             cupy.cuda.Device(int(index)).use()

@@ -14,7 +14,7 @@ from msgxfer.arrays.strided import overlaps_itself
 from msgxfer.codec import libraries
 from msgxfer.codec.paths import Path, is_container, leaves_of, spell
 from msgxfer.errors import BufferMismatch
-from msgxfer.gpu import cuda
+from msgxfer.gpu import cuda, dlpack
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import DeviceArray
 from msgxfer.payload import Target
@@ -88,11 +88,15 @@ def target_in(out: Any) -> Destination:
         return _destination(out, base.export(out, "numpy"), None, None, _UNKNOWN)
     if is_container(out):
         return _in_container(out)
+    return _in_other(out, True)
+
+
+def _in_other(out: Any, is_whole_message: bool) -> Destination:
     memory = _export(out)
     array = memory.data
     if isinstance(array, DeviceArray):
         if not array.overlaps_itself():
-            return _destination(out, memory, Gate([array]), None, _UNKNOWN)
+            return _destination(out, memory, Gate([array], is_whole_message), None, _UNKNOWN)
     elif not array.flags.writeable:
         raise _unusable("it is read-only. Pass a writable array, such as a copy")
     elif is_contiguous(array) or not overlaps_itself(array):
@@ -105,10 +109,11 @@ def _in_container(out: Any) -> Destination:
     for path, leaf in leaves_of(out):
         try:
             if _is_array(leaf):
-                leaves[path] = target_in(leaf)
+                leaves[path] = target_in(leaf) if is_fillable(leaf) else _in_other(leaf, False)
         except BufferMismatch as error:
             reason = str(error).removeprefix(_UNUSABLE)
             raise BufferMismatch(f"can't receive into out{spell(path)}: {reason}") from None
+    dlpack.end_message()
     if not leaves:
         raise _unusable(f"this {type_name(type(out))} is not a buffer, and holds no array")
     made = _destination(out, None, None, None, _UNKNOWN)

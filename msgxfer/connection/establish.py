@@ -126,7 +126,7 @@ async def _negotiate(
     except TlsFailed as error:
         raise _explain_tls(error) from error
     except StreamEnded as error:
-        kind = ConnectError if talk.has_heard or not is_listener else NothingSaid
+        kind = ConnectError if talk.has_heard else NothingSaid
         raise kind(f"it hung up during the handshake ({error})") from None
     except (ConnectError, ProtocolError) as error:
         if is_listener:
@@ -165,9 +165,8 @@ async def _choose(
         client, listener = (peer.transports, ours) if is_listener else (ours, peer.transports)
         advice = "use the same scheme on both sides, or a bare host:port"
         if "ucx" in (*client, *listener):
-            advice = (
-                f"use ucx:// on both sides or on neither; it needs ucxx ({ucx_library.INSTALL})"
-            )
+            install = ucx_library.how_to_install()
+            advice = f"use ucx:// on both sides or on neither; it needs ucxx ({install})"
         raise unavailable(
             f"the client needs {_spell(client)}, but the listener has only {_spell(listener)}: "
             + advice

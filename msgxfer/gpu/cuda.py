@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msgxfer.errors import DeviceError
-
-INSTALL_CUPY = "Install msgxfer's `cuda` extra, or the CuPy package for your CUDA version"
+from msgxfer.system import extras
 
 # Looking for a driver that isn't there is slow, so each CuPy module is asked only once.
 _without_driver: Any = None
@@ -16,6 +15,10 @@ _without_driver: Any = None
 
 def cupy() -> Any:
     return sys.modules.get("cupy") or importlib.import_module("cupy")
+
+
+def why_no_cupy() -> str:
+    return f"CuPy can't be imported: install msgxfer's `{extras.suited('cuda')}` extra"
 
 
 def unavailable(device: str, reason: object) -> DeviceError:
@@ -30,7 +33,7 @@ def require(device: str, index: int | None) -> None:
     try:
         count = cupy().cuda.runtime.getDeviceCount()
     except ImportError as error:
-        raise unavailable(device, f"CuPy can't be imported. {INSTALL_CUPY}") from error
+        raise unavailable(device, why_no_cupy()) from error
     except Exception as error:
         raise unavailable(device, f"CUDA finds no GPU here ({error})") from error
     if count <= (index or 0):

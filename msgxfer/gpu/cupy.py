@@ -3,12 +3,12 @@
 They all arrive as CuPy arrays. CuPy is imported only when there is such an array.
 """
 
-import ctypes
 import math
 import operator
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,22 +16,12 @@ import numpy as np
 from msgxfer.arrays import dtypes
 from msgxfer.arrays.base import Exported, exported
 from msgxfer.arrays.dtypes import Dtype
-from msgxfer.gpu import cuda
+from msgxfer.gpu import cuda, dlpack
 from msgxfer.gpu.layout import DeviceArray, packed_strides
 from msgxfer.header import Form, Shape
 from msgxfer.refusal import Unsupported, type_name
 
-_DLPACK_CUDA_DEVICES = (2, 13)
-_DLPACK_VERSIONED = b"dltensor_versioned"
-_DLPACK_FLAGS_OFFSET = 8 + 2 * ctypes.sizeof(ctypes.c_void_p)
-_DLPACK_READ_ONLY_OR_COPIED = 0b11
-
-_capsule_is = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_IsValid", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_LEGACY_DEFAULT_STREAM = 1
 
 
 def export(obj: Any, *, writable: bool) -> Exported | None:
@@ -52,8 +42,7 @@ def require_cupy() -> Any:
     try:
         return cuda.cupy()
     except ImportError as error:
-        reason = f"it is on a GPU, and CuPy can't be imported. {cuda.INSTALL_CUPY}"
-        raise Unsupported(reason) from error
+        raise Unsupported(f"it is on a GPU, and {cuda.why_no_cupy()}") from error
 
 
 def empty(form: Form, shape: Shape, dtype: Dtype, place: cuda.Place) -> tuple[object, DeviceArray]:
@@ -80,7 +69,7 @@ def _describe(obj: Any, writable: bool) -> DeviceArray | None:
     # DLPack comes first, since it can name dtypes such as bfloat16.
     if hasattr(type(obj), "__dlpack__") and hasattr(type(obj), "__dlpack_device__"):
         kind, device = obj.__dlpack_device__()
-        return _from_dlpack(obj, device, writable) if kind in _DLPACK_CUDA_DEVICES else None
+        return _from_dlpack(obj, device, writable) if kind in dlpack.CUDA_DEVICES else None
     interface = _interface_of(obj)
     return _from_interface(obj, interface, writable) if isinstance(interface, Mapping) else None
 
@@ -100,40 +89,15 @@ def _from_cupy(array: Any, stream: int) -> DeviceArray:
     )
 
 
-def _read_only() -> Unsupported:
-    return Unsupported("it is read-only")
-
-
 def _from_dlpack(obj: Any, device: int, writable: bool) -> DeviceArray:
-    cupy = require_cupy()
-    with cupy.cuda.Device(device):
-        # The producer makes this stream wait for its work. `cupy.from_dlpack(obj)` would name
-        # the current stream, and tie that to the producer's.
-        stream = cupy.cuda.Stream(non_blocking=True)
-        try:
-            capsule = obj.__dlpack__(stream=stream.ptr, max_version=(1, 0))
-        except TypeError:
-            capsule = obj.__dlpack__(stream=stream.ptr)
-        if writable and not _may_be_written(obj, capsule):
-            raise _read_only()
-        array = cupy.from_dlpack(capsule)
-    if array.data.device_id != device:  # Managed memory is always said to be on device 0.
-        with cupy.cuda.Device(device):
-            ready = stream.record()
-        with cupy.cuda.Device(array.data.device_id):
-            stream = cupy.cuda.Stream(non_blocking=True)
-            cupy.cuda.runtime.streamWaitEvent(stream.ptr, ready.ptr)
+    is_writable = partial(_interface_is_writable, obj) if writable else None
+    array, stream = dlpack.take(require_cupy(), obj, device, is_writable)
     return replace(_from_cupy(array, stream.ptr), owner=(array, stream))
 
 
-def _may_be_written(obj: Any, capsule: object) -> bool:
-    """CuPy itself ignores DLPack's flags, and the first version of DLPack has none."""
-    if not _capsule_is(capsule, _DLPACK_VERSIONED):
-        interface = _interface_of(obj)
-        return interface is None or not interface["data"][1]
-    tensor = _capsule_pointer(capsule, _DLPACK_VERSIONED)
-    flags = ctypes.c_uint64.from_address(tensor + _DLPACK_FLAGS_OFFSET).value
-    return not flags & _DLPACK_READ_ONLY_OR_COPIED
+def _interface_is_writable(obj: Any) -> bool:
+    interface = _interface_of(obj)
+    return interface is not None and not interface["data"][1]
 
 
 def _from_interface(obj: Any, interface: Mapping[str, Any], writable: bool) -> DeviceArray:
@@ -143,7 +107,7 @@ def _from_interface(obj: Any, interface: Mapping[str, Any], writable: bool) -> D
         raise Unsupported("it is a GPU array with a mask")
     address, read_only = interface["data"]
     if writable and read_only:
-        raise _read_only()
+        raise Unsupported("it is read-only")
     dtype = _interface_dtype(interface)
     shape = tuple(map(operator.index, interface["shape"]))
     given = interface.get("strides")
@@ -158,6 +122,8 @@ def _from_interface(obj: Any, interface: Mapping[str, Any], writable: bool) -> D
         raise Unsupported("its __cuda_array_interface__ points at memory that CUDA doesn't know")
     # Before version 3 there was no way to name a stream, so the current one is the best guess.
     stream = interface.get("stream", api.get_current_stream(device).ptr)
+    # Numba says None, "nothing to wait for", of arrays that its default stream is still writing.
+    stream = stream or _LEGACY_DEFAULT_STREAM
     return DeviceArray(operator.index(address), shape, strides, dtype, device, stream, obj)
 
 

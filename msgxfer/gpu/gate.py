@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from msgxfer.errors import DeviceError
-from msgxfer.gpu import cuda, workers
+from msgxfer.gpu import cuda, dlpack, workers
 from msgxfer.gpu.layout import DeviceArray
 
 _PER_THREAD_STREAM = 2
@@ -15,9 +15,11 @@ _PER_THREAD_STREAM = 2
 class Gate(workers.Outcome):
     """Is done once the work that is queued now on the arrays' streams has run."""
 
-    def __init__(self, arrays: Iterable[DeviceArray]) -> None:
+    def __init__(self, arrays: Iterable[DeviceArray], is_whole_message: bool = True) -> None:
         """Raises DeviceError."""
         super().__init__()
+        if is_whole_message:
+            dlpack.end_message()
         streams = {(a.device, a.stream) for a in arrays if a.stream is not None and a.nbytes}
         try:
             events = {(device, stream): _mark(device, stream) for device, stream in streams}

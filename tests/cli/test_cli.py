@@ -177,7 +177,7 @@ def test_bench_refuses_bad_options_before_it_measures(arguments, complaint):
     ("module", "arguments", "fix"),
     [
         ("matplotlib", ["--plot", "out.png"], "`plot` extra"),
-        ("cupy", ["--device", "cuda"], "`cuda` extra"),
+        ("cupy", ["--device", "cuda"], "`cuda13` extra"),
         ("ucxx", ["--transport", "ucx"], "ucxx"),
     ],
 )
@@ -203,6 +203,6 @@ def test_info_says_why_each_thing_does_not_work(tmp_path):
         r"tcp +works",
         r"ucx +no .*ucxx",
         r"torch +no +not installed",
-        r"cupy +no .*`cuda` extra",
+        r"cupy +no .*`cuda13` extra",
     ]:
         assert re.search(line, output), output

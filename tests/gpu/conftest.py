@@ -38,7 +38,7 @@ def two_gpus(gpu):
 
 @pytest.fixture
 def torch(gpu, monkeypatch):
-    import torch
+    torch = pytest.importorskip("torch")
 
     if gpu.machine is not None:
         from tests.gpu.stand_in import tensors

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import os
 import sys
 
 import numpy as np
@@ -24,8 +23,6 @@ extern "C" __global__ void spin(volatile int* released) {
 
 @functools.cache
 def why_no_real_gpu():
-    # Streams share 8 hardware queues by default, so a held stream could hold up unrelated ones.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     try:
         if not importlib.import_module("cupy").cuda.runtime.getDeviceCount():
             return "CUDA finds no device"

@@ -2,10 +2,10 @@
 
 import asyncio
 import os
+import re
 import sys
 import tracemalloc
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -102,14 +102,14 @@ async def receive_without_a_gpu(ep, parent, lacks):
 
 
 @on_tcp
-@pytest.mark.parametrize(("lacks", "cause"), [("cupy", "`cuda` extra"), ("gpu", "no GPU")])
+@pytest.mark.parametrize(("lacks", "cause"), [("cupy", r"`cuda\d*` extra"), ("gpu", "no GPU")])
 async def test_a_receiver_without_a_gpu_is_told_the_way_out(gpu, link, lacks, cause):
     ep, child = await link.peer(receive_without_a_gpu, lacks)
     await child.hear()
     await ep.send({"a": gpu.upload(pattern(5 * MiB))})
     await ep.send(["host", pattern(10)])
     complaints, *messages = await child.hear()
-    assert all(cause in text and 'device="cpu"' in text for text in complaints)
+    assert all(re.search(cause, text) and 'device="cpu"' in text for text in complaints)
     assert_same(messages, [{"a": pattern(5 * MiB)}, ["host", pattern(10)]])
 
 
@@ -117,7 +117,7 @@ def test_sending_without_cupy_names_the_extra(gpu, monkeypatch):
     producer = Interface(gpu.upload(np.arange(3)))
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "cupy", None)
-        with pytest.raises(msgxfer.SerializationError, match="`cuda` extra"):
+        with pytest.raises(msgxfer.SerializationError, match=r"`cuda\d*` extra"):
             msgxfer.serialize(producer)
 
 
@@ -133,7 +133,7 @@ def test_deserialize_names_a_missing_device(gpu):
 
 @on_tcp
 async def test_a_gpu_message_that_cannot_be_rebuilt_fails_only_its_receive(gpu, pair, monkeypatch):
-    sender, receiver = pair
+    (sender, receiver), ml_dtypes = pair, pytest.importorskip("ml_dtypes")
     receiving = await start(receiver.recv())
     sending = await start(sender.send(gpu.upload(np.ones(3, ml_dtypes.bfloat16))))
     monkeypatch.setitem(sys.modules, "ml_dtypes", None)
@@ -194,7 +194,8 @@ except RuntimeError:
 
 
 def test_host_traffic_with_the_real_cupy_imported(request):
-    done = commands.run("-c", HOST_ONLY, PYTHONPATH=str(request.config.rootpath))
+    path = os.pathsep.join([str(request.config.rootpath), *sys.path])
+    done = commands.run("-c", HOST_ONLY, PYTHONPATH=path)
     assert commands.output_of(done) == "0\n"
 
 

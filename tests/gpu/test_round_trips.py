@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -99,8 +98,10 @@ async def test_a_broadcast_array_is_sent_but_not_received_into(gpu, pair):
         await pair[1].recv_into(array)
 
 
-@pytest.mark.parametrize("dtype", [*"bhilBHILefdFD", ml_dtypes.bfloat16, "u1,<f8"])
+@pytest.mark.parametrize("dtype", [*"bhilBHILefdFD", "bfloat16", "u1,<f8"])
 def test_every_dtype_through_serialize(gpu, dtype):
+    if dtype == "bfloat16":
+        dtype = pytest.importorskip("ml_dtypes").bfloat16
     header, frames = msgxfer.serialize(gpu.upload(grid(dtype))[::2])
     assert [bytes(frame) for frame in frames] == [grid(dtype)[::2].tobytes()]
     assert_same_bits(gpu.peek(msgxfer.deserialize(header, frames)), grid(dtype)[::2])
@@ -227,6 +228,36 @@ async def test_a_read_only_dlpack_producer_is_not_written(simulated, pair):
 
     with pytest.raises(msgxfer.BufferMismatch, match="read-only"):
         await pair[1].recv_into(Frozen(simulated.upload(np.arange(6)), None))
+
+
+@only("tcp")
+async def test_a_producer_that_cannot_show_that_it_is_writable_is_not_written(gpu, pair):
+    class Unversioned(DLPack):
+        def __dlpack__(self, *, stream):
+            return super().__dlpack__(stream=stream)
+
+    array = gpu.upload(np.arange(6))
+    producer = Unversioned(array, gpu.stream())
+    await pair[0].send(np.ones(6, np.int64))
+    with pytest.raises(msgxfer.BufferMismatch, match="doesn't show that it may be written"):
+        await pair[1].recv_into(producer)
+    assert_same(gpu.peek(array), np.arange(6))
+    producer.__cuda_array_interface__ = array.__cuda_array_interface__
+    await pair[1].recv_into(producer)
+    assert_same(gpu.peek(array), np.ones(6, np.int64))
+
+
+def test_a_dlpack_dtype_that_cupy_lacks_is_refused_with_a_way_round(gpu, torch):
+    class Float8:
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, **options):
+            device = "cuda" if gpu.machine is None else "cpu"
+            return torch.zeros(4, dtype=torch.float8_e4m3fn, device=device).__dlpack__()
+
+    with pytest.raises(msgxfer.SerializationError, match=r"torch\.from_dlpack"):
+        msgxfer.serialize(Float8())
 
 
 @only("tcp")

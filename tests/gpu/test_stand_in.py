@@ -73,7 +73,7 @@ def test_array_attributes_are_cupys():
 
 
 def test_names_and_signatures_are_pytorchs():
-    import torch
+    torch = pytest.importorskip("torch")
 
     from tests.gpu.stand_in import tensors
 

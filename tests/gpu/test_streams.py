@@ -14,7 +14,7 @@ from tests.support.tasks import assert_waiting, start
 
 on_tcp = only("tcp")
 SIZE = 11 * MiB
-PRODUCERS = ["cupy", "default stream", "interface", "old interface", "dlpack"]
+PRODUCERS = ["cupy", "default stream", "interface", "old interface", "no stream", "dlpack"]
 
 
 def zeros(gpu, size=SIZE):
@@ -22,13 +22,16 @@ def zeros(gpu, size=SIZE):
 
 
 def stream_for(gpu, producer):
-    return gpu.cupy.cuda.Stream.null if producer == "default stream" else gpu.stream()
+    is_default = producer in ("default stream", "no stream")
+    return gpu.cupy.cuda.Stream.null if is_default else gpu.stream()
 
 
 async def start_on(stream, producer, call, array):
     """Start `call(array)` so that only this kind of producer's own rules lead to the stream."""
     if producer == "interface":
         return await start(call(Interface(array, stream=stream.ptr)))
+    if producer == "no stream":  # As Numba's arrays have.
+        return await start(call(Interface(array, stream=None)))
     if producer == "dlpack":
         return await start(call(DLPack(array, stream)))
     if producer == "old interface":
@@ -158,10 +161,41 @@ async def test_many_dlpack_arrays_do_not_take_a_thread_each(simulated, pair):
     kernel = gpu.fill_later(stream, array, pattern(100))
     before = set(threading.enumerate())
     sending = await start(sender.send([DLPack(array, stream) for _ in range(50)]))
-    assert len(set(threading.enumerate()) - before) == 1
+    assert len(set(threading.enumerate()) - before) <= 1  # An idle one may be used again.
     kernel.release()
     assert_same(await receiver.recv(device="cpu"), [pattern(100)] * 50)
     await sending
+
+
+@on_tcp
+async def test_the_dlpack_arrays_of_a_message_share_one_stream(gpu, pair):
+    named = set()
+
+    class Telling(DLPack):
+        def __dlpack__(self, **options):
+            named.add(options["stream"])
+            return super().__dlpack__(**options)
+
+    sender, receiver = pair
+    stream, outs = gpu.stream(), [zeros(gpu, 100) for _ in range(50)]
+    await sender.send([Telling(gpu.upload(pattern(100, n)), stream) for n in range(50)])
+    assert len(named) == 1
+    named.clear()
+    await receiver.recv_into([Telling(out, stream) for out in outs])
+    assert len(named) == 1
+    assert_same([gpu.peek(out) for out in outs], [pattern(100, n) for n in range(50)])
+
+
+@on_tcp
+async def test_a_dlpack_array_does_not_wait_for_the_kernel_of_an_earlier_message(gpu, pair):
+    sender, receiver = pair
+    slow, quick, stream = zeros(gpu, 100), gpu.upload(pattern(50)), gpu.stream()
+    kernel = gpu.fill_later(stream, slow, pattern(100))
+    first = await start(sender.send(DLPack(slow, stream), "slow"))
+    await asyncio.wait_for(sender.send(DLPack(quick, gpu.stream()), "quick"), 10)
+    kernel.release()
+    assert_same(await receiver.recv("slow", device="cpu"), pattern(100))
+    await first
 
 
 async def test_the_source_may_be_overwritten_when_send_returns(gpu, pair):

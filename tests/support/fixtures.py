@@ -5,6 +5,7 @@ To choose transports: `@pytest.mark.parametrize("transport", ["tcp"], indirect=T
 
 import asyncio
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import pytest_asyncio
 
 from tests.support.link import Link
 from tests.support.processes import start_fork_server
-from tests.support.transports import ADDRESSES, Transport, write_certificates
+from tests.support.transports import ADDRESSES, PACKAGES, Transport, write_certificates
 
 one_loop = pytest.mark.asyncio(loop_factories=["asyncio"])
 """In a suite that runs on both loops, marks a slow test to which the loop makes no difference."""
@@ -27,7 +28,8 @@ def only(*names):
 def transport_directory():
     # pytest's own directories can be too long for a Unix socket's path.
     with tempfile.TemporaryDirectory(prefix="msgxfer-") as name:
-        write_certificates(Path(name))
+        if find_spec(PACKAGES["tls"]):
+            write_certificates(Path(name))
         yield Path(name)
 
 
@@ -43,6 +45,8 @@ def blocking_sides():
 
 @pytest.fixture(params=ADDRESSES)
 def transport(request, transport_directory, blocking_sides):
+    if (package := PACKAGES.get(request.param)) and not find_spec(package):
+        pytest.skip(f"needs {package}")
     return Transport(request.param, transport_directory, blocking_sides)
 
 

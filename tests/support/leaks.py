@@ -9,10 +9,12 @@ import gc
 import os
 import time
 import traceback
+from importlib.util import find_spec
 
 import pytest
 import pytest_asyncio
-import uvloop
+
+from tests.support.transports import LOOPS
 
 GRACE = 1.0
 """Seconds that tasks and descriptors which are already on their way out get to go."""
@@ -31,7 +33,8 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "keeps_descriptors: uses a library that holds descriptors open for good"
     )
-    uvloop.new_event_loop().close()  # libuv opens a pipe for the whole process with its first loop
+    if find_spec("uvloop"):
+        LOOPS["uvloop"]().close()  # libuv opens a pipe for the whole process with its first loop
 
 
 @pytest.hookimpl(tryfirst=True)

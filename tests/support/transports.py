@@ -2,14 +2,12 @@
 
 import asyncio
 import functools
+import importlib
 import os
 import ssl
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
-
-import trustme
-import uvloop
 
 import msgxfer
 from tests.support import blocking
@@ -25,12 +23,18 @@ ADDRESSES = {
 }
 """What to listen on, by the value of `ep.transport`. A new row runs every test on it."""
 
-LOOPS = {"asyncio": asyncio.SelectorEventLoop, "uvloop": uvloop.new_event_loop}
+PACKAGES = {"tls": "trustme", "ucx": "ucxx"}
+"""What a transport's tests need, and the GPU suite can do without."""
+
+LOOPS = {
+    "asyncio": asyncio.SelectorEventLoop,
+    "uvloop": lambda: importlib.import_module("uvloop").new_event_loop(),
+}
 
 
 def write_certificates(directory):
     """Make an authority, and a certificate from it for this machine's loopback names."""
-    authority = trustme.CA()
+    authority = importlib.import_module("trustme").CA()
     authority.cert_pem.write_to_path(directory / "authority.pem")
     certificate = authority.issue_cert("127.0.0.1", "::1", "localhost")
     certificate.private_key_and_cert_chain_pem.write_to_path(directory / "server.pem")

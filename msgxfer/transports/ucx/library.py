@@ -10,10 +10,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from msgxfer.errors import ConnectError, describe_os_error, unavailable
-from msgxfer.system import forks
+from msgxfer.system import extras, forks
 from msgxfer.system.reactor import Reactor
 
-INSTALL = "pip install 'msgxfer[ucx]'"
+_OLDEST_UCXX = (0, 52)
 
 # Read once, as UCX loads. Otherwise it takes SIGHUP, and older releases the crash signals too.
 _WHILE_LOADING = {"UCX_DEBUG_SIGNO": "0", "UCX_HANDLE_ERRORS": "none"}
@@ -48,12 +48,23 @@ def load() -> SimpleNamespace:
         api = importlib.import_module("ucxx._lib.libucxx")
         arrays = importlib.import_module("ucxx._lib.arr")
     except ImportError as error:
-        raise unavailable(f"ucx:// needs ucxx ({error}): {INSTALL}") from error
+        raise unavailable(f"ucx:// needs ucxx ({error}): {how_to_install()}") from error
     finally:
         for name in set(os.environ) - inherited:
             if name.startswith("UCX_"):
                 del os.environ[name]
+    version = importlib.import_module("ucxx").__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_UCXX:
+        oldest = ".".join(map(str, _OLDEST_UCXX))
+        raise unavailable(
+            f"ucx:// needs ucxx {oldest} or later, not {version}: uninstall it, "
+            f"then {how_to_install()}"
+        )
     return SimpleNamespace(**vars(api), Array=arrays.Array)
+
+
+def how_to_install() -> str:
+    return f"pip install 'msgxfer[{extras.suited('ucx')}]'"
 
 
 def check_descriptors() -> None:

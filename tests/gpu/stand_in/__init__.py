@@ -12,7 +12,7 @@ import threading
 
 import pytest
 
-from msgxfer.gpu import copies, pinned, workers
+from msgxfer.gpu import copies, dlpack, pinned, workers
 from tests.gpu.stand_in import arrays, machine
 
 
@@ -32,6 +32,7 @@ def installed(devices=2):
         finally:
             machine.current.release_all()
             _wait_for_workers()
+            dlpack.end_message()
             copies.copier.cache_clear()
         machine.current.check()
 

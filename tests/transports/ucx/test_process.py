@@ -170,7 +170,7 @@ async def main():
         try:
             await call("ucx://127.0.0.1:1")
         except msgxfer.Error as error:
-            assert "pip install 'msgxfer[ucx]'" in str(error), error
+            assert "pip install 'msgxfer[ucx13]'" in str(error), error
             print(type(error).__name__)
 
 asyncio.run(main())
@@ -178,10 +178,28 @@ asyncio.run(main())
     assert run(script).split() == ["ListenError", "ConnectError"]
 
 
+def test_a_ucxx_that_is_too_old_is_named_with_its_remedy():
+    script = """
+import ucxx
+ucxx.__version__ = "0.45.01"
+
+async def main():
+    try:
+        await msgxfer.connect("ucx://127.0.0.1:1")
+    except msgxfer.ConnectError as error:
+        print(error)
+
+asyncio.run(main())
+"""
+    said = run(script)
+    assert "0.52 or later, not 0.45.01" in said
+    assert "msgxfer[ucx13]" in said
+
+
 @pytest.mark.parametrize(("listening", "connecting"), [("", "ucx://"), ("ucx://", "")])
 async def test_ucx_on_one_side_only(listening, connecting):
     async with msgxfer.listen(f"{listening}127.0.0.1:0", echo) as listener:
-        with pytest.raises(msgxfer.ConnectError, match=r"both sides.*msgxfer\[ucx\]") as caught:
+        with pytest.raises(msgxfer.ConnectError, match=r"both sides.*msgxfer\[ucx13\]") as caught:
             await msgxfer.connect(f"{connecting}127.0.0.1:{listener.port}")
     assert caught.value.errno == errno.EPROTONOSUPPORT
 
