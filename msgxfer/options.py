@@ -28,6 +28,7 @@ class OptionArguments(TypedDict, total=False):
 
 class ConnectArguments(OptionArguments, total=False):
     server_hostname: str | None
+    retry_for: float
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Options:
     close_timeout: float = 30.0
     peer_timeout: float = 30.0
     spin: float = 50e-6
+    retry_for: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ def parse_options(arguments: OptionArguments, *, is_listener: bool) -> Options:
         if "server_hostname" in arguments:
             raise TypeError("server_hostname is for connect: a listener's certificate names it")
         known.remove("server_hostname")
+        known.remove("retry_for")
     checked: dict[str, Any] = {}
     for name, value in arguments.items():
         if name not in known:
@@ -89,8 +92,8 @@ def _token(value: object) -> bytes | None:
         return None
     if not isinstance(value, (str, bytes)):
         raise TypeError(f"token must be str or bytes, not {type(value).__name__}")
-    if not value:
-        raise ValueError("token is empty: give a secret, or None for no authentication")
+    if not value.strip():
+        raise ValueError("token is empty or blank: give a secret, or None for no authentication")
     return value.encode(errors="surrogateescape") if isinstance(value, str) else value
 
 
@@ -144,6 +147,9 @@ def _seconds(name: str, value: Any) -> float:
     if name == "spin":
         if not 0 <= seconds <= _LONGEST_SPIN:
             raise ValueError(f"spin must be from 0 to 1 second, such as 50e-6, not {value}")
+    elif name == "retry_for":
+        if not seconds >= 0:
+            raise ValueError(f"retry_for must be 0 seconds or more, not {value}")
     elif math.isnan(seconds) or seconds <= 0:
         raise ValueError(f"{name} must be more than 0 seconds, not {value}")
     return min(seconds, _LONGEST_SECONDS)

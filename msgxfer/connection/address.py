@@ -5,9 +5,12 @@ import ipaddress
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from msgxfer.errors import AddressError
+
+AddressLike: TypeAlias = str | tuple[str, int]
+EVERY_HOST = "*"
 
 _NETWORK_SCHEMES = ("tcp", "shm", "ucx")
 _FORMS = "use host:port, tcp://host:port, shm://host:port, ucx://host:port or unix:///path"
@@ -38,22 +41,27 @@ class Address:
         return cls(scheme, name[0], name[1])
 
 
-def parse_address(text: object) -> Address:
+def parse_address(given: object) -> Address:
+    text = given
+    if isinstance(given, tuple) and len(given) == 2 and isinstance(given[0], str):
+        text = str(Address("", given[0].strip("[]"), given[1]))
     if not isinstance(text, str):
-        raise AddressError(f"an address is a str, not {type(text).__name__}: {_FORMS}")
+        kind = type(given).__name__
+        raise AddressError(f"an address is a str or (host, port), not this {kind}: {_FORMS}")
     try:
-        scheme, separator, rest = text.partition("://")
+        scheme, separator, rest = text.lstrip().partition("://")
         if not separator:
-            return Address("", *_host_and_port(text))
+            return Address("", *_host_and_port(text.strip()))
+        scheme = scheme.lower()
         if scheme == "unix":
-            return Address(scheme, _path(rest))
+            return Address(scheme, _path(rest.rstrip("\r\n")))
         if scheme in _NETWORK_SCHEMES:
-            return Address(scheme, *_host_and_port(rest))
+            return Address(scheme, *_host_and_port(rest.rstrip()))
         if scheme in ("tls", "ssl"):
             raise ValueError("TLS has no scheme of its own: use host:port, with the ssl= option")
         raise ValueError(f"the scheme {scheme!r} is unknown: {_FORMS}")
     except ValueError as error:
-        raise AddressError(f"bad address {text!r}: {error}") from None
+        raise AddressError(f"bad address {given!r}: {error}") from None
 
 
 def _path(path: str) -> str:
@@ -81,7 +89,7 @@ def _host(host: str) -> str:
             raise ValueError(f"the host {host} is not an IPv6 address") from None
         return host[1:-1]
     if not host:
-        raise ValueError("the host is missing: 127.0.0.1 is this machine, 0.0.0.0 all interfaces")
+        raise ValueError("the host is missing: 127.0.0.1 is this machine, * all interfaces")
     if ":" in host:
         raise ValueError("an IPv6 host goes in brackets, as in [::1]:5000")
     try:

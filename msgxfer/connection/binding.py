@@ -8,12 +8,13 @@ import stat
 from dataclasses import replace
 from typing import Any
 
-from msgxfer.connection.address import Address
+from msgxfer.connection.address import EVERY_HOST, Address
 from msgxfer.errors import ListenError, describe_os_error
 from msgxfer.system import forks
 from msgxfer.transports import tcp
 
 _BACKLOG = 4096
+_PORTS_TO_TRY = 20
 
 
 class Binding:
@@ -53,20 +54,36 @@ class Binding:
         self._file = os.stat(path)
 
     def _bind_host(self, host: str) -> None:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        name = None if host == EVERY_HOST else host
+        found = socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        wanted = self.address
+        for tries_left in reversed(range(1 if wanted.port else _PORTS_TO_TRY)):
+            try:
+                port = self._bind_all(found, wanted.port)
+            except OSError as error:
+                # The port that was free at the first address may be taken at another.
+                if error.errno != errno.EADDRINUSE or not tries_left:
+                    raise
+                self.close()
+            else:
+                self.address = replace(wanted, host=name or "0.0.0.0", port=port)
+                return
+
+    def _bind_all(self, found: list[Any], port: int) -> int:
         missing: OSError | None = None
         for family, _, _, _, name in dict.fromkeys(found):
             try:
-                sock = self._bind(family, (name[0], self.address.port, *name[2:]))
+                sock = self._bind(family, (name[0], port, *name[2:]))
             except OSError as error:
                 # As when "localhost" has an IPv6 address, and the machine has no IPv6.
                 if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                     raise
                 missing = error
             else:
-                self.address = replace(self.address, port=sock.getsockname()[1])
+                port = sock.getsockname()[1]
         if missing is not None and not self.sockets:
             raise missing
+        return port
 
     def _bind(self, family: int, name: Any) -> socket.socket:
         sock = forks.private(socket.socket(family))

@@ -6,10 +6,17 @@ import logging
 import os
 import socket
 from collections.abc import Coroutine, Generator
+from time import monotonic
 from typing import Any, Unpack
 
-from msgxfer.connection.address import Address, parse_address
-from msgxfer.connection.establish import AnyFace, establish, transports_for, wait_for_socket
+from msgxfer.connection.address import EVERY_HOST, Address, AddressLike, parse_address
+from msgxfer.connection.establish import (
+    AnyFace,
+    NothingSaid,
+    establish,
+    transports_for,
+    wait_for_socket,
+)
 from msgxfer.endpoint import Endpoint
 from msgxfer.errors import AddressError, ConnectError, describe_os_error
 from msgxfer.options import ConnectArguments, Options, parse_options
@@ -19,6 +26,17 @@ from msgxfer.transports import tcp
 logger = logging.getLogger("msgxfer")
 
 _FULL_BACKLOG_RETRY_SECONDS = 0.01
+_FIRST_PAUSE_SECONDS = 0.01
+_LONGEST_PAUSE_SECONDS = 0.5
+_NOBODY_THERE = (
+    errno.ECONNREFUSED,
+    errno.ECONNRESET,
+    errno.EHOSTDOWN,
+    errno.EHOSTUNREACH,
+    errno.ENETUNREACH,
+    errno.ENOENT,
+    errno.ETIMEDOUT,
+)
 
 
 class Connecting(Coroutine[Any, Any, Endpoint]):
@@ -47,7 +65,7 @@ class Connecting(Coroutine[Any, Any, Endpoint]):
         await self._endpoint.__aexit__(kind, *details)
 
 
-def connect(address: str, **options: Unpack[ConnectArguments]) -> Connecting:
+def connect(address: AddressLike, **options: Unpack[ConnectArguments]) -> Connecting:
     """Connect to a listener. Await the result, give it to `create_task`, or use `async with`.
 
     Leaving the block normally closes the endpoint, and leaving it by an exception aborts it.
@@ -55,14 +73,38 @@ def connect(address: str, **options: Unpack[ConnectArguments]) -> Connecting:
     return Connecting(dial(*parse_arguments(address, options), Endpoint))
 
 
-def parse_arguments(address: str, options: ConnectArguments) -> tuple[Address, Options]:
+def parse_arguments(address: AddressLike, options: ConnectArguments) -> tuple[Address, Options]:
     parsed = parse_address(address)
     if parsed.scheme != "unix" and parsed.port == 0:
         raise AddressError(f"bad address {address!r}: port 0 is for listen; use listener.address")
+    if parsed.host == EVERY_HOST:
+        raise AddressError(f"bad address {address!r}: * is for listen; name the listener's host")
     return parsed, parse_options(options, is_listener=False)
 
 
 async def dial(address: Address, options: Options, face: type[AnyFace]) -> AnyFace:
+    deadline, pause = monotonic() + options.retry_for, _FIRST_PAUSE_SECONDS
+    while True:
+        try:
+            return await _dial_once(address, options, face)
+        except ConnectError as error:
+            if not (options.retry_for and _may_pass(error)):
+                raise
+            if monotonic() >= deadline:
+                error.args = (f"{error}; tried for {options.retry_for:g} s (retry_for)",)
+                raise
+            logger.debug("%s; trying again", error)
+        await asyncio.sleep(min(pause, deadline - monotonic()))
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def _may_pass(error: ConnectError) -> bool:
+    # A proxy with nothing behind it yet accepts, and hangs up.
+    is_silent = isinstance(error, NothingSaid) or error.errno in _NOBODY_THERE
+    return is_silent or isinstance(error.__cause__, socket.gaierror)
+
+
+async def _dial_once(address: Address, options: Options, face: type[AnyFace]) -> AnyFace:
     logger.debug("connecting to %s", address)
     failure = f"can't connect to {address}"
     deadline = asyncio.timeout(options.connect_timeout)
@@ -80,9 +122,11 @@ async def dial(address: Address, options: Options, face: type[AnyFace]) -> AnyFa
     except OSError as error:
         if deadline.expired():
             seconds = options.connect_timeout
-            raise ConnectError(
+            late = ConnectError(
                 f"{failure}: timed out after {seconds:g} s (connect_timeout): {stage}"
-            ) from None
+            )
+            late.errno = errno.ETIMEDOUT
+            raise late from None
         refusal = ConnectError(f"{failure}: {_explain(error)}")
         refusal.errno = error.errno
         raise refusal from error
@@ -92,7 +136,7 @@ def _explain(error: OSError) -> str:
     if isinstance(error, socket.gaierror):
         return f"the host name can't be resolved ({error.strerror})"
     if error.errno in (errno.ECONNREFUSED, errno.ENOENT):
-        return f"nobody is listening there ({error.strerror}); start the listener first"
+        return f"nobody is listening there ({error.strerror}); start the listener, or use retry_for"
     return describe_os_error(error)
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Self, TypeAlias, Unpack
 
 from msgxfer.connection.acceptor import MAX_UNACCEPTED, Acceptor
+from msgxfer.connection.address import AddressLike
 from msgxfer.connection.listening import Bound, log_failure
 from msgxfer.endpoint import Endpoint
 from msgxfer.errors import EndpointClosed, Error
@@ -21,7 +22,7 @@ Handler: TypeAlias = Callable[[Endpoint], Awaitable[object]]
 
 
 def listen(
-    address: str, handler: Handler | None = None, **options: Unpack[OptionArguments]
+    address: AddressLike, handler: Handler | None = None, **options: Unpack[OptionArguments]
 ) -> "Listener":
     """Bind `address` now, and return a Listener. Await it, or use it with `async with`.
 
@@ -36,7 +37,9 @@ def listen(
 class Listener(Bound):
     """A bound address that takes connections. Made by `listen`."""
 
-    def __init__(self, address: str, handler: Handler | None, options: OptionArguments) -> None:
+    def __init__(
+        self, address: AddressLike, handler: Handler | None, options: OptionArguments
+    ) -> None:
         super().__init__(address, options)
         self._handler = handler
         self._acceptor: Acceptor | None = None

@@ -4,7 +4,7 @@ import errno
 import logging
 import ssl
 
-from msgxfer.connection.address import parse_address
+from msgxfer.connection.address import AddressLike, parse_address
 from msgxfer.connection.binding import Binding, listen_error
 from msgxfer.connection.establish import transports_for
 from msgxfer.errors import ConnectError, ConnectionLost
@@ -18,7 +18,7 @@ logger = logging.getLogger("msgxfer")
 class Bound:
     """A listener's address."""
 
-    def __init__(self, address: str, options: OptionArguments) -> None:
+    def __init__(self, address: AddressLike, options: OptionArguments) -> None:
         parsed = parse_address(address)
         self._options = parse_options(options, is_listener=True)
         try:

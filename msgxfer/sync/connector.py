@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Unpack
 
+from msgxfer.connection.address import AddressLike
 from msgxfer.connection.connector import dial, parse_arguments
 from msgxfer.errors import ConnectError, describe_os_error
 from msgxfer.options import ConnectArguments
@@ -12,7 +13,7 @@ from msgxfer.sync.endpoint import Endpoint
 
 
 def connect(
-    address: str, *, timeout: float | None = None, **options: Unpack[ConnectArguments]
+    address: AddressLike, *, timeout: float | None = None, **options: Unpack[ConnectArguments]
 ) -> Endpoint:
     """Connect to a listener of either kind, and return an endpoint that works with `with`.
 

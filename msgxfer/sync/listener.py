@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Self, TypeAlias, Unpack
 
 from msgxfer.connection.acceptor import MAX_UNACCEPTED, Acceptor
+from msgxfer.connection.address import AddressLike
 from msgxfer.connection.binding import listen_error
 from msgxfer.connection.listening import Bound, log_failure
 from msgxfer.errors import ConnectionLost, EndpointClosed, Error, describe_os_error
@@ -24,7 +25,7 @@ _NOT_PLAIN = "the handler must be a plain function: for an async one, use msgxfe
 
 
 def listen(
-    address: str, handler: Handler | None = None, **options: Unpack[OptionArguments]
+    address: AddressLike, handler: Handler | None = None, **options: Unpack[OptionArguments]
 ) -> "Listener":
     """Bind `address`, and return a Listener that is taking connections. It works with `with`.
 
@@ -41,7 +42,9 @@ def listen(
 class Listener(Bound):
     """A bound address that takes connections. Made by `listen`. Any thread may use it."""
 
-    def __init__(self, address: str, handler: Handler | None, options: OptionArguments) -> None:
+    def __init__(
+        self, address: AddressLike, handler: Handler | None, options: OptionArguments
+    ) -> None:
         super().__init__(address, options)
         self._handler = handler
         self._handled: dict[threading.Thread, Endpoint] = {}

@@ -8,8 +8,10 @@ import socket
 import pytest
 
 import msgxfer
+from msgxfer.connection.binding import Binding
 from tests.conformance.programs import echo
 from tests.support.fixtures import only
+from tests.support.namespaces import two_hosts
 from tests.support.tasks import assert_all_raise
 
 
@@ -97,6 +99,65 @@ async def test_a_listener_binds_only_the_address_it_was_given(scheme):
             neighbour.bind(("127.0.0.2", listener.port))  # a wildcard would have taken this
 
 
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda port: ("127.0.0.1", port),
+        lambda port: ("localhost", str(port)),
+        lambda port: f"TCP://127.0.0.1:{port}",
+        lambda port: f"127.0.0.1:{port}\n",
+        lambda port: f" tcp://127.0.0.1:{port}\r\n",
+    ],
+)
+async def test_addresses_as_people_type_and_save_them(spell):
+    async with msgxfer.listen(spell(0), echo) as listener:
+        assert await path_taken(spell(listener.port)) in ("shm", "tcp")
+
+
+@pytest.mark.parametrize("token", ["\n", b"\r\n", " "])
+def test_a_blank_token_is_no_secret(token):
+    with pytest.raises(ValueError, match="blank"):
+        msgxfer.connect("127.0.0.1:1", token=token)
+
+
+async def test_a_free_port_that_is_taken_at_the_hosts_other_address(monkeypatch):
+    both = [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (f"127.0.0.{n}", 0)) for n in (1, 2)]
+    bind, taken = Binding._bind, []
+
+    def bind_beside_a_squatter(self, family, name):
+        if name[1] and not taken:
+            taken.append(socket.create_server(name))
+        return bind(self, family, name)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "getaddrinfo", lambda *_, **__: both)
+        patch.setattr(Binding, "_bind", bind_beside_a_squatter)
+        listener = msgxfer.listen("twofold:0", echo)
+    with taken[0]:
+        async with listener:
+            assert listener.port != taken[0].getsockname()[1]
+            assert await path_taken(f"tcp://127.0.0.2:{listener.port}") == "tcp"
+
+
+async def listen_everywhere(parent, ip):
+    async with msgxfer.listen("tcp://*:0", echo, token="t") as listener:
+        hosts = [ip, "127.0.0.1", *["[::1]"] * has_ipv6()]
+        addresses = [listener.address, *(f"{host}:{listener.port}" for host in hosts)]
+        return {await path_taken(address, token="t") for address in addresses}
+
+
+@pytest.mark.usefixtures("fork_server")
+async def test_a_star_listens_on_every_address():
+    with two_hosts() as (host, _):
+        child = host.child(listen_everywhere, host.ip)
+        try:
+            assert await child.hear() == {"tcp"}
+        finally:
+            child.dispose()
+    with pytest.raises(msgxfer.AddressError, match="is for listen"):
+        msgxfer.connect("*:5000")
+
+
 MALFORMED = [
     "",
     "127.0.0.1",
@@ -130,7 +191,7 @@ async def test_a_malformed_address_is_named_at_once(template, deaf_port):
 
 
 async def test_an_address_that_isnt_a_string(deaf_port):
-    for address in [None, deaf_port, ("127.0.0.1", deaf_port)]:
+    for address in [None, deaf_port, (deaf_port, "127.0.0.1"), ("127.0.0.1",)]:
         with pytest.raises((msgxfer.AddressError, TypeError), match=r"host:port|str"):
             await msgxfer.connect(address)
 
