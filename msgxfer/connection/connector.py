@@ -35,7 +35,6 @@ _NOBODY_THERE = (
     errno.EHOSTUNREACH,
     errno.ENETUNREACH,
     errno.ENOENT,
-    errno.ETIMEDOUT,
 )
 
 
@@ -100,8 +99,8 @@ async def dial(address: Address, options: Options, face: type[AnyFace]) -> AnyFa
 
 def _may_pass(error: ConnectError) -> bool:
     # A proxy with nothing behind it yet accepts, and hangs up.
-    is_silent = isinstance(error, NothingSaid) or error.errno in _NOBODY_THERE
-    return is_silent or isinstance(error.__cause__, socket.gaierror)
+    causes = NothingSaid, TimeoutError, socket.gaierror
+    return error.errno in _NOBODY_THERE or isinstance(error.__context__, causes)
 
 
 async def _dial_once(address: Address, options: Options, face: type[AnyFace]) -> AnyFace:
@@ -116,17 +115,16 @@ async def _dial_once(address: Address, options: Options, face: type[AnyFace]) ->
             stage = "it didn't finish the handshake (is it msgxfer, and is its event loop running?)"
             return await establish(sock, address, options, face, is_listener=False)
     except ConnectError as error:
-        named = type(error)(f"{failure}: {error}")
+        kind = ConnectError if isinstance(error, NothingSaid) else type(error)
+        named = kind(f"{failure}: {error}")
         named.errno = error.errno
         raise named from error.__cause__
     except OSError as error:
         if deadline.expired():
             seconds = options.connect_timeout
-            late = ConnectError(
+            raise ConnectError(
                 f"{failure}: timed out after {seconds:g} s (connect_timeout): {stage}"
-            )
-            late.errno = errno.ETIMEDOUT
-            raise late from None
+            ) from None
         refusal = ConnectError(f"{failure}: {_explain(error)}")
         refusal.errno = error.errno
         raise refusal from error

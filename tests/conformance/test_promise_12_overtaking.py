@@ -115,6 +115,6 @@ async def test_a_moved_array_passes_too(pair):
     moved[:] = pattern(8 * MiB)
     await sender.send(moved, "moved", move=True)
     got = await receiver.recv("moved")
-    assert not receiving.done()
+    assert receiver.stats.messages_received == 1
     assert_same(got, pattern(8 * MiB))
     await asyncio.gather(sending, receiving)

@@ -110,13 +110,14 @@ async def test_unrelated_streams_and_later_work_are_not_waited_for(gpu, pair):
 @pytest.mark.parametrize("lead", [None, pattern(MiB)[::2]], ids=["alone", "behind a host view"])
 async def test_a_running_kernel_holds_up_no_other_tag(gpu, pair, lead):
     sender, receiver = pair
-    slow, quick, stream = zeros(gpu, 100), gpu.upload(pattern(50)), gpu.stream()
+    # Too large to go inside a message that has begun.
+    slow, quick, stream = zeros(gpu, 100), gpu.upload(pattern(2 * MiB)), gpu.stream()
     kernel = gpu.fill_later(stream, slow, pattern(100))
     with stream:
         first = await start(sender.send([lead, slow], "slow"))
     second = await start(sender.send("behind it", "slow"))
     await asyncio.wait_for(sender.send(quick, "quick"), 10)
-    assert_same(await receiver.recv("quick", device="cpu"), pattern(50))
+    assert_same(await receiver.recv("quick", device="cpu"), pattern(2 * MiB))
     kernel.release()
     assert_same(await receiver.recv("slow", device="cpu"), [lead, pattern(100)])
     assert await receiver.recv("slow") == "behind it"

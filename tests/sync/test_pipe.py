@@ -176,7 +176,7 @@ def test_waiting_uses_no_cpu_and_closing_wakes_it(threads):
 def test_options():
     a, b = sync.Pipe(allow_pickle=False, max_message_size=MiB)
     with pytest.raises(msgxfer.SerializationError, match="not registered"):
-        a.send(range(3))
+        a.send(object())
     with pytest.raises(msgxfer.MessageTooLarge):
         a.send(pattern(MiB))
     assert not b.poll()
