@@ -18,6 +18,7 @@ from tests.support.tasks import assert_all_raise, assert_waiting, start
 async def test_kill_wakes_every_kind_of_waiter(link, child_listens):
     ep, child = await link.peer(stay_busy, child_listens=child_listens, max_buffered=0)
     await child.hear()
+    await ep.send("overdraws", tag=3)  # Or a waiting send would, on a slow machine.
     calls = [ep.recv(), ep.recv(1), ep.recv_any(), ep.recv_into(np.empty(3)), ep.probe()]
     calls += [anext(aiter(ep)), ep.send("out of credit"), ep.send("this too", tag=2)]
     waiters = [asyncio.ensure_future(call) for call in calls]
