@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import msgxfer
+from msgxfer import __version__
 from msgxfer.cli import bench, info
 from msgxfer.cli.errors import CommandError
 
@@ -13,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="msgxfer", description="Check and measure msgxfer on your machines."
     )
-    parser.add_argument("--version", action="version", version=f"msgxfer {info.version()}")
+    parser.add_argument("--version", action="version", version=f"msgxfer {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in {"bench": bench, "info": info}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

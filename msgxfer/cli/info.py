@@ -9,7 +9,6 @@ import platform
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -28,13 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
-def version() -> str:
-    try:
-        return metadata.version("msgxfer")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def run(args: argparse.Namespace) -> None:
     os.environ.setdefault("UCX_NET_DEVICES", "lo")  # Or UCX would listen on every interface.
     libraries: dict[str, Callable[[], str]] = {
@@ -44,7 +36,11 @@ def run(args: argparse.Namespace) -> None:
         "torch (GPU)": partial(_try_torch, "cuda"),
         "cupy": _try_cupy,
     }
-    about = {"msgxfer": version(), "python": platform.python_version(), "os": platform.platform()}
+    about = {
+        "msgxfer": msgxfer.__version__,
+        "python": platform.python_version(),
+        "os": platform.platform(),
+    }
     results = {
         "transports": {name: _attempt(partial(_try_transport, name)) for name in TRANSPORTS},
         "arrays": {name: _attempt(probe) for name, probe in libraries.items()},

@@ -1,7 +1,6 @@
 """Which of msgxfer's extras suits this machine's CUDA."""
 
 import ctypes
-from importlib import metadata
 
 
 def suited(extra: str) -> str:
@@ -11,6 +10,8 @@ def suited(extra: str) -> str:
 
 
 def _of_packages() -> int:
+    from importlib import metadata  # Slow to import, and only an error needs it.
+
     # PyTorch and ucxx both depend on this, so they can't be installed for different versions.
     try:
         return int(metadata.version("cuda-bindings").partition(".")[0])

@@ -23,8 +23,8 @@ _LINUX = sys.platform == "linux"
 _TCP_RTO_MAX_MS = 44  # Linux 6.15 and later
 _LONGEST_KEEPALIVE = 32767
 _FIN_WAIT2, _TIME_WAIT, _CLOSE = 5, 6, 7
-# From struct tcp_info: retransmits, probes, last_data_recv, last_ack_recv, min_rtt.
-_TCP_INFO = struct.Struct("=2xBB48xII88xI")
+# From struct tcp_info: state, retransmits, probes, last_data_recv, last_ack_recv, min_rtt.
+_TCP_INFO = struct.Struct("=BxBB48xII88xI")
 
 
 def is_loopback(host: str) -> bool:
@@ -74,7 +74,7 @@ def counts_unacknowledged(sock: socket.socket) -> bool:
 
 def is_silent(sock: socket.socket, seconds: float) -> bool:
     """Whether the kernel has been asking the peer's in vain for that long."""
-    retransmits, probes, since_data, since_ack, _ = _info(sock)
+    _, retransmits, probes, since_data, since_ack, _ = _info(sock)
     return min(since_data, since_ack) / 1000 >= seconds and (retransmits >= 1 or probes >= 2)
 
 
@@ -111,7 +111,7 @@ class FinReceipt:
     def answer(self) -> bool | None:
         """Whether the peer's host has every byte, once that is known."""
         if self.is_asked_for and self._answer is None:
-            state = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0]
+            state = _info(self._socket)[0]
             if state in (_FIN_WAIT2, _TIME_WAIT, _CLOSE):
                 self._answer = not self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         return self._answer
