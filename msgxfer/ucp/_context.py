@@ -30,7 +30,7 @@ class Context:
             raise UCXConfigError(
                 f"MSGXFER_TRANSPORT must be one of {', '.join(_SCHEMES)}, not {transport!r}"
             )
-        self._scheme = _SCHEMES[transport]
+        self.transport = transport
         self.options: dict[str, Any] = {
             "token": os.environ.get("MSGXFER_TOKEN") or None,
             "max_message_size": sys.maxsize,
@@ -42,7 +42,10 @@ class Context:
     def address(self, host: str, port: int) -> str:
         if ":" in host and not host.startswith("["):
             host = f"[{host}]"
-        return f"{self._scheme}{host}:{port}"
+        return f"{_SCHEMES[self.transport]}{host}:{port}"
+
+    def open_users(self) -> list[str]:
+        return [repr(user) for user in self.users if not user.closed()]
 
 
 _context: Context | None = None
@@ -55,6 +58,11 @@ def current() -> Context:
     if _context is None:
         _context = Context()
     return _context
+
+
+def current_or_next() -> Context:
+    """For a look at the settings that leaves `init` possible."""
+    return _context or Context()
 
 
 def init(
@@ -82,7 +90,7 @@ def reset() -> None:
     context, _context = _context, None
     if context is not None:
         gc.collect()  # What has been dropped is as good as closed.
-        if still_open := [repr(user) for user in context.users if not user.closed()]:
+        if still_open := context.open_users():
             raise UCXError(
                 "Trying to reset UCX but not all Endpoints and/or Listeners are closed(): "
                 + ", ".join(still_open)

@@ -4,14 +4,17 @@ import asyncio
 import contextlib
 import errno
 import itertools
+import re
+import reprlib
 import weakref
 from collections.abc import AsyncIterator, Callable, Hashable
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgxfer
 from msgxfer.ucp import _tags
 from msgxfer.ucp._buffers import flat_bytes
 from msgxfer.ucp._context import Allocator, Context, current, logger
+from msgxfer.ucp._descriptions import describe_endpoint, has_gpu
 from msgxfer.ucp._lifetime import Keeper
 from msgxfer.ucp._tags import Tag
 from msgxfer.ucp._ucx_only import RAW_HANDLE, TiedToUcx, tied_to_ucx
@@ -27,6 +30,10 @@ from msgxfer.ucp.exceptions import (
 
 _ENDED = (msgxfer.EndpointClosed, msgxfer.ConnectionLost, msgxfer.ProtocolError)
 _uids = itertools.count(1)
+
+# A call's name in ucx-py's errors, and then the program's own tag if the call takes one.
+_Call: TypeAlias = tuple[str] | tuple[str, Hashable]
+_INNER_CALL = re.compile(r" \(in (send|recv|recv_into|probe)( with tag .*)?\)$")
 
 
 class _ClosedByPeer(UCXCloseError, UCXCanceled):
@@ -56,35 +63,35 @@ class Endpoint:
 
     async def send(self, buffer: Any, tag: Hashable = None, force_tag: bool = False) -> None:
         """Send the bytes of a contiguous buffer, on the host or a GPU."""
-        await self._send(buffer, _tag(tag, force_tag))
+        await self._send(buffer, _tag(tag, force_tag), ("Send", tag))
 
     async def recv(self, buffer: Any, tag: Hashable = None, force_tag: bool = False) -> None:
         """Fill a buffer of exactly the message's size. Cancelling the call loses nothing."""
         key, flat = _tag(tag, force_tag), flat_bytes(buffer, writable=True)
-        async with self._receiving(key, 1):
+        async with self._receiving(key, 1, ("Recv", tag)):
             await self._fill(flat, key)
 
     async def send_obj(self, obj: Any, tag: Hashable = None) -> None:
         """Send a buffer to a peer that doesn't know its size, and so calls `recv_obj`."""
-        await self._send(obj, _tags.convert(tag))
+        await self._send(obj, _tags.convert(tag), ("Send", tag))
 
     async def recv_obj(self, tag: Hashable = None, allocator: Allocator = bytearray) -> Any:
         """Return the next message in what `allocator(nbytes)` returns."""
         key = _tags.convert(tag)
         # ucx-py receives the size first, so `close_after_n_recv` counts two.
-        async with self._receiving(key, 2):
+        async with self._receiving(key, 2, ("Recv", tag)):
             buffer = allocator((await self._endpoint.probe(key)).nbytes)
             await self._fill(flat_bytes(buffer, writable=True), key)
         return buffer
 
     async def am_send(self, buffer: Any) -> None:
         """Send a buffer to the peer's `am_recv`, apart from all tagged messages."""
-        await self._send(buffer, _tags.ACTIVE_MESSAGES)
+        await self._send(buffer, _tags.ACTIVE_MESSAGES, ("am_send",))
 
     async def am_recv(self) -> Any:
         """Return the next active message, in memory from the registered allocator."""
         key, allocators = _tags.ACTIVE_MESSAGES, self._context.allocators
-        async with self._receiving(key, 1):
+        async with self._receiving(key, 1, ("am_recv",)):
             info = await self._endpoint.probe(key)
             memory = "cuda" if str(info.device).startswith("cuda") else "host"
             buffer = allocators.get(memory, allocators["host"])(info.nbytes)
@@ -131,32 +138,36 @@ class Endpoint:
         """Have a function called once, when the connection ends in whatever way."""
         self._keeper.set_callback(callback_func)
 
+    def ucx_info(self) -> str:
+        """Describe the connection, for people to read: addresses, transport and traffic."""
+        return describe_endpoint(self._endpoint, self.closed())
+
+    @staticmethod
+    def cuda_support() -> bool:
+        """Whether GPU buffers can be used, which takes CuPy and a GPU."""
+        return has_gpu()
+
     get_ucp_worker = tied_to_ucx("get_ucp_worker", RAW_HANDLE)
     get_ucp_endpoint = tied_to_ucx("get_ucp_endpoint", RAW_HANDLE)
-    ucx_info = tied_to_ucx("ucx_info", RAW_HANDLE)
 
     def __repr__(self) -> str:
         return f"<ucp.Endpoint {self._uid} over {self._endpoint!r}>"
 
-    async def _send(self, buffer: Any, tag: Tag) -> None:
+    async def _send(self, buffer: Any, tag: Tag, call: _Call) -> None:
         self._check_open()
         flat, was_open = flat_bytes(buffer), not self._endpoint.closed
         sent = self._keeper.loop.create_future()
         self._sends.add(sent)
         try:
             await self._endpoint.send(flat, tag)
-        except _ENDED as error:
-            if was_open and self._is_closed_here:
-                raise UCXCanceled(str(error)) from error
-            raise _after_peer_ended(error) from error
         except msgxfer.Error as error:
-            raise UCXError(str(error)) from error
+            raise _translate(error, call, was_open and self._is_closed_here) from error
         finally:
             self._sends.discard(sent)
             sent.set_result(None)
 
     @contextlib.asynccontextmanager
-    async def _receiving(self, tag: Tag, count: int) -> AsyncIterator[None]:
+    async def _receiving(self, tag: Tag, count: int, call: _Call) -> AsyncIterator[None]:
         """Receives of one tag take turns, since each may need two looks at its message."""
         self._check_open()
         was_open = not self._endpoint.closed
@@ -166,12 +177,8 @@ class Endpoint:
         try:
             async with turn:
                 yield
-        except _ENDED as error:
-            if was_open:
-                raise UCXCanceled(str(error)) from error
-            raise _after_peer_ended(error) from error
         except msgxfer.Error as error:
-            raise UCXError(str(error)) from error
+            raise _translate(error, call, was_open) from error
         self._count_received(count)
 
     async def _fill(self, flat: Any, tag: Tag) -> None:
@@ -206,10 +213,17 @@ def _tag(tag: Hashable, force_tag: bool) -> Tag:
     return _tags.convert(tag)
 
 
-def _after_peer_ended(error: msgxfer.Error) -> Exception:
+def _translate(error: msgxfer.Error, call: _Call, end_cancels: bool) -> Exception:
+    """ucx-py's error for it, which names the program's call in place of the one made here."""
+    name = call[0] if len(call) == 1 else f"{call[0]} with tag {reprlib.repr(call[1])}"
+    text = f"{_INNER_CALL.sub('', str(error))} (in {name})"
+    if not isinstance(error, _ENDED):
+        return UCXError(text)
+    if end_cancels:
+        return UCXCanceled(text)
     if isinstance(error, msgxfer.EndpointClosed):
-        return _ClosedByPeer(f"Endpoint closed: {error}")
-    return UCXConnectionReset(str(error))
+        return _ClosedByPeer(f"Endpoint closed: {text}")
+    return UCXConnectionReset(text)
 
 
 async def create_endpoint(

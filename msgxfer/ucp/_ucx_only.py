@@ -6,7 +6,6 @@ from typing import NoReturn
 from msgxfer.ucp.exceptions import UCXError
 
 _BY_HOST_AND_PORT = "connect with create_listener and create_endpoint"
-_INFO = "run `msgxfer info` to see which transports work here"
 _LOOP = "remove the call, since the event loop makes all progress"
 RAW_HANDLE = "use ucxx if you need UCX's own objects"
 
@@ -32,13 +31,8 @@ continuous_ucx_progress = tied_to_ucx("continuous_ucx_progress", _LOOP)
 create_endpoint_from_worker_address = tied_to_ucx(
     "create_endpoint_from_worker_address", _BY_HOST_AND_PORT
 )
-get_active_transports = tied_to_ucx("get_active_transports", _INFO)
-get_config = tied_to_ucx("get_config", _INFO)
-get_ucp_context_info = tied_to_ucx("get_ucp_context_info", _INFO)
 get_ucp_worker = tied_to_ucx("get_ucp_worker", RAW_HANDLE)
-get_ucp_worker_info = tied_to_ucx("get_ucp_worker_info", _INFO)
 get_ucx_address_from_buffer = tied_to_ucx("get_ucx_address_from_buffer", _BY_HOST_AND_PORT)
-get_ucx_version = tied_to_ucx("get_ucx_version", _INFO)
 get_worker_address = tied_to_ucx("get_worker_address", _BY_HOST_AND_PORT)
 progress = tied_to_ucx("progress", _LOOP)
 recv = tied_to_ucx("recv without an endpoint", "call recv on the endpoint of each peer")

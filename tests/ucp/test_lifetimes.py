@@ -58,6 +58,25 @@ async def test_a_receive_that_just_missed_the_peers_close_counts_as_cancelled(pa
     await assert_all_raise(UCXCanceled, *receives(server))
 
 
+@pytest.mark.parametrize("end", ["own close", "peer's close", "peer's earlier close"])
+async def test_a_cancelled_receive_is_named(pair, end):
+    ep, other = pair
+    if end == "peer's earlier close":
+        await other.close()
+        await until(ep.closed)
+    named = {
+        "am_recv": await start(ep.am_recv()),
+        "Recv with tag None": await start(ep.recv(bytearray(1))),
+        "Recv with tag (1, b'a')": await start(ep.recv(bytearray(1), (1, b"a"))),
+        "Recv with tag 'x'": await start(ep.recv_obj("x")),
+    }
+    await (ep if end == "own close" else other).close()
+    for name, task in named.items():
+        with pytest.raises(UCXCanceled, match="closed") as caught:
+            await task
+        assert str(caught.value).partition(" (in ")[2] == f"{name})"
+
+
 async def test_messages_outlive_a_peer_that_just_exits(peer):
     ep, child = await peer(_send_and_return)
     await child.hear()
@@ -82,10 +101,13 @@ async def test_a_killed_peer(peer):
 async def test_aborting_cancels_a_waiting_send(pair):
     client, _ = pair
     await client.send(bytes(65 * MiB))
-    sending = await start(client.send(bytes(MiB)))
-    await assert_waiting(sending)
+    tagged = await start(client.send(bytes(MiB), 7))
+    active = await start(client.am_send(bytes(MiB)))
+    await assert_waiting(tagged, active)
     client.abort()
-    await assert_all_raise(UCXCanceled, sending)
+    await assert_all_raise(UCXCanceled, tagged, active)
+    assert str(tagged.exception()).endswith("(in Send with tag 7)")
+    assert str(active.exception()).endswith("(in am_send)")
 
 
 async def test_a_close_callback_runs_once_on_each_side(pair):

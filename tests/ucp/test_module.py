@@ -148,8 +148,8 @@ async def test_between_two_hosts(fork_server):
 async def test_what_is_tied_to_ucx_says_so(pair):
     ep, _ = pair
     for call in (
-        *(ucp.get_config, ucp.get_ucx_version, ucp.get_worker_address, ucp.get_ucp_worker),
-        *(ep.get_ucp_endpoint, ep.get_ucp_worker, ep.ucx_info),
+        *(ucp.get_worker_address, ucp.get_ucp_worker),
+        *(ep.get_ucp_endpoint, ep.get_ucp_worker),
         lambda: ucp.create_endpoint_from_worker_address(b""),
         lambda: ep.send(b"", tag=1, force_tag=True),
         lambda: ep.recv(bytearray(), tag=1, force_tag=True),
