@@ -63,13 +63,24 @@ def ours_fanned_in(path: str, count: int) -> Contender:
     return Contender(f"msgxfer {path} x{count}", partial(_open_endpoints, path=path, count=count))
 
 
+def ours_at_a_path() -> Contender:
+    return Contender("msgxfer shm:///path", _open_at_a_path, largest_size=1 << 20)
+
+
+@asynccontextmanager
+async def _open_at_a_path(side: Side) -> AsyncIterator[Link]:
+    with TemporaryDirectory() as folder:
+        async with _open_one_endpoint(side, path="host", at=f"shm://{folder}/socket") as endpoint:
+            yield endpoint
+
+
 @asynccontextmanager
 async def _open_endpoints(
-    side: Side, path: str, count: int, **options: Any
+    side: Side, path: str, count: int, at: str | None = None, **options: Any
 ) -> AsyncIterator[list[Link]]:
     """Make `count` msgxfer connections to one listener."""
     if side.is_server:
-        async with msgxfer.listen(ADDRESSES[path], **options) as listener:
+        async with msgxfer.listen(at or ADDRESSES[path], **options) as listener:
             await side.swap(listener.address)
             endpoints = [await listener.accept() for _ in range(count)]
     else:

@@ -6,7 +6,7 @@ from functools import partial
 from msgxfer.cli.units import format_number, format_size
 
 from . import raw_mpi
-from .contenders import DASK_PEER, Contender, ours, ucxx_peers, zmq_peers
+from .contenders import DASK_PEER, Contender, ours, ours_at_a_path, ucxx_peers, zmq_peers
 from .echo import random_bytes, time_contender
 from .report import Row, print_table
 from .settings import Settings
@@ -19,6 +19,7 @@ TIMES_FASTER = {
     "tcp": dict(zip(SIZES, (3, 3, 1.5, 1.2), strict=True)),
 }
 TIMES_MPI = dict(zip(SIZES, (1.5, 1, 1, 1), strict=True))
+TIMES_AT_A_PORT = 1.15  # They are the same rings, so this is room for noise.
 
 Times = dict[str, dict[str, dict[int, float]]]  # Microseconds, by path, contender and size.
 
@@ -42,7 +43,7 @@ def _trials(
     path: str, settings: Settings
 ) -> Iterator[tuple[str, tuple[Sequence[int], Callable[[], list[float]]]]]:
     peers = {"ucxx": ucxx_peers(path), "pyzmq": zmq_peers(path), "dask": [DASK_PEER]}
-    contenders: list[Contender] = [ours(path)]
+    contenders: list[Contender] = [ours(path), ours_at_a_path()] if path == "host" else [ours(path)]
     contenders += [each for name in settings.peers for each in peers.get(name, [])]
     for contender in contenders:
         if sizes := [size for size in settings.sizes if size <= contender.largest_size]:
@@ -58,6 +59,7 @@ def judge(times: Times) -> Iterator[Row]:
     for path, contenders in times.items():
         peers = dict(contenders)
         own, mpi = peers.pop(ours(path).name), peers.pop(RAW_MPI, None)
+        at_a_path = peers.pop(ours_at_a_path().name, {})
         rows = {
             size: partial(Row, f"ping-pong, {path}, {format_size(size)}", "us", time)
             for size, time in own.items()
@@ -71,6 +73,9 @@ def judge(times: Times) -> Iterator[Row]:
                 yield row()
         for size, time in (mpi or {}).items():
             yield rows[size](RAW_MPI, time, "at most", TIMES_MPI.get(size))
+        for size, time in at_a_path.items():
+            work = f"ping-pong, shm:///path, {format_size(size)}"
+            yield Row(work, "us", time, "host:port", own[size], "at most", TIMES_AT_A_PORT)
 
 
 def print_times(times: Times, sizes: Sequence[int]) -> None:

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from msgxfer.cli.units import format_number, format_size
 
+from .contenders import ours_at_a_path
 from .pingpong import RAW_MPI, Times
 
 TITLES = {"host": "Same host", "tcp": "TCP on loopback"}
@@ -38,6 +39,7 @@ def save(times: Times, file: Path) -> None:
 
 def _best_by_library(contenders: dict[str, dict[int, float]], size: int) -> dict[str, float]:
     figures = {name: each[size] for name, each in contenders.items() if size in each}
+    figures.pop(ours_at_a_path().name, None)  # Or msgxfer would get the better of two tries.
     by_library = {
         library: [time for name, time in figures.items() if name.startswith(library)]
         for library in COLOURS

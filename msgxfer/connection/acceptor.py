@@ -98,7 +98,7 @@ class Acceptor:
             self._last_error = None
             if is_full:
                 self._evict_oldest()
-            self._begin(forks.private(sock), Address.of_socket(self._binding.address.scheme, name))
+            self._begin(forks.private(sock), self._binding.address.of_end(name))
 
     def _report(self, error: OSError) -> None:
         if error.errno != self._last_error:
@@ -118,7 +118,7 @@ class Acceptor:
         self._log_drop(logging.WARNING, peer, "its handshake is the oldest of too many")
 
     def _begin(self, sock: socket.socket, address: Address) -> None:
-        peer = "a local process" if address.scheme == "unix" else str(address)
+        peer = "a local process" if address.is_path else str(address)
         task = self.loop.create_task(self._greet(sock, address, peer), name="msgxfer handshake")
         self._pending[task] = monotonic(), peer
         self.tasks.add(task)
@@ -135,7 +135,7 @@ class Acceptor:
         options = self._options
         try:
             async with asyncio.timeout(options.connect_timeout):
-                if address.scheme != "unix":
+                if not address.is_path:
                     tcp.tune(sock, address.host, options.peer_timeout)
                 endpoint = await establish(
                     sock, self._binding.address, options, self._face, is_listener=True

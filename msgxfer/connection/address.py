@@ -13,32 +13,38 @@ AddressLike: TypeAlias = str | tuple[str, int]
 EVERY_HOST = "*"
 
 _NETWORK_SCHEMES = ("tcp", "shm", "ucx")
-_FORMS = "use host:port, tcp://host:port, shm://host:port, ucx://host:port or unix:///path"
+_FORMS = (
+    "use host:port, tcp://host:port, shm://host:port, ucx://host:port, shm:///path or unix:///path"
+)
 _HOST_NAME = re.compile(r"[^\s/\\\[\]@:?#%\x00]+")
+_LIKE_A_PATH = re.compile(r"[^:]*/")
 _MAX_UNIX_PATH_BYTES = 107
 
 
 @dataclass(frozen=True)
 class Address:
-    """`scheme` is empty for a bare `host:port`. For `unix`, `host` is the path."""
+    """`scheme` is empty for a bare `host:port`. For a Unix socket, `host` is the path."""
 
     scheme: str
     host: str
     port: int = 0
 
+    @property
+    def is_path(self) -> bool:
+        """Whether the two sides meet at a Unix socket."""
+        return self.host.startswith("/")
+
     def __str__(self) -> str:
-        if self.scheme == "unix":
-            return f"unix://{self.host}"
+        if self.is_path:
+            return f"{self.scheme}://{self.host}"
         prefix = f"{self.scheme}://" if self.scheme else ""
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{prefix}{host}:{self.port}"
 
-    @classmethod
-    def of_socket(cls, scheme: str, name: Any) -> "Address":
-        """From what `getsockname` or `getpeername` returns."""
-        if scheme == "unix":
-            return cls(scheme, name if isinstance(name, str) else "")
-        return cls(scheme, name[0], name[1])
+    def of_end(self, name: Any) -> "Address":
+        """One end of a connection to this address, from `getsockname` or `getpeername`."""
+        # A Unix client's socket has no name, so both ends go by the listener's.
+        return self if self.is_path else Address(self.scheme, name[0], name[1])
 
 
 def parse_address(given: object) -> Address:
@@ -53,8 +59,8 @@ def parse_address(given: object) -> Address:
         if not separator:
             return Address("", *_host_and_port(text.strip()))
         scheme = scheme.lower()
-        if scheme == "unix":
-            return Address(scheme, _path(rest.rstrip("\r\n")))
+        if scheme == "unix" or (scheme == "shm" and _LIKE_A_PATH.match(rest)):
+            return Address(scheme, _path(scheme, rest.rstrip("\r\n")))
         if scheme in _NETWORK_SCHEMES:
             return Address(scheme, *_host_and_port(rest.rstrip()))
         if scheme in ("tls", "ssl"):
@@ -64,9 +70,9 @@ def parse_address(given: object) -> Address:
         raise AddressError(f"bad address {given!r}: {error}") from None
 
 
-def _path(path: str) -> str:
+def _path(scheme: str, path: str) -> str:
     if not path.startswith("/") or path.endswith("/") or "\0" in path:
-        raise ValueError("it needs the absolute path of a file, as in unix:///run/app.sock")
+        raise ValueError(f"it needs the absolute path of a file, as in {scheme}:///run/app.sock")
     if len(os.fsencode(path)) > _MAX_UNIX_PATH_BYTES:
         raise ValueError(f"the path is too long: a socket's takes {_MAX_UNIX_PATH_BYTES} bytes")
     return path

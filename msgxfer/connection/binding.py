@@ -25,7 +25,7 @@ class Binding:
         self.sockets: list[socket.socket] = []
         self._file: os.stat_result | None = None
         try:
-            if address.scheme == "unix":
+            if address.is_path:
                 self._bind_path(address.host)
             else:
                 self._bind_host(address.host)
@@ -34,7 +34,7 @@ class Binding:
             raise listen_error(address, error.errno, _explain(error, address)) from error
 
     def is_loopback(self) -> bool:
-        if self.address.scheme == "unix":
+        if self.address.is_path:
             return True
         return all(tcp.is_loopback(sock.getsockname()[0]) for sock in self.sockets)
 
@@ -122,7 +122,7 @@ def _explain(error: OSError, address: Address) -> str:
     if isinstance(error, socket.gaierror):
         return f"the host name can't be resolved ({text})"
     if error.errno == errno.EADDRINUSE:
-        other = "path" if address.scheme == "unix" else "port, or port 0 for a free one"
+        other = "path" if address.is_path else "port, or port 0 for a free one"
         return f"{text}; choose another {other}"
     if error.errno == errno.EADDRNOTAVAIL:
         return f"{text}; it isn't an address of this machine"

@@ -10,13 +10,8 @@ from time import monotonic
 from typing import Any, Unpack
 
 from msgxfer.connection.address import EVERY_HOST, Address, AddressLike, parse_address
-from msgxfer.connection.establish import (
-    AnyFace,
-    NothingSaid,
-    establish,
-    transports_for,
-    wait_for_socket,
-)
+from msgxfer.connection.establish import AnyFace, NothingSaid, establish, transports_for
+from msgxfer.connection.handshake import wait_for_socket
 from msgxfer.endpoint import Endpoint
 from msgxfer.errors import AddressError, ConnectError, describe_os_error
 from msgxfer.options import ConnectArguments, Options, parse_options
@@ -74,7 +69,7 @@ def connect(address: AddressLike, **options: Unpack[ConnectArguments]) -> Connec
 
 def parse_arguments(address: AddressLike, options: ConnectArguments) -> tuple[Address, Options]:
     parsed = parse_address(address)
-    if parsed.scheme != "unix" and parsed.port == 0:
+    if not parsed.is_path and parsed.port == 0:
         raise AddressError(f"bad address {address!r}: port 0 is for listen; use listener.address")
     if parsed.host == EVERY_HOST:
         raise AddressError(f"bad address {address!r}: * is for listen; name the listener's host")
@@ -139,7 +134,7 @@ def _explain(error: OSError) -> str:
 
 
 async def _open_socket(address: Address, options: Options) -> socket.socket:
-    if address.scheme == "unix":
+    if address.is_path:
         return await _connect_socket(socket.AF_UNIX, address.host, options)
     try:
         found = socket.getaddrinfo(

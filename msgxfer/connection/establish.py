@@ -1,15 +1,19 @@
 """From a connected socket to an endpoint: TLS, the handshake, and the move to the best path."""
 
-import asyncio
 import logging
 import socket
 import ssl
 from typing import TypeVar
 
-from msgxfer.connection import ucx_upgrade
+from msgxfer.connection import missing_core, shm_upgrade, ucx_upgrade
 from msgxfer.connection.address import Address
-from msgxfer.connection.handshake import TLS_FIRST_BYTE, Conversation, greet_client, greet_listener
-from msgxfer.connection.shm_upgrade import Declined, upgrade_client, upgrade_listener
+from msgxfer.connection.handshake import (
+    TLS_FIRST_BYTE,
+    Conversation,
+    greet_client,
+    greet_listener,
+    wait_for_socket,
+)
 from msgxfer.errors import AuthenticationError, ConnectError, ProtocolError, unavailable
 from msgxfer.options import Options, Peer
 from msgxfer.protocol.wire import StreamEnded
@@ -66,14 +70,10 @@ async def establish(
     stream: SocketStream | None = None
     best: Stream | None = None
     try:
-        local = Address.of_socket(address.scheme, sock.getsockname())
-        remote = Address.of_socket(address.scheme, sock.getpeername())
+        local, remote = address.of_end(sock.getsockname()), address.of_end(sock.getpeername())
         stream = await _open_stream(sock, address, options, is_listener)
-        talk = Conversation(stream, face.stays_on_loop)
-        best, peer = await _negotiate(talk, address, remote, options, is_listener)
-        if address.scheme == "unix":
-            # A client's socket has no name, so both ends go by the listener's.
-            local = remote = address
+        talk = Conversation(sock, stream, face.stays_on_loop)
+        best, peer = await _negotiate(talk, local, remote, options, is_listener)
         return face(best, options, peer, str(local), str(remote))
     except BaseException:
         if best is not None:
@@ -85,24 +85,13 @@ async def establish(
             (stream or sock).close()
 
 
-async def wait_for_socket(sock: socket.socket, *, writing: bool) -> None:
-    loop = asyncio.get_running_loop()
-    ready = asyncio.Event()
-    descriptor = sock.fileno()
-    (loop.add_writer if writing else loop.add_reader)(descriptor, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        (loop.remove_writer if writing else loop.remove_reader)(descriptor)
-
-
 async def _open_stream(
     sock: socket.socket, address: Address, options: Options, is_listener: bool
 ) -> SocketStream:
     if options.ssl is None:
         return SocketStream(sock, options.peer_timeout)
     if not is_listener:
-        host = "localhost" if address.scheme == "unix" else address.host
+        host = "localhost" if address.is_path else address.host
         return TlsStream(sock, options.peer_timeout, options.ssl, options.server_hostname or host)
     await wait_for_socket(sock, writing=False)
     if sock.recv(1, socket.MSG_PEEK) == TLS_FIRST_BYTE:
@@ -112,14 +101,16 @@ async def _open_stream(
 
 
 async def _negotiate(
-    talk: Conversation, address: Address, remote: Address, options: Options, is_listener: bool
+    talk: Conversation, local: Address, remote: Address, options: Options, is_listener: bool
 ) -> tuple[Stream, Peer]:
     try:
-        ours = transports_for(address, options)
+        ours = transports_for(local, options)
         await _secure(talk, options)
-        peer = await (greet_client if is_listener else greet_listener)(talk, options, ours)
+        greet = greet_client if is_listener else greet_listener
+        peer = await greet(talk, options, ours, missing_core.features(local, options))
         best, why = await _choose(talk, ours, peer, remote, is_listener)
-        why = why or _why_only(address, options)
+        missing_core.warn_if_it_costs(local, remote, options, peer)
+        why = why or _why_only(local, options)
         way = "accepted" if is_listener else "connected to"
         logger.debug("%s %s, over %s: %s", way, remote, best.name, why)
         return best, peer
@@ -164,20 +155,22 @@ async def _choose(
     if not shared:
         client, listener = (peer.transports, ours) if is_listener else (ours, peer.transports)
         advice = "use the same scheme on both sides, or a bare host:port"
-        if "ucx" in (*client, *listener):
+        if remote.is_path:
+            advice = "use shm:// on both sides, or unix:// on both"
+        elif "ucx" in (*client, *listener):
             install = ucx_library.how_to_install()
             advice = f"use ucx:// on both sides or on neither; it needs ucxx ({install})"
         raise unavailable(
-            f"the client needs {_spell(client)}, but the listener has only {_spell(listener)}: "
-            + advice
+            f"the client needs {_spell(client, remote)}, "
+            f"but the listener has only {_spell(listener, remote)}: {advice}"
         )
     if "ucx" in shared:
         return await ucx_upgrade.upgrade(talk, tcp.is_loopback(remote.host)), ""
     if "shm" not in shared:
         return talk.stream, "the peer doesn't offer shared memory" if "shm" in ours else ""
     try:
-        rings = await (upgrade_listener if is_listener else upgrade_client)(talk)
-    except Declined as why:
+        rings = await shm_upgrade.upgrade(talk, remote, is_listener)
+    except shm_upgrade.Declined as why:
         if _SOCKET not in shared:
             raise unavailable(f"shared memory can't be had: {why}") from None
         return talk.stream, f"shared memory can't be had: {why}"
@@ -190,6 +183,7 @@ def _why_only(address: Address, options: Options) -> str:
     return "shared memory isn't encrypted" if options.ssl else str(shm.UNAVAILABLE)
 
 
-def _spell(transports: list[str] | tuple[str, ...]) -> str:
-    words = {"shm": "shared memory (shm://)", _SOCKET: "TCP (tcp://)", "ucx": "UCX (ucx://)"}
+def _spell(transports: list[str] | tuple[str, ...], address: Address) -> str:
+    plain = "a Unix socket (unix://)" if address.is_path else "TCP (tcp://)"
+    words = {"shm": "shared memory (shm://)", _SOCKET: plain, "ucx": "UCX (ucx://)"}
     return " or ".join(words[name] for name in words if name in transports) or "another transport"

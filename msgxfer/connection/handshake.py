@@ -1,10 +1,12 @@
 """The opening exchange: version, limits, token, and the choice of transport."""
 
+import array
 import asyncio
 import errno
 import hashlib
 import hmac
 import secrets
+import socket
 import struct
 from typing import Any, TypeVar
 
@@ -33,10 +35,13 @@ _T = TypeVar("_T")
 class Conversation:
     """Sends and receives the handshake's notes, each a small msgpack map."""
 
-    def __init__(self, stream: SocketStream, stays_on_loop: bool) -> None:
+    def __init__(self, sock: socket.socket, stream: SocketStream, stays_on_loop: bool) -> None:
+        self.socket = sock
         self.stream = stream
         self.stays_on_loop = stays_on_loop
         self.has_heard = False
+        # Off where what follows the last note is for another reader of the socket.
+        self.reads_ahead = True
         self.transcript = hashlib.sha256()
         self._ready = asyncio.Event()
         self.reactor = running_reactor()
@@ -51,9 +56,13 @@ class Conversation:
             await self._ready.wait()
             self.stream.arm(False, False)
 
-    async def say(self, note: dict[str, Any]) -> None:
+    async def say(self, note: dict[str, Any], descriptor: int | None = None) -> None:
+        """Raises OSError, with nothing said, if the descriptor can't go with the note."""
         body: bytes = msgpack.packb(note)
         data = MAGIC + _NOTE.pack(WIRE_VERSION, len(body)) + body
+        if descriptor is not None:
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor])
+            data = data[self.socket.sendmsg([data], [rights], socket.MSG_NOSIGNAL) :]
         self.transcript.update(body)
         while data and not self.stream.is_broken:
             data = data[self.stream.write([data]) :]
@@ -103,12 +112,29 @@ class Conversation:
     async def _read(self, count: int) -> bytes:
         data = b""
         while len(data) < count:
-            piece = self.stream.read(min(count - len(data), READ_LIMIT))
+            piece = self._read_piece(min(count - len(data), READ_LIMIT))
             if piece is None:
                 await self.wait(True, False)
             else:
                 data += piece
         return data
+
+    def _read_piece(self, most: int) -> bytes | None:
+        if self.reads_ahead:
+            return self.stream.read(most)
+        place = memoryview(bytearray(most))
+        return bytes(place[: self.stream.read_into(place, 0, most)]) or None
+
+
+async def wait_for_socket(sock: socket.socket, *, writing: bool) -> None:
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    descriptor = sock.fileno()
+    (loop.add_writer if writing else loop.add_reader)(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        (loop.remove_writer if writing else loop.remove_reader)(descriptor)
 
 
 def field(note: dict[str, Any], name: str, kind: type[_T]) -> _T:
@@ -125,9 +151,12 @@ def _refusal(note: dict[str, Any]) -> ConnectError:
     return unavailable(reason) if note.get("unavailable") is True else ConnectError(reason)
 
 
-async def greet_listener(talk: Conversation, options: Options, transports: list[str]) -> Peer:
-    await talk.say(_hello(options, transports))
-    peer = _parse_hello(await talk.hear(), options)
+async def greet_listener(
+    talk: Conversation, options: Options, transports: list[str], more_features: list[str]
+) -> Peer:
+    features = _features() + more_features
+    await talk.say(_hello(options, transports, features))
+    peer = _parse_hello(await talk.hear(), options, features)
     if options.token is not None:
         ours, theirs = _proofs(talk, options.token)
         await talk.say({"proof": ours})
@@ -135,9 +164,12 @@ async def greet_listener(talk: Conversation, options: Options, transports: list[
     return peer
 
 
-async def greet_client(talk: Conversation, options: Options, transports: list[str]) -> Peer:
-    peer = _parse_hello(await talk.hear(), options)
-    await talk.say(_hello(options, transports))
+async def greet_client(
+    talk: Conversation, options: Options, transports: list[str], more_features: list[str]
+) -> Peer:
+    features = _features() + more_features
+    peer = _parse_hello(await talk.hear(), options, features)
+    await talk.say(_hello(options, transports, features))
     if options.token is not None:
         # The client goes first, so that a stranger gets nothing to guess the token against.
         theirs, ours = _proofs(talk, options.token)
@@ -150,18 +182,18 @@ def _features() -> list[str]:
     return [*records.FEATURES, frames.FEATURE, *shm.features()]
 
 
-def _hello(options: Options, transports: list[str]) -> dict[str, Any]:
+def _hello(options: Options, transports: list[str], features: list[str]) -> dict[str, Any]:
     return {
         "max_message_size": options.max_message_size,
         "max_buffered": options.max_buffered,
         "allow_pickle": options.allow_pickle,
         "transports": transports,
-        "features": _features(),
+        "features": features,
         "challenge": None if options.token is None else secrets.token_bytes(_NONCE_BYTES),
     }
 
 
-def _parse_hello(note: dict[str, Any], options: Options) -> Peer:
+def _parse_hello(note: dict[str, Any], options: Options, features: list[str]) -> Peer:
     has_token = note.get("challenge") is not None
     if has_token != (options.token is not None):
         raise AuthenticationError("only one side has a token: give the same token= to both")
@@ -172,7 +204,7 @@ def _parse_hello(note: dict[str, Any], options: Options) -> Peer:
         raise ProtocolError("its handshake has impossible limits")
     transports = tuple(name for name in field(note, "transports", list) if isinstance(name, str))
     listed = note.get("features")
-    common = frozenset(name for name in _features() if type(listed) is list and name in listed)
+    common = frozenset(name for name in features if type(listed) is list and name in listed)
     return Peer(*limits, field(note, "allow_pickle", bool), transports, common)
 
 

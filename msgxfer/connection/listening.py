@@ -45,7 +45,7 @@ class Bound:
     def port(self) -> int | None:
         """None for a Unix socket."""
         address = self._binding.address
-        return None if address.scheme == "unix" else address.port
+        return None if address.is_path else address.port
 
     def _check_process(self) -> None:
         if self._is_inherited:

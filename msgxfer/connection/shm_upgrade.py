@@ -1,8 +1,10 @@
 """Moving a connection from its first socket to shared memory.
 
-The client listens on a random abstract Unix address, which only a process on the same host and in
-the same network namespace can reach. The listener connects to it and passes the memory, with a
-secret that it learnt in the handshake. Whoever else connects there gets nothing.
+A Unix socket carries the memory itself, and then stays as the doorbell.
+
+TCP can't, so the client listens at a door: a random abstract Unix address, which only a process on
+the same host and in the same network namespace can reach. The listener connects to it and passes
+the memory, with a secret that it learnt in the handshake. Whoever else connects there gets nothing.
 """
 
 import contextlib
@@ -13,22 +15,77 @@ import secrets
 import socket
 from typing import Any
 
-from msgxfer.connection.handshake import Conversation, field
+from msgxfer.connection.address import Address
+from msgxfer.connection.handshake import Conversation, field, wait_for_socket
 from msgxfer.errors import ProtocolError, describe_os_error, quote_peer
 from msgxfer.system import forks
+from msgxfer.transports.shm.doorbell import peek_descriptors
 from msgxfer.transports.shm.stream import RingStream, create_memory
 
 _NAME_BYTES = 16
 _SECRET_BYTES = 32
 _BACKLOG = 64
 _ELSEWHERE = "the two sides are on different hosts, or in different network namespaces"
+_NOT_PASSED = (
+    "the listener's memory didn't arrive: a proxy or a tunnel can't pass it, so use unix://"
+)
 
 
 class Declined(Exception):
     """Why one side can't move. Both then stay on the first socket, if their addresses allow."""
 
 
-async def upgrade_client(talk: Conversation) -> RingStream:
+async def upgrade(talk: Conversation, address: Address, is_listener: bool) -> RingStream:
+    if not address.is_path:
+        return await (_give_at_door if is_listener else _take_at_door)(talk)
+    talk.reads_ahead = False
+    return await (_give_on_socket if is_listener else _take_on_socket)(talk)
+
+
+async def _take_on_socket(talk: Conversation) -> RingStream:
+    # Only now may the memory come, since reading ahead would have dropped its descriptor.
+    await talk.say({"ok": True})
+    await wait_for_socket(talk.socket, writing=False)
+    with contextlib.ExitStack() as undo:
+        passed = peek_descriptors(talk.socket)
+        if passed is not None:
+            undo.callback(passed.close)
+        _check_agreed(await talk.hear())
+        if passed is not None and not passed.numbers:
+            raise await _decline(talk, _NOT_PASSED)
+        try:
+            if passed is None:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            stream = _rings_beside(talk.socket, passed.numbers[0], is_listener=False)
+        except OSError as error:
+            raise await _decline(talk, describe_os_error(error)) from None
+    return await _confirm(talk, stream)
+
+
+async def _give_on_socket(talk: Conversation) -> RingStream:
+    _check_agreed(await talk.hear())
+    with contextlib.ExitStack() as undo:
+        try:
+            with contextlib.closing(forks.Descriptors([create_memory()])) as memory:
+                stream = _rings_beside(talk.socket, memory.numbers[0], is_listener=True)
+                undo.callback(stream.close)
+                await talk.say({"ok": True}, memory.numbers[0])
+        except OSError as error:
+            raise await _decline(talk, describe_os_error(error)) from None
+        _check_agreed(await talk.hear())
+        undo.pop_all()
+    return stream
+
+
+def _rings_beside(sock: socket.socket, memory: int, is_listener: bool) -> RingStream:
+    with contextlib.ExitStack() as undo:
+        doorbell = undo.enter_context(forks.private(sock.dup()))
+        stream = RingStream(doorbell, memory, is_listener)
+        undo.pop_all()
+    return stream
+
+
+async def _take_at_door(talk: Conversation) -> RingStream:
     name, secret = secrets.token_bytes(_NAME_BYTES), secrets.token_bytes(_SECRET_BYTES)
     try:
         door = _open_door(name)
@@ -49,6 +106,10 @@ async def upgrade_client(talk: Conversation) -> RingStream:
             raise await _decline(talk, describe_os_error(error)) from None
     if stream is None:
         raise await _decline(talk, "the listener's memory didn't arrive")
+    return await _confirm(talk, stream)
+
+
+async def _confirm(talk: Conversation, stream: RingStream) -> RingStream:
     with contextlib.ExitStack() as undo:
         undo.callback(stream.close)
         await talk.say({"ok": True})
@@ -56,7 +117,7 @@ async def upgrade_client(talk: Conversation) -> RingStream:
     return stream
 
 
-async def upgrade_listener(talk: Conversation) -> RingStream:
+async def _give_at_door(talk: Conversation) -> RingStream:
     request = await talk.hear()
     if "ok" in request:
         _check_agreed(request)

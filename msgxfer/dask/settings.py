@@ -53,6 +53,11 @@ class Settings:
     """How to listen or connect, given the keyword arguments that Dask passes for that."""
 
     def __init__(self, scheme: Scheme, loc: str, arguments: Mapping[str, Any]) -> None:
+        if loc.startswith("/"):
+            raise ValueError(
+                f"{scheme.prefix + loc!r} is a path, but Dask needs a host and a port: "
+                "containers get shared memory by sharing a network namespace"
+            )
         context = arguments.get("ssl_context")
         if context is None and arguments.get("require_encryption"):
             raise RuntimeError(

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import msgxfer
+from tests.support.memory import ring_bytes
 from tests.support.processes import Line
 
 MAX_BUFFERED = 4 * 2**20
@@ -123,6 +124,20 @@ async def moved(ep, line, leads):
             assert_same(await ep.recv(), wanted)
             assert_same(await ep.recv(), {"copied": wanted, "moved": wanted[1::2, ::-1]})
     assert ep.stats.bytes_by_channel["moved"] == 3 * wanted.nbytes
+
+
+async def rested(ep, line, leads):
+    """Pauses for long enough that a release that can gives its ring's pages back."""
+    for start in range(2):
+        for sends in (leads, not leads):
+            if sends:
+                await ep.send(ramp(3 * 2**20 + 20, start))
+            else:
+                assert_same(await ep.recv(), ramp(3 * 2**20 + 20, start))
+        while not start and ring_bytes() > 2**21 + 2**16:
+            await asyncio.sleep(0.01)
+        line.tell()
+        await line.hear()
 
 
 def bytes_read():

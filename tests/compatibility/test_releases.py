@@ -102,6 +102,12 @@ async def test_large_frames_are_lent(release, link, old_role, caplog):
         assert any(0.9 < size / conversations.LENT_BYTES < 1 for size in sizes), caplog.text
 
 
+@both_roles
+@only("shm")
+async def test_an_idle_ring_gives_its_pages_back_and_goes_on(release, link, old_role):
+    await talk(release, link, old_role, conversations.rested)
+
+
 async def test_serialized_messages_open_in_the_other_release(release):
     async with running(release, conversations.swap_serialized) as line:
         await conversations.swap_serialized(line)

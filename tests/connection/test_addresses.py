@@ -175,6 +175,10 @@ MALFORMED = [
     "carrier-pigeon://127.0.0.1:{port}",
     "unix://",
     "unix:///nul\0inside",
+    "shm://",
+    "shm:///folder/",
+    "shm://relative/app.sock",
+    "tcp:///run/app.sock",
     "127.0.0.1\0:{port}",
 ]
 

@@ -13,10 +13,10 @@ from tests.support.fixtures import only
 from tests.support.tasks import assert_waiting, start
 
 
-@pytest.fixture(params=["tcp", "unix"])
+@pytest.fixture(params=["tcp", "unix", "shm"])
 def vacant(request, transport_directory):
-    if request.param == "unix":
-        return f"unix://{transport_directory}/late.sock"
+    if request.param != "tcp":
+        return f"{request.param}://{transport_directory}/late.sock"
     with refusing_address() as address:
         return address
 

@@ -309,3 +309,10 @@ async def test_no_host_means_every_interface(fork_server):
         finally:
             child.dispose()
     assert addresses == [f"msgxfer://0.0.0.0:{port}", f"msgxfer://{host.ip}:{port}"]
+
+
+async def test_a_path_is_refused_with_the_reason():
+    with pytest.raises(ValueError, match="needs a host and a port"):
+        await listen("msgxfer:///run/dask.sock", hang_up)
+    with pytest.raises(ValueError, match="needs a host and a port"):
+        await connect("msgxfer:///run/dask.sock")

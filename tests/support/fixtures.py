@@ -47,6 +47,8 @@ def blocking_sides():
 def transport(request, transport_directory, blocking_sides):
     if (package := PACKAGES.get(request.param)) and not find_spec(package):
         pytest.skip(f"needs {package}")
+    if request.param == "shm-path":  # Only for tests that name it.
+        return Transport("shm", transport_directory, blocking_sides, "shm://{directory}/{unique}")
     return Transport(request.param, transport_directory, blocking_sides)
 
 

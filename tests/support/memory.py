@@ -1,11 +1,27 @@
 """This process's memory, as the kernel counts it."""
 
+import ctypes
+import mmap
 import re
 from pathlib import Path
 
 
 def _status(field):
     return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def ring_bytes():
+    """What the system holds of the rings that this process maps, whoever has touched it."""
+    pattern = r"(?m)^(\w+)-(\w+) .* (\d+) +/memfd:msgxfer \(deleted\)"
+    rings = {}
+    for start, end, inode in re.findall(pattern, Path("/proc/self/maps").read_text()):
+        size = int(end, 16) - int(start, 16)
+        pages = ctypes.create_string_buffer(size // mmap.PAGESIZE)
+        address = ctypes.c_void_p(int(start, 16))
+        assert ctypes.CDLL(None).mincore(address, ctypes.c_size_t(size), pages) == 0
+        held = sum(page & 1 for page in pages.raw) * mmap.PAGESIZE
+        rings[inode] = max(held, rings.get(inode, 0))
+    return sum(rings.values())
 
 
 class PeakMemory:

@@ -1,18 +1,21 @@
 """Two hosts on one machine: network namespaces that are joined to each other and nothing else.
 
 They live in a user namespace of their own, so they need no root, and have no name: they go
-when their last process does.
+when their last process does. Also containers, which share only a folder.
 """
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import subprocess
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
-from tests.support.processes import Child
+from tests.support.processes import Child, Line
 
 _DEVICE = "cable"
 # From a range that is set aside for documentation, and from the locally administered MACs.
@@ -62,6 +65,37 @@ def two_hosts():
             why = getattr(error, "stderr", None) or error
             pytest.skip(f"network namespaces can't be made here (with unshare and ip): {why}")
         yield hosts
+
+
+def container(folder, mount_point):
+    """The start of a command line for new user, network, mount, IPC and PID namespaces."""
+    spaces = ["--user", "--map-root-user", "--net", "--mount", "--ipc", "--pid", "--mount-proc"]
+    script = 'mount --bind "$0" "$1" && shift && exec "$@"'
+    return ["unshare", *spaces, "--kill-child", "sh", "-c", script, folder, mount_point]
+
+
+@contextlib.contextmanager
+def launched(launcher, program, *args):
+    """Yield a `Line` to a new interpreter behind `launcher`, which runs as a `Child` does.
+
+    Skips the test if the launcher doesn't work here.
+    """
+    try:
+        subprocess.run([*launcher, "true"], check=True, capture_output=True, text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        why = getattr(error, "stderr", None) or error
+        pytest.skip(f"these namespaces can't be made here (with unshare and mount): {why}")
+    ours, theirs = multiprocessing.Pipe()
+    code = f"from tests.support.processes import run_told; run_told({theirs.fileno()})"
+    with theirs:
+        command, root = [*launcher, sys.executable, "-c", code], Path(__file__).parents[2]
+        process = subprocess.Popen(command, cwd=root, pass_fds=[theirs.fileno()])
+    with ours, process:
+        try:
+            ours.send((program, args))
+            yield Line(ours)
+        finally:
+            process.kill()
 
 
 def _entering(pid):

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import signal
 import traceback
+from multiprocessing.connection import Connection
 
 from tests.support import blocking
 from tests.support.transports import LOOPS
@@ -94,6 +95,13 @@ class Child(Line):
         self.kill()
         self._process.close()
         self._pipe.close()
+
+
+def run_told(descriptor):
+    """In a new interpreter, run the program that comes through an inherited pipe."""
+    pipe = Connection(descriptor)
+    program, args = pipe.recv()
+    _run("asyncio", program, pipe, args)
 
 
 def _run(loop_name, program, pipe, args):

@@ -61,6 +61,8 @@ class Transport:
     """Holds the certificates and the Unix sockets."""
     blocking_sides: tuple[str, ...] = ()
     """Which of "client" and "server" use `msgxfer.sync`."""
+    form: str | None = None
+    """What to listen on, if not the row of `ADDRESSES`."""
 
     def listen(self, handler=None, **options):
         api = blocking if "server" in self.blocking_sides else msgxfer
@@ -71,7 +73,8 @@ class Transport:
         return api.connect(address, **self.connect_options | options)
 
     def new_address(self):
-        return ADDRESSES[self.name].format(directory=self.directory, unique=uuid.uuid4().hex[:8])
+        form = self.form or ADDRESSES[self.name]
+        return form.format(directory=self.directory, unique=uuid.uuid4().hex[:8])
 
     @property
     def listen_options(self):

@@ -9,12 +9,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def copy_tree(copy):
+def copy_tree(copy, without_core=False):
+    """`without_core` leaves nothing compiled, as an install without a compiler does."""
     for name in ["msgxfer", "tests"]:
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", copy)
     for compiled in list(copy.rglob("*.so")):
-        if compiled.with_name(compiled.name.partition(".")[0] + ".py").exists():
+        if without_core or compiled.with_name(compiled.name.partition(".")[0] + ".py").exists():
             compiled.unlink()
 
 

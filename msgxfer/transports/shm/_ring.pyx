@@ -8,10 +8,11 @@ checks the other's before using it. docs/wire-format.md has the layout.
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_SetFromErrno
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memcpy
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 from msgxfer.errors import ProtocolError
 from msgxfer.protocol.wire import StreamEnded
@@ -19,6 +20,7 @@ from msgxfer.protocol.wire import StreamEnded
 cdef extern from *:
     """
     #include <sched.h>
+    #include <sys/mman.h>
     #include <sys/socket.h>
     /* Sequential consistency: a sleeper sets its flag and then reads the position, while the
        other side sets the position and then reads the flag. One must see the other. */
@@ -26,6 +28,11 @@ cdef extern from *:
     #define shared_store(p, v) __atomic_store_n(p, v, __ATOMIC_SEQ_CST)
     #define shared_swap(p, v) __atomic_exchange_n(p, v, __ATOMIC_SEQ_CST)
     #define press_doorbell(fd) ((void)send(fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL))
+    #ifdef MADV_REMOVE
+    #define free_pages(at, size) ((void)madvise(at, size, MADV_REMOVE))
+    #else
+    #define free_pages(at, size) ((void)0)
+    #endif
     #if defined(__x86_64__) || defined(__i386__)
     #define relax() __builtin_ia32_pause()
     #elif defined(__aarch64__)
@@ -38,6 +45,7 @@ cdef extern from *:
     void shared_store(uint64_t *, uint64_t) nogil
     uint64_t shared_swap(uint64_t *, uint64_t) nogil
     void press_doorbell(int) nogil
+    void free_pages(void *, size_t) nogil
     void relax() nogil
     int sched_yield() nogil
 
@@ -85,6 +93,14 @@ cdef inline double clock() noexcept nogil:
     cdef timespec now
     clock_gettime(CLOCK_MONOTONIC, &now)
     return now.tv_sec + now.tv_nsec * 1e-9
+
+
+cdef void free_whole_pages(char *start, uint64_t size) noexcept:
+    cdef uintptr_t mask = sysconf(_SC_PAGESIZE) - 1
+    cdef uintptr_t first = (<uintptr_t>start + mask) & ~mask
+    cdef uintptr_t end = (<uintptr_t>start + size) & ~mask
+    if first < end:
+        free_pages(<void *>first, end - first)
 
 
 cdef class RingPair:
@@ -137,6 +153,21 @@ cdef class RingPair:
 
     def use_reserve(self):
         self.limit = self.capacity
+
+    def trim(self):
+        """Give the system the pages of the outgoing ring that hold nothing unread.
+
+        The reader looks only from its tail to the head, and the rest is the writer's alone. So
+        this is as safe as writing zeros there, whatever the reader is doing.
+        """
+        if self.base == NULL:
+            return
+        self.refresh_tail()
+        cdef uint64_t offset = self.written & (self.capacity - 1)
+        cdef uint64_t room = self.capacity - (self.written - self.known_tail)
+        cdef uint64_t first = min(room, self.capacity - offset)
+        free_whole_pages(self.out.data + offset, first)
+        free_whole_pages(self.out.data, room - first)
 
     def confirmed(self):
         self.check_mapped()

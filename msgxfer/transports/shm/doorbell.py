@@ -10,6 +10,7 @@ import os
 import select
 import socket
 import struct
+from pathlib import Path
 
 from msgxfer.errors import ProtocolError
 from msgxfer.system.forks import Descriptors
@@ -23,6 +24,12 @@ _READS = 4
 _PEEK = int(socket.MSG_PEEK | getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _RIGHTS_SPACE = socket.CMSG_SPACE(MAX_DESCRIPTORS * array.array("i").itemsize)
+
+# What every user that this process's user namespace doesn't know is shown as.
+try:
+    _UNMAPPED_USER = int(Path("/proc/sys/kernel/overflowuid").read_bytes())
+except OSError:
+    _UNMAPPED_USER = 65534
 
 
 class Doorbell:
@@ -79,9 +86,10 @@ class Doorbell:
             raise ProtocolError(f"a message refers to {what}, but something else was passed")
         return descriptors
 
-    def peer_user(self) -> int:
+    def is_peer_same_user(self) -> bool:
         raw = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        return int(_CREDENTIALS.unpack(raw)[1])
+        user = int(_CREDENTIALS.unpack(raw)[1])
+        return user == os.geteuid() and user != _UNMAPPED_USER
 
     def close(self) -> None:
         if self._early is not None and self._early[1] is not None:
@@ -119,20 +127,21 @@ class Doorbell:
         raise ProtocolError(f"a message refers to {wanted} that weren't passed")
 
     def _receive(self) -> tuple[bytes, Descriptors | None]:
-        descriptors = self._peek_descriptors()
+        descriptors = peek_descriptors(self._socket)
         if descriptors is None:
             segments.forget_recent()
-            descriptors = self._peek_descriptors()
+            descriptors = peek_descriptors(self._socket)
         return self._socket.recv(1), descriptors
 
-    def _peek_descriptors(self) -> Descriptors | None:
-        """Peeking leaves them in the socket, should this process have no room for them."""
-        _, controls, returned, _ = self._socket.recvmsg(1, _RIGHTS_SPACE, _PEEK)
-        descriptors = Descriptors()
-        for _, kind, data in controls:
-            if kind == socket.SCM_RIGHTS:
-                descriptors.numbers += array.array("i", data)
-        if returned & _TRUNCATED:
-            descriptors.close()
-            return None
-        return descriptors
+
+def peek_descriptors(sock: socket.socket) -> Descriptors | None:
+    """Those of the next byte, or None if this process has no room. They stay in the socket too."""
+    _, controls, returned, _ = sock.recvmsg(1, _RIGHTS_SPACE, _PEEK)
+    descriptors = Descriptors()
+    for _, kind, data in controls:
+        if kind == socket.SCM_RIGHTS:
+            descriptors.numbers += array.array("i", data)
+    if returned & _TRUNCATED:
+        descriptors.close()
+        return None
+    return descriptors

@@ -42,7 +42,7 @@ class PipeChannel(Channel):
         self._context = context
         self._doorbell = doorbell
         # A peer could keep the pages that it is lent, and watch what is put in them later.
-        self._is_trusted = doorbell.peer_user() == os.geteuid()
+        self._is_trusted = doorbell.is_peer_same_user()
         # Whether to try again within the message under way.
         self._is_willing = True
         # Whether to lend across frames, which an older peer or one strided array declines.

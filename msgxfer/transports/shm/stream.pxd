@@ -6,4 +6,4 @@ from msgxfer.transports.shm.doorbell cimport Doorbell
 cdef class RingStream:
     cdef readonly object wire
     cdef Doorbell _doorbell
-    cdef object _descriptor, _reactor, __weakref__
+    cdef object _descriptor, _reactor, _trim_timer, _trim_from, __weakref__

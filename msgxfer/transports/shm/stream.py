@@ -1,5 +1,6 @@
 """The shared-memory rings as a stream. A Unix socket is the doorbell, and tells of death."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from msgxfer.errors import ProtocolError
 from msgxfer.protocol.channel import Channel, ChannelContext
 from msgxfer.protocol.wire import CHUNK_BYTES
 from msgxfer.system import forks, memfd
-from msgxfer.system.reactor import Reactor
+from msgxfer.system.reactor import Reactor, Timer
 from msgxfer.transports.shm.doorbell import Doorbell
 from msgxfer.transports.shm.moves import MoveChannel
 from msgxfer.transports.shm.pipes import PipeChannel
@@ -19,6 +20,10 @@ CHANNELS = (MoveChannel, PipeChannel)
 # Half of each ring is a reserve, which holds one chunk.
 RING_BYTES = 2**21
 
+# A ring that takes less than this in so long is idle, even if heartbeats go through it.
+IDLE_BYTES = 2**16
+IDLE_SECONDS = 1.0
+
 try:
     from msgxfer.transports.shm import _ring
 except ImportError as error:
@@ -26,7 +31,9 @@ except ImportError as error:
         f"msgxfer's compiled core is missing ({error}); "
         "reinstall it on Linux with a C compiler and Python's headers"
     )
+    LACKS_ONLY_CORE = hasattr(os, "memfd_create")
 else:
+    LACKS_ONLY_CORE = False
     UNAVAILABLE = None if hasattr(os, "memfd_create") else "this system has no memfd_create"
 
 
@@ -48,6 +55,9 @@ class RingStream:
         self._doorbell = Doorbell(doorbell)
         self._descriptor = doorbell.fileno()
         self._reactor: Reactor | None = None
+        self._trim_timer: Timer | None = None
+        # Once this much has been written, there are pages worth giving back.
+        self._trim_from = IDLE_BYTES
         forks.in_child(self, lambda stream: stream.wire.unmap())
 
     def open_channels(self, context: ChannelContext) -> list[Channel]:
@@ -59,6 +69,8 @@ class RingStream:
         reactor.watch_reads(self._descriptor, partial(self._on_doorbell, on_ready))
 
     def arm(self, reading: bool, writing: bool) -> bool:
+        if self._trim_timer is None and self.wire.written >= self._trim_from:
+            self._trim_later()
         return self.wire.arm(reading, writing)
 
     def disarm(self) -> None:
@@ -84,7 +96,23 @@ class RingStream:
     def _stop_listening(self) -> None:
         if self._reactor is not None:
             self._reactor.watch_reads(self._descriptor, None)
-        self._reactor = None
+        if self._trim_timer is not None:
+            self._trim_timer.cancel()
+        self._reactor = self._trim_timer = None
+
+    def _trim_later(self) -> None:
+        if self._reactor is not None:
+            self._trim_from = self.wire.written + IDLE_BYTES
+            self._trim_timer = self._reactor.call_later(IDLE_SECONDS, self._trim_if_idle)
+
+    def _trim_if_idle(self) -> None:
+        self._trim_timer = None
+        if self.wire.written >= self._trim_from:
+            self._trim_later()
+        else:
+            # A write that needs the peer's position will report that it is impossible.
+            with contextlib.suppress(ProtocolError):
+                self.wire.trim()
 
     def _on_doorbell(self, on_ready: Callable[[], None]) -> None:
         if self._doorbell.has_hung_up():
