@@ -24,7 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args.run(args)
     except (CommandError, msgxfer.Error, OSError, MemoryError) as error:
-        print(f"msgxfer {args.command}: {str(error) or 'out of memory'}", file=sys.stderr)
+        reason = str(error).replace(" ssl=", " --tls options")  # The library names its own option.
+        print(f"msgxfer {args.command}: {reason or 'out of memory'}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import msgxfer
-from msgxfer.cli import display, echo_server
+from msgxfer.cli import display, ping_pong, server, stream, tls
 from msgxfer.cli.devices import array_module, parse_device
 from msgxfer.cli.errors import CommandError
 from msgxfer.cli.info import TRANSPORTS
-from msgxfer.cli.measure import Result, measure
+from msgxfer.cli.messages import KINDS, make_messages
+from msgxfer.cli.trial import Trial
 from msgxfer.cli.units import format_size, parse_seconds, parse_sizes
 
 DEFAULT_SIZES = "8,1K,8K,64K,1M,8M,64M"
 DEFAULT_SECONDS = 0.5
+DEFAULT_STREAM_SECONDS = 2  # A long link takes many round trips to fill.
 TOKEN_VARIABLE = "MSGXFER_TOKEN"
 _STDOUT = Path("-")
 
@@ -30,12 +32,17 @@ class Report:
     peer: str
     device: str
     server_device: str
-    results: list[Result]
+    mode: str
+    message: str
+    results: list[display.Result]
 
     @property
     def title(self) -> str:
         route = f"{self.device} to {self.server_device}"
-        return f"One-way times over {self.transport} with {self.peer}, {route}"
+        what = "Stream" if self.mode == "stream" else "One-way times"
+        if self.message != "array":
+            what += f" of {self.message}s"
+        return f"{what} over {self.transport} with {self.peer}, {route}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +56,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run both sides on this host, over this transport (default: auto)",
     )
     add = parser.add_argument
-    add("--sizes", type=parse_sizes, help=f"array sizes in bytes (default: {DEFAULT_SIZES})")
-    add("--seconds", type=parse_seconds, help=f"for each size (default: {DEFAULT_SECONDS})")
+    add(
+        "--stream",
+        action="store_true",
+        default=None,
+        help="send without waiting for replies, to see what the link carries (default: ping-pong)",
+    )
+    add(
+        "--message",
+        choices=KINDS,
+        help="an array (the default), a dict of an array and changing scalars, "
+        "or a dict of many arrays",
+    )
+    add("--sizes", type=parse_sizes, help=f"array bytes in a message (default: {DEFAULT_SIZES})")
+    add(
+        "--seconds",
+        type=parse_seconds,
+        help=f"for each size (default: {DEFAULT_SECONDS}, or {DEFAULT_STREAM_SECONDS} to stream)",
+    )
     add(
         "--device",
         type=parse_device,
@@ -67,6 +90,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write JSON to FILE, or with no FILE print it instead of the table",
     )
     add("--plot", type=Path, metavar="FILE", help="draw the results (needs matplotlib)")
+    tls.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -74,27 +98,33 @@ def run(args: argparse.Namespace) -> None:
     if token := os.environ.get(TOKEN_VARIABLE):
         options["token"] = token
     array_module(args.device or "cpu")
+    tls_settings = tls.TlsSettings.from_arguments(args)
     if args.listen is None:
-        _run_client(args, options)
+        _run_client(args, options, tls_settings)
         return
-    for name in ("sizes", "seconds", "json", "plot"):
-        if getattr(args, name) is not None:
+    for name in ("stream", "message", "sizes", "seconds", "json", "plot", "tls-hostname"):
+        if getattr(args, name.replace("-", "_")) is not None:
             raise CommandError(f"--{name} is the client's to choose; give it with --connect")
-    asyncio.run(echo_server.serve(args.listen, args.device, options))
+    asyncio.run(server.serve(args.listen, args.device, options | tls_settings.server_options()))
 
 
-def _run_client(args: argparse.Namespace, options: dict[str, Any]) -> None:
+def _run_client(
+    args: argparse.Namespace, options: dict[str, Any], tls_settings: tls.TlsSettings
+) -> None:
     # What can be known to fail does so before the wait.
     for file in {args.json, args.plot} - {None, _STDOUT}:
         _check_writable(file)
     figure = args.plot and display.new_figure(args.plot)
 
     if args.connect is not None:
+        options |= tls_settings.client_options()
         report = asyncio.run(_measure_sizes(args.connect, args, options))
     else:
         options.setdefault("token", secrets.token_hex())
-        with echo_server.in_second_process(args.transport or "auto", options) as address:
-            report = asyncio.run(_measure_sizes(address, args, options))
+        server_tls, client_tls = tls_settings.for_both_sides()
+        client_options = options | client_tls.client_options()
+        with server.in_second_process(args.transport or "auto", options, server_tls) as address:
+            report = asyncio.run(_measure_sizes(address, args, client_options))
 
     as_json = json.dumps(asdict(report), indent=2)
     if args.json == _STDOUT:
@@ -120,24 +150,27 @@ def _check_writable(file: Path) -> None:
 async def _measure_sizes(address: str, args: argparse.Namespace, options: dict[str, Any]) -> Report:
     sizes = args.sizes or parse_sizes(DEFAULT_SIZES)
     device = args.device or "cpu"
+    kind = args.message or "array"
+    mode = "stream" if args.stream else "ping-pong"
+    measure = stream.measure if args.stream else ping_pong.measure
+    seconds = args.seconds
+    if seconds is None:
+        seconds = DEFAULT_STREAM_SECONDS if args.stream else DEFAULT_SECONDS
 
     def show_progress(index: int, fraction: float) -> None:
         display.show_progress(format_size(sizes[index]), (index + fraction) / len(sizes))
 
     async with msgxfer.connect(address, **options) as endpoint:
-        server_device = await echo_server.greet(endpoint, device)
-        measure_size = partial(
-            measure,
-            endpoint,
-            seconds=DEFAULT_SECONDS if args.seconds is None else args.seconds,
-            device=device,
-            asked_for=echo_server.device_to_ask_for(device, server_device),
-        )
+        server_device = await server.greet(endpoint, device, streaming=bool(args.stream))
+        asked_for = server.device_to_ask_for(device, server_device)
+        results: list[display.Result] = []
         try:
-            results = [
-                await measure_size(size, show_progress=partial(show_progress, index))
-                for index, size in enumerate(sizes)
-            ]
+            for index, size in enumerate(sizes):
+                show_progress(index, 0)
+                messages = await make_messages(kind, size, device)
+                progress = partial(show_progress, index)
+                trial = Trial(endpoint, messages, size, seconds, asked_for, progress)
+                results.append(await measure(trial))
         finally:
             display.clear_progress()
-        return Report(endpoint.transport, address, device, server_device, results)
+        return Report(endpoint.transport, address, device, server_device, mode, kind, results)

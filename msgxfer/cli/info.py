@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import tempfile
+import textwrap
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,9 +15,10 @@ from typing import Any
 import numpy as np
 
 import msgxfer
+from msgxfer.cli import compiled_core
 from msgxfer.cli.devices import array_module
-from msgxfer.cli.echo_server import loopback_address
 from msgxfer.cli.errors import CommandError, describe
+from msgxfer.cli.server import loopback_address
 
 TRANSPORTS = ("shm", "tcp", "unix", "ucx")
 _TIME_LIMIT = 20
@@ -45,8 +47,11 @@ def run(args: argparse.Namespace) -> None:
         "transports": {name: _attempt(partial(_try_transport, name)) for name in TRANSPORTS},
         "arrays": {name: _attempt(probe) for name, probe in libraries.items()},
     }
+    has_shared_memory = results["transports"]["shm"]["works"]
+    explanation = compiled_core.explain_if_missing(has_shared_memory=has_shared_memory)
     if args.json:
-        print(json.dumps({**about, **results}, indent=2))
+        core = {"works": not explanation, "detail": " ".join(explanation)}
+        print(json.dumps({**about, "compiled_core": core, **results}, indent=2))
         return
     print("msgxfer {msgxfer}, Python {python}, {os}".format(**about))
     for section, outcomes in results.items():
@@ -54,6 +59,18 @@ def run(args: argparse.Namespace) -> None:
         for name, outcome in outcomes.items():
             verdict = "works" if outcome["works"] else "no"
             print(f"  {name:<13}{verdict:<7}{outcome['detail']}".rstrip())
+    if explanation:
+        print("\nInstallation")
+        for paragraph in explanation:
+            print(
+                textwrap.fill(
+                    paragraph,
+                    80,
+                    initial_indent="  ",
+                    subsequent_indent="    ",
+                    break_on_hyphens=False,
+                )
+            )
 
 
 def _attempt(probe: Callable[[], str]) -> dict[str, Any]:

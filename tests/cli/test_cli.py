@@ -13,14 +13,13 @@ import numpy as np
 import pytest
 
 import msgxfer
+from msgxfer.cli.ping_pong import summarize
 from msgxfer.cli.units import format_number, format_size, parse_sizes
-from tests.support import commands
+from tests.cli.bench import BENCH, SERVER, SHORT_BENCH, report_of, table_of
+from tests.support import commands, uncompiled
 from tests.support.commands import complaint_of, output_of, run, without_modules
 
 INFO = ("-m", "msgxfer", "info")
-BENCH = ("-m", "msgxfer", "bench")
-SHORT_BENCH = (*BENCH, "--sizes", "8,1M", "--seconds", "0.02")
-SERVER = (*BENCH, "--listen", "127.0.0.1:0")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 HEAVY = ("ucxx", "torch", "cupy")
 USE_STAND_IN_GPU = """
@@ -45,7 +44,7 @@ def test_numbers_keep_three_digits():
 
 @pytest.mark.parametrize("transport", ["auto", "shm", "tcp", "unix", "ucx"])
 def test_bench_measures_each_transport(transport):
-    report = json.loads(output_of(run(*SHORT_BENCH, "--transport", transport, "--json")))
+    report = report_of("--transport", transport)
     assert report["transport"] == transport.replace("auto", "shm")
     assert [result["nbytes"] for result in report["results"]] == [8, 1 << 20]
     for result in report["results"]:
@@ -57,11 +56,12 @@ def test_bench_measures_each_transport(transport):
 
 
 @pytest.mark.parametrize(("client", "server"), [("cuda:1", None), ("cuda", "cpu"), ("cpu", "cuda")])
-def test_bench_bounces_gpu_arrays(tmp_path, client, server):
+@pytest.mark.parametrize("mode", [(), ("--stream", "--message", "dict")], ids=["arrays", "stream"])
+def test_bench_bounces_gpu_arrays(tmp_path, client, server, mode):
     env = commands.starting_with(tmp_path, USE_STAND_IN_GPU)
     options = ["--device", server] if server else []
     with commands.server(*SERVER, *options, **env) as (_, address):
-        done = run(*SHORT_BENCH, "--connect", address, "--device", client, "--json", **env)
+        done = run(*SHORT_BENCH, *mode, "--connect", address, "--device", client, "--json", **env)
     report = json.loads(output_of(done))
     assert (report["device"], report["server_device"]) == (client, server or client)
     assert [result["nbytes"] for result in report["results"]] == [8, 1 << 20]
@@ -71,17 +71,48 @@ def test_bench_shows_the_same_results_as_a_table_json_and_a_plot(tmp_path):
     done = run(*SHORT_BENCH, "--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg")
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "out.json").read_text())["results"]
-    heading, *rows = (re.split(r"\s{2,}", line.strip()) for line in done.stdout.splitlines()[2:])
-    table = [dict(zip(heading, row, strict=True)) for row in rows]
+    table = table_of(done.stdout)
+    assert list(table[0]) == [
+        "size",
+        "trips",
+        "min us",
+        "p50 us",
+        "p90 us",
+        "p99 us",
+        "max us",
+        "MB/s",
+    ]
     assert [row["size"] for row in table] == ["8 B", "1 MiB"]
-    assert [row["p99 us"] for row in table] == [format_number(each["p99_us"]) for each in results]
+    for row, result in zip(table, results, strict=True):
+        for name, needed in {"p50": 5, "p90": 100, "p99": 1000}.items():
+            is_shown = result["round_trips"] >= needed
+            assert row[f"{name} us"] == (format_number(result[f"{name}_us"]) if is_shown else "-")
     plot = (tmp_path / "out.svg").read_text()
-    assert all(label in plot for label in ("1 MiB", "p99", "bandwidth"))
+    assert all(label in plot for label in ("1 MiB", "p50", "bandwidth"))
 
 
-def test_bench_shows_progress_on_a_terminal_and_stops_cleanly_at_ctrl_c():
+def test_bench_shows_no_high_percentile_of_five_trips(tmp_path):
+    files = "--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg"
+    [row] = table_of(run(*BENCH, "--sizes", "8", "--seconds", "0", *files).stdout)
+    assert (row["trips"], row["p90 us"], row["p99 us"]) == ("5", "-", "-")
+    assert re.findall(r"<!-- (p\d+) -->", (tmp_path / "out.svg").read_text()) == ["p50"]
+    [result] = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert result["too_few_trips_for"] == ["p90_us", "p99_us"]
+
+
+@pytest.mark.parametrize(
+    ("trips", "shown"),
+    [(99, [None, None]), (100, [1e6, None]), (999, [1e6, None]), (1000, [1e6, 1e6])],
+)
+def test_a_percentile_needs_ten_trips_beyond_it(trips, shown):
+    result = summarize(8, [2.0] * trips)
+    assert [result.supported("p90_us"), result.supported("p99_us")] == shown
+
+
+@pytest.mark.parametrize("mode", [(), ("--stream",)], ids=["ping-pong", "stream"])
+def test_bench_shows_progress_on_a_terminal_and_stops_cleanly_at_ctrl_c(mode):
     screen, terminal = pty.openpty()
-    command = [sys.executable, *BENCH, "--sizes", "64K", "--seconds", "60"]
+    command = [sys.executable, *BENCH, *mode, "--sizes", "64K", "--seconds", "60"]
     with (
         open(screen, "rb", buffering=0) as reader,
         subprocess.Popen(command, stderr=terminal, start_new_session=True) as process,
@@ -162,6 +193,9 @@ def test_bench_names_the_address_where_nobody_listens():
         (["--device", "cuda"], "CuPy"),
         (["--connect", "nonsense"], "nonsense"),
         (["--listen", "127.0.0.1:0", "--sizes", "8"], "--sizes is the client's"),
+        (["--listen", "127.0.0.1:0", "--stream"], "--stream is the client's"),
+        (["--listen", "127.0.0.1:0", "--message", "dict"], "--message is the client's"),
+        (["--message", "tree"], "state-dict"),
         (["--json", "no/such/out.json"], "no folder no/such"),
         (["--plot", "."], "it is a folder"),
         (["--plot", "out.txt"], ".png"),
@@ -192,6 +226,7 @@ def test_info_finds_all_that_works_without_a_gpu():
     assert working == {"shm", "tcp", "unix", "ucx", "numpy", "ml_dtypes", "torch"}, outcomes
     assert outcomes["numpy"]["detail"] == np.__version__
     assert "cudaError" in outcomes["cupy"]["detail"]
+    assert report["compiled_core"] == {"works": True, "detail": ""}
 
 
 def test_info_says_why_each_thing_does_not_work(tmp_path):
@@ -206,3 +241,24 @@ def test_info_says_why_each_thing_does_not_work(tmp_path):
         r"cupy +no .*`cuda13` extra",
     ]:
         assert re.search(line, output), output
+
+
+def test_info_says_what_an_install_without_a_compiler_lacks(tmp_path):
+    uncompiled.copy_tree(tmp_path)
+
+    def info(*arguments):
+        env = without_modules(tmp_path, *HEAVY) | {"PYTHONPATH": str(tmp_path)}
+        done = uncompiled.run_python(tmp_path, *INFO, *arguments, **env)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    always = ["compiled core is missing", "slower", "install a C compiler", "--force-reinstall"]
+    without_rings = ["no shared memory", "over TCP", "Unix socket", "sync.Pipe() can't"]
+    with_rings = " ".join(info().split())
+    assert [each for each in always + without_rings if each in with_rings] == always
+
+    for module in list(tmp_path.rglob("*.so")):
+        module.unlink()
+    words = " ".join(info().partition("\nInstallation\n")[2].split())
+    assert [each for each in always + without_rings if each not in words] == []
+    assert json.loads(info("--json"))["compiled_core"] == {"works": False, "detail": words}

@@ -2,6 +2,9 @@
 
 The client opens with `{"bench": DEVICE}`. The server answers `{"device": DEVICE}`, where it will
 keep its arrays, or `{"error": TEXT}`. From then on it sends every message back.
+
+A client that wants to stream adds `"stream": True`, and so does the answer of a server that can.
+Runs of messages then follow, as `stream.py` describes.
 """
 
 import argparse
@@ -16,8 +19,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import msgxfer
+from msgxfer.cli import stream
 from msgxfer.cli.devices import array_module, parse_device
 from msgxfer.cli.errors import CommandError, describe
+from msgxfer.cli.tls import TlsSettings
 
 _GREETING_TIME_LIMIT = 60  # Starting CUDA can take many seconds.
 
@@ -33,14 +38,19 @@ def device_to_ask_for(own: str, other: str) -> str | None:
     return None if own == other == "cpu" else own
 
 
-async def greet(endpoint: msgxfer.Endpoint, device: str) -> str:
+async def greet(endpoint: msgxfer.Endpoint, device: str, *, streaming: bool) -> str:
     """Introduce a client, and return the server's device."""
-    await endpoint.send({"bench": device})
+    await endpoint.send({"bench": device, "stream": streaming})
     answer = None
     with contextlib.suppress(TimeoutError, msgxfer.EndpointClosed):
         answer = await asyncio.wait_for(endpoint.recv(), _GREETING_TIME_LIMIT)
     match answer:
-        case {"device": str(server_device)} if server_device.isprintable():
+        case {"device": str(server_device), **abilities} if server_device.isprintable():
+            if streaming and abilities.get("stream") is not True:
+                raise CommandError(
+                    "the server is an earlier msgxfer, which can't stream; "
+                    "upgrade it, or leave out --stream"
+                )
             return server_device
         case {"error": str(reason)}:
             raise CommandError(f"the server can't take part: {reason!r}")
@@ -49,7 +59,7 @@ async def greet(endpoint: msgxfer.Endpoint, device: str) -> str:
     )
 
 
-async def _echo(endpoint: msgxfer.Endpoint, device: str | None) -> None:
+async def _serve_client(endpoint: msgxfer.Endpoint, device: str | None) -> None:
     greeting = await endpoint.recv()
     try:
         if not isinstance(greeting, dict) or "bench" not in greeting:
@@ -60,29 +70,35 @@ async def _echo(endpoint: msgxfer.Endpoint, device: str | None) -> None:
     except (CommandError, argparse.ArgumentTypeError) as error:
         await endpoint.send({"error": describe(error)})
         return
-    await endpoint.send({"device": device})
+    streaming = greeting.get("stream") is True
+    await endpoint.send({"device": device, "stream": True} if streaming else {"device": device})
     asked_for = device_to_ask_for(device, client_device)
     try:
         while True:
-            await endpoint.send(await endpoint.recv(device=asked_for))
+            if streaming:
+                await stream.receive_run(endpoint, asked_for)
+            else:
+                await endpoint.send(await endpoint.recv(device=asked_for))
     except msgxfer.ConnectionLost:
         endpoint.abort()  # An interrupted client is nothing to log.
 
 
 async def serve(address: str, device: str | None, options: dict[str, Any]) -> None:
-    async with msgxfer.listen(address, partial(_echo, device=device), **options) as listener:
+    async with msgxfer.listen(
+        address, partial(_serve_client, device=device), **options
+    ) as listener:
         print(f"Listening on {listener.address}; stop with Ctrl-C", flush=True)
         await listener.serve_forever()
 
 
 @contextlib.contextmanager
-def in_second_process(transport: str, options: dict[str, Any]) -> Iterator[str]:
+def in_second_process(transport: str, options: dict[str, Any], tls: TlsSettings) -> Iterator[str]:
     """Run a server on this host, and yield its address."""
     context = multiprocessing.get_context("spawn")
     pipe, child_pipe = context.Pipe()
     with tempfile.TemporaryDirectory() as folder:
         address = loopback_address(transport, folder)
-        child = context.Process(target=_run_child, args=(address, options, child_pipe))
+        child = context.Process(target=_run_child, args=(address, options, tls, child_pipe))
         child.start()
         child_pipe.close()
         try:
@@ -103,11 +119,12 @@ def _await_address(pipe: Connection) -> str:
     return str(outcome)
 
 
-def _run_child(address: str, options: dict[str, Any], pipe: Connection) -> None:
+def _run_child(address: str, options: dict[str, Any], tls: TlsSettings, pipe: Connection) -> None:
     async def serve_until_pipe_closes() -> None:
         closed = asyncio.Event()
         asyncio.get_running_loop().add_reader(pipe, closed.set)
-        async with msgxfer.listen(address, partial(_echo, device=None), **options) as listener:
+        handler = partial(_serve_client, device=None)
+        async with msgxfer.listen(address, handler, **options, **tls.server_options()) as listener:
             pipe.send(listener.address)
             await closed.wait()
 
@@ -115,5 +132,5 @@ def _run_child(address: str, options: dict[str, Any], pipe: Connection) -> None:
     with contextlib.suppress(BrokenPipeError):
         try:
             asyncio.run(serve_until_pipe_closes())
-        except msgxfer.Error as error:
+        except (CommandError, msgxfer.Error) as error:
             pipe.send(CommandError(describe(error)))
