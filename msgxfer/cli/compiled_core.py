@@ -17,7 +17,7 @@ def explain_if_missing(*, has_shared_memory: bool) -> list[str]:
     if not inspect.isfunction(msgxfer.serialize):  # Compiled, it is of another type.
         return []
     # A developer's build may have the shared memory alone, so each cost is tried.
-    costs = ["Messages are encoded and decoded in plain Python, so small ones are much slower."]
+    costs = ["Messages are encoded and decoded in plain Python, so small ones are slower."]
     if not has_shared_memory:
         costs.append(
             "There is no shared memory. Processes on one host talk over TCP, or over a Unix socket "

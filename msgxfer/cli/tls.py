@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from msgxfer.cli.errors import CommandError
 
-_LONGEST_HOST_NAME = 253
+_LONGEST_HOST_NAME = 255
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
