@@ -90,6 +90,23 @@ async def test_what_a_busy_peer_has_yet_to_read_is_kept(link):
     await child.hear()
 
 
+async def read_late_and_stay(ep, parent):
+    await read_late(ep, parent)
+    await parent.hear()
+
+
+async def test_it_goes_too_once_the_busy_peer_has_read_it(link):
+    ep, child = await link.peer(read_late_and_stay)
+    await ep.send(pattern(3 * MiB))
+    await child.hear()
+    await ep.send(pattern(700 * KiB, 1))
+    await until(lambda: ring_bytes() < 700 * KiB + FEW)
+    child.tell()
+    await until(lambda: ring_bytes() < FEW and ring_timers() == 0)
+    child.tell()
+    await child.hear()
+
+
 def test_trimming_at_any_position_keeps_every_unread_byte(transport):
     memory, bells = stream.create_memory(), socket.socketpair()
     ends = [stream.RingStream(bell, memory, bool(side)) for side, bell in enumerate(bells)]

@@ -155,19 +155,20 @@ cdef class RingPair:
         self.limit = self.capacity
 
     def trim(self):
-        """Give the system the pages of the outgoing ring that hold nothing unread.
+        """Free the outgoing ring's pages that hold nothing unread, and return what is unread.
 
         The reader looks only from its tail to the head, and the rest is the writer's alone. So
         this is as safe as writing zeros there, whatever the reader is doing.
         """
         if self.base == NULL:
-            return
+            return 0
         self.refresh_tail()
         cdef uint64_t offset = self.written & (self.capacity - 1)
         cdef uint64_t room = self.capacity - (self.written - self.known_tail)
         cdef uint64_t first = min(room, self.capacity - offset)
         free_whole_pages(self.out.data + offset, first)
         free_whole_pages(self.out.data, room - first)
+        return self.capacity - room
 
     def confirmed(self):
         self.check_mapped()

@@ -109,10 +109,11 @@ class RingStream:
         self._trim_timer = None
         if self.wire.written >= self._trim_from:
             self._trim_later()
-        else:
-            # A write that needs the peer's position will report that it is impossible.
-            with contextlib.suppress(ProtocolError):
-                self.wire.trim()
+            return
+        # A write that needs the peer's position will report that it is impossible.
+        with contextlib.suppress(ProtocolError):
+            if self.wire.trim() >= IDLE_BYTES:
+                self._trim_later()  # Nothing will tell when a busy peer has read the rest.
 
     def _on_doorbell(self, on_ready: Callable[[], None]) -> None:
         if self._doorbell.has_hung_up():
