@@ -28,8 +28,7 @@ def warn_if_it_costs(local: Address, remote: Address, options: Options, peer: Pe
     if is_one_host and next(_occasions) == 0:
         logger.warning(
             "the connection to %s uses TCP, which is several times slower than shared memory on "
-            "one host: %s (give pip --force-reinstall --no-cache-dir). "
-            "Or use tcp:// to choose TCP without this warning",
+            "one host: %s. `msgxfer info` says how, and tcp:// chooses TCP without this warning",
             remote,
             shm.UNAVAILABLE,
         )

@@ -67,6 +67,7 @@ async def test_it_warns_once_with_the_remedy(bare):
         transports, [warning] = await run(bare, CLIENT, json.dumps([listener.address] * 3))
     assert transports == ["tcp"] * 3
     assert "compiled core is missing" in warning and "C compiler" in warning
+    assert "`msgxfer info`" in warning
 
 
 async def test_it_warns_when_the_peer_has_the_same_install(bare):
