@@ -10,6 +10,7 @@ Runs of messages then follow, as `stream.py` describes.
 import argparse
 import asyncio
 import contextlib
+import logging
 import multiprocessing
 import signal
 import tempfile
@@ -129,6 +130,7 @@ def _run_child(address: str, options: dict[str, Any], tls: TlsSettings, pipe: Co
             await closed.wait()
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    logging.getLogger("msgxfer").setLevel(logging.ERROR)  # Its warnings would repeat the parent's.
     with contextlib.suppress(BrokenPipeError):
         try:
             asyncio.run(serve_until_pipe_closes())

@@ -39,6 +39,11 @@ def test_one_command_runs_both_sides(mode):
     assert report_of(*mode, *IDENTITY, *TRUST)["transport"] == "tls"
 
 
+def test_one_command_tells_of_a_failure_once():
+    [line] = complaint_of(run(*SHORT_BENCH, *IDENTITY)).splitlines()
+    assert "certificate verify failed" in line
+
+
 def test_a_client_always_verifies_its_server():
     with commands.server(*SERVER, *IDENTITY) as (_, address):
         for untrusting in (["--tls"], ["--tls-ca-file", "other-ca.crt"]):
