@@ -60,6 +60,8 @@ def is_same(reply: Any, sent: Any) -> bool:
         return len(reply) == len(sent) and all(map(is_same, reply, sent))
     if isinstance(sent, np.ndarray):
         same_kind = (reply.dtype, reply.shape) == (sent.dtype, sent.shape)
+        if fields := sent.dtype.names:  # One by one, since the padding between them doesn't travel.
+            return same_kind and all(is_same(reply[name], sent[name]) for name in fields)
         return same_kind and reply.tobytes("A") == sent.tobytes("A")  # As bytes, since NaN != NaN.
     return reply == sent
 

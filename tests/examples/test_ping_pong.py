@@ -68,10 +68,11 @@ def test_a_server_serves_separate_clients_until_interrupted(npy_file):
     [
         np.asfortranarray([[1, np.nan], [3, 4]], ">f4"),
         np.array([("2020-01-01", (1, 2))], [("day", "M8[D]"), ("at", "i2", 2)]),
+        np.ones(5, [("x", "u1"), ("y", "f8"), ("z", "f4")])[["x", "z"]],
         np.array(1.5),
         np.empty((2, 0)),
     ],
-    ids=["fortran with nan", "records", "0-d", "empty"],
+    ids=["fortran with nan", "records", "some columns", "0-d", "empty"],
 )
 def test_it_bounces_a_users_file(tmp_path, array):
     np.save(tmp_path / "mine.npy", array)
@@ -124,6 +125,16 @@ async def complaint_about_echo(change, *arguments):
 )
 async def test_a_changed_array_is_noticed(npy_file, change):
     assert "came back changed" in await complaint_about_echo(change, "--file", npy_file)
+
+
+async def test_a_changed_column_is_noticed(tmp_path):
+    def change(table):
+        table["z"] += 1
+        return table
+
+    np.save(tmp_path / "table.npy", np.ones(5, [("x", "u1"), ("z", "f4")]))
+    complaint = await complaint_about_echo(change, "--file", tmp_path / "table.npy")
+    assert "came back changed" in complaint
 
 
 CHANGED_CONTAINERS = {
