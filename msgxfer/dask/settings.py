@@ -1,6 +1,7 @@
 """msgxfer's addresses and options, from Dask's addresses, configuration and `Security`."""
 
 import math
+import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,12 +13,17 @@ from distributed.comm.addressing import unparse_host_port
 from distributed.utils import ensure_ip, get_ip
 
 _SECTION = "distributed.comm.msgxfer"
+_TOKEN_VARIABLE = "DASK_DISTRIBUTED__COMM__MSGXFER__TOKEN"
 _TRANSPORTS = ("auto", "shm", "tcp")
 
 
 def _token(value: object) -> object:
     # Dask reads the digits of an environment variable as a number.
-    return str(value) if type(value) is int else value
+    if type(value) is not int:
+        return value
+    typed = os.environ.get(_TOKEN_VARIABLE, "").strip()
+    is_respelled = typed != str(value) and dask.config.interpret_value(typed) == value  # 0x1f2e
+    return value if is_respelled else str(value)
 
 
 def _transport(value: object) -> object:

@@ -207,6 +207,22 @@ async def test_a_token_that_was_read_as_a_decimal_is_named_but_not_shown(configu
     assert "e+35" not in str(caught.value)
 
 
+@pytest.mark.parametrize("typed", ["0x1f2e", "7_982", "+7982", "1234", "'0x1f2e'"])
+async def test_a_token_from_the_environment_is_used_as_typed_or_refused(
+    configure, monkeypatch, typed
+):
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__MSGXFER__TOKEN", typed)
+    configure(dask.config.collect_env()["distributed"]["comm"]["msgxfer"])
+    if typed in ("1234", "'0x1f2e'"):
+        async with listen(ANY_PORT, hang_up) as listener:
+            address = listener.listen_address.removeprefix("msgxfer://")
+            (await msgxfer.connect(address, token=typed.strip("'"))).abort()
+    else:
+        with pytest.raises(ValueError, match=r"msgxfer\.token was read as int.*quotes") as caught:
+            await listen(ANY_PORT, hang_up)
+        assert "7982" not in str(caught.value)
+
+
 async def test_a_wrong_token_is_fatal(configure):
     configure(token="right")
     async with listen(ANY_PORT, hang_up) as listener:
