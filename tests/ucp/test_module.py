@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import socket
 from pathlib import Path
 
@@ -10,10 +9,11 @@ import pytest
 
 from msgxfer import ucp
 from msgxfer.ucp import exceptions
+from tests.docs.pages import blocks
 from tests.support import commands
 from tests.support.namespaces import two_hosts
 
-DOCS = Path(__file__).parents[2] / "docs" / "from-ucx.md"
+DOCS = Path(__file__).parents[2] / "docs" / "ucx.md"
 
 OLD_STYLE_PROGRAM = """
 import asyncio
@@ -58,7 +58,7 @@ def test_a_program_that_makes_its_listener_before_its_loop_runs_and_closes_nothi
 
 
 def test_the_program_in_the_docs():
-    program = re.search(r"```python\n(.*?)```", DOCS.read_text(), re.DOTALL)[1]
+    [program] = [code for code in blocks(DOCS, "python") if "import ucp" in code]
     assert commands.output_of(commands.run("-W", "error", "-c", program)) == "[0 2 4 6]\n"
 
 
