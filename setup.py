@@ -10,13 +10,13 @@ MSGXFER_REQUIRE_COMPILE=1  fails where the C compiler does, instead of going on 
 
 import hashlib
 import os
+import re
 import threading
 from pathlib import Path
 
 import Cython
 import numpy
 from Cython.Build import cythonize
-from Cython.Build.Dependencies import create_dependency_tree
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError
@@ -54,10 +54,21 @@ def find_extensions():
     ]
 
 
+def add_with_cimports(path, found):
+    """Cython's own dependency tree misses `from package cimport module`."""
+    if path in found or not path.exists():
+        return
+    found.add(path)
+    add_with_cimports(path.with_suffix(".pxd"), found)
+    for origin, names in re.findall(r"^from ([\w.]+) cimport (.*)", path.read_text(), re.MULTILINE):
+        for module in [origin, *(f"{origin}.{name}" for name in re.findall(r"\w+", names))]:
+            add_with_cimports(Path(*module.split(".")).with_suffix(".pxd"), found)
+
+
 def fingerprint(extension):
     """Digest all that goes into a module. Unlike timestamps, this notices a restored file."""
-    with CYTHON_LOCK:
-        inputs = create_dependency_tree().all_dependencies(*extension.sources)
+    inputs = set()
+    add_with_cimports(Path(*extension.sources), inputs)
     flags = [os.environ.get(name) for name in ("CC", "CFLAGS", "LDFLAGS")]
     digest = hashlib.sha256(repr([Cython.__version__, numpy.__version__, flags]).encode())
     for path in ["setup.py", *sorted(inputs), *sorted(PACKAGE.rglob("*.h"))]:
