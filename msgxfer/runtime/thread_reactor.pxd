@@ -2,6 +2,7 @@ cimport cython
 
 from msgxfer.system.interrupts cimport Interrupts
 from msgxfer.system.intrinsics cimport check_signals, get_ident, monotonic
+from msgxfer.system.lock cimport ReentrantLock
 
 cdef double NEVER, _LONGEST_POLL_SECONDS
 cdef int _READABLE, _WRITABLE
@@ -14,7 +15,8 @@ cdef class Sleeper:
 cdef class ThreadReactor:
     cdef readonly object backlog
     cdef readonly dict observers, alarms
-    cdef object _acquire, _release, _waker, _spare_poller
+    cdef ReentrantLock _mutex
+    cdef object _waker, _spare_poller
     cdef bint _is_working, _is_shared
     cdef int _contenders, _waiters
     cdef unsigned long _polling_thread

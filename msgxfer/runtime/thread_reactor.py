@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from msgxfer.protocol.operation import NEVER
 from msgxfer.system.interrupts import Interrupts
 from msgxfer.system.intrinsics import check_signals, get_ident, monotonic
+from msgxfer.system.lock import ReentrantLock
 from msgxfer.system.reactor import Callback
 from msgxfer.system.waker import Waker
 
@@ -53,8 +54,7 @@ class ThreadReactor:
         # Those who poll `watched` from outside, each with a test of whether to wake it.
         self.observers: dict[Waker, Callable[[], bool]] = {}
         # Reentrant for a signal handler that makes a call while its thread dozes.
-        lock = threading.RLock()
-        self._acquire, self._release = lock.acquire, lock.release
+        self._mutex = ReentrantLock()
         self._is_working = False
         self._is_shared = False
         self._contenders = self._waiters = 0
@@ -103,7 +103,7 @@ class ThreadReactor:
     def enter(self) -> None:
         self._lock()
         if self._is_working:
-            self._release()
+            self._mutex.release()
             raise RuntimeError(
                 "this connection is in the middle of a call in the same thread, so an encoder, "
                 "a decoder or a signal handler can't use it now"
@@ -116,7 +116,7 @@ class ThreadReactor:
                 self._hand_over()
         finally:
             self._is_working = False
-            self._release()
+            self._mutex.release()
 
     def run(self, call: Awaitable[_T]) -> _T:
         """See a call through. Whatever interrupts its waiting is thrown in, as a cancellation."""
@@ -287,7 +287,7 @@ class ThreadReactor:
     # Among threads.
 
     def _lock(self) -> None:
-        if self._acquire(False):
+        if self._mutex.try_acquire():
             return
         self._contenders += 1
         try:
@@ -295,13 +295,13 @@ class ThreadReactor:
             if not self._is_shared:
                 self._is_shared = True
                 self._stir()
-            self._acquire()
+            self._mutex.acquire()
         finally:
             self._contenders -= 1
 
     def _unlocked(self, block: Any, argument: object, interrupts: Interrupts) -> Any:
         self._is_working = False
-        self._release()
+        self._mutex.release()
         try:
             interrupts.admit()
             check_signals()

@@ -1,4 +1,4 @@
-"""msgxfer for code that has no event loop. docs/blocking.md describes it."""
+"""msgxfer for code that has no event loop. docs/api.md describes it."""
 
 from msgxfer.sync.connector import connect
 from msgxfer.sync.endpoint import Endpoint
