@@ -20,6 +20,7 @@ from . import (
     dask_cluster,
     dask_comm,
     fan_in,
+    gpu,
     heartbeat,
     memory,
     messages,
@@ -60,6 +61,8 @@ SCENARIOS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "move": move.run,
     "memory": memory.run,
     "ucx": ucx_pingpong.run,
+    "gpu": gpu.run,
+    "gpu-overhead": gpu.run_overhead,
     "dask-comm": dask_comm.run,
     "dask-move": dask_cluster.run_move,
     "dask-rechunk": dask_cluster.run_rechunk,
@@ -69,6 +72,8 @@ PEERS = list(dict.fromkeys([*pingpong.PEERS, *blocking_peers.PEERS]))
 PACKAGES = (
     "numpy",
     "torch",
+    "cupy-cuda12x",
+    "cupy-cuda13x",
     "ucxx-cu12",
     "ucxx-cu13",
     "pyzmq",
@@ -170,7 +175,8 @@ def main() -> int:
             print(f"{name} failed: {error}\n", file=sys.stderr)
             failed.append(name)
         else:
-            print_rows(new_rows)
+            if new_rows:
+                print_rows(new_rows)
             rows += new_rows
 
     verdicts = [row.met for row in rows]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from msgxfer.errors import EndpointClosed, Error, name_call
-from msgxfer.frames import host_target, make_target, target_in
+from msgxfer.frames import host_target, make_target, open_target, target_in
 from msgxfer.protocol.inbox import MessageInfo
 from msgxfer.protocol.operation import NEVER
 from msgxfer.runtime.asyncio_reactor import running_reactor
@@ -19,7 +19,7 @@ from msgxfer.tags import Tag, encode_tag
 
 _Out = TypeVar("_Out")
 
-_ANYWHERE = host_target(None)
+_ANYWHERE = open_target()
 
 
 class Endpoint(Face):
@@ -62,7 +62,8 @@ class Endpoint(Face):
     async def recv_any(self, *, device: str | None = None) -> tuple[Any, Any]:
         """Return `(tag, message)` for the message of any tag that first began to arrive."""
         try:
-            tagged: tuple[Any, Any] = self._receiver.receive_now(ANY_TAG, host_target(device))
+            target = _ANYWHERE if device is None else host_target(device)
+            tagged: tuple[Any, Any] = self._receiver.receive_now(ANY_TAG, target)
             if tagged is NOT_YET:
                 tagged = await self._receiver.receive(None, make_target(None, device))
             return tagged

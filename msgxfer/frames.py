@@ -15,8 +15,10 @@ from msgxfer.arrays.strided import StridedSource, flat_copy
 from msgxfer.codec.encoder import Content, Encoder
 from msgxfer.codec.placement import download
 from msgxfer.codec.plans import read_plan
-from msgxfer.codec.targets import host_target, make_target, target_in
+from msgxfer.codec.targets import host_target, make_target, open_target, target_in
 from msgxfer.errors import ProtocolError
+from msgxfer.gpu import at_once
+from msgxfer.gpu.at_once import MOST_AT_ONCE
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import DeviceArray
 from msgxfer.gpu.source import lead_with_gate, sources_for
@@ -34,6 +36,7 @@ __all__ = [
     "host_target",
     "is_single",
     "make_target",
+    "open_target",
     "parts_of",
     "read_plan",
     "serialize",
@@ -46,10 +49,11 @@ _spare_encoder: Encoder | None = None
 
 
 def encode(
-    obj: Any, allow_pickle: bool, has_adapters: bool = True
+    obj: Any, allow_pickle: bool, has_adapters: bool = True, poll_seconds: float = 0.0
 ) -> tuple[bytes, list[Part], int]:
     """Return the header, the payload in parts, and its length.
 
+    A short payload's GPU arrays are copied now, if polling for `poll_seconds` sees that done.
     Raises SerializationError or DeviceError.
     """
     global _spare_encoder
@@ -62,7 +66,9 @@ def encode(
     contents = encoded[1]
     if not contents or (len(contents) == 1 and type(contents[0]) is bytes):
         return encoded
-    return encoded[0], parts_of(contents), encoded[2]
+    if encoded[2] > MOST_AT_ONCE:
+        poll_seconds = 0.0
+    return encoded[0], parts_of(contents, poll_seconds), encoded[2]
 
 
 def encode_frames(
@@ -72,9 +78,10 @@ def encode_frames(
     return Encoder(0).encode(obj, allow_pickle, has_adapters)
 
 
-def parts_of(contents: list[Any]) -> list[Part]:
+def parts_of(contents: list[Any], poll_seconds: float = 0.0) -> list[Part]:
     parts: list[Part] = []
     gate = None
+    has_sources = False
     copied = end = 0
     while end < len(contents):
         start, content = end, contents[end]
@@ -87,7 +94,13 @@ def parts_of(contents: list[Any]) -> list[Part]:
             while end < len(contents) and type(contents[end]) is DeviceArray:
                 end += 1
             gate = gate or Gate(_on_gpu(contents))
-            parts += sources_for(contents[start:end], gate)
+            arrays = contents[start:end]
+            data = at_once.download(arrays, gate, poll_seconds) if poll_seconds else None
+            if data is not None:
+                parts.append(data)
+            else:
+                parts += sources_for(arrays, gate)
+                has_sources, poll_seconds = True, 0.0
         elif not content.nbytes:
             continue
         elif kind is memoryview:
@@ -99,7 +112,7 @@ def parts_of(contents: list[Any]) -> list[Part]:
             copied += content.nbytes
         else:
             parts.append(StridedSource(content))
-    if gate is not None:
+    if has_sources and gate is not None:
         lead_with_gate(parts, gate)
     return parts
 

@@ -2,7 +2,7 @@ cimport cython
 
 cdef class Target:
     cdef readonly object out, device
-    cdef readonly bint is_on_host
+    cdef readonly bint is_on_host, is_open
 
 @cython.no_gc
 @cython.freelist(4)
@@ -22,6 +22,7 @@ cdef class Plan:
     cpdef Sink new_sink(self, Target target)
     cpdef Sink full_sink(self, bytes data, Py_ssize_t start)
     cpdef from_bytes(self, bytes data, Py_ssize_t start, bint allow_pickle)
+    cpdef Sink place_at_once(self, Sink filled, Target target, double seconds)
     cpdef assemble(self, list memories, bint allow_pickle)
 
 @cython.final

@@ -91,6 +91,8 @@ class Target:
     """None leaves each array on its kind of device."""
     is_on_host: bool
     """False if `out` or `device` is on a GPU, or may lead to one, as a container does."""
+    is_open: bool
+    """Whether its GPU and stream are still to be asked for, which holds until the call waits."""
 
 
 class Sink:
@@ -158,6 +160,13 @@ class Plan:
 
     def full_sink(self, data: bytes, start: int) -> Sink:
         """A full sink in host memory, for a payload that is the end of `data`."""
+        raise NotImplementedError
+
+    def place_at_once(self, filled: Sink, target: Target, seconds: float) -> Sink | None:
+        """A sink that only builds, if a GPU takes what `filled` holds while it is polled.
+
+        On any failure it returns None, and leaves the error for `new_sink` or its copies to find.
+        """
         raise NotImplementedError
 
     def sink_around(self, shared: dict[int, Any]) -> Sink:

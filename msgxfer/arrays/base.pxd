@@ -7,7 +7,7 @@ from msgxfer.header cimport Form, Frame, check_size
 
 cdef Py_ssize_t ALIGNED_FROM, MAX_NUMPY_DIMENSIONS
 
-cdef dict NUMERIC_NAMES
+cdef dict NUMERIC, NUMERIC_NAMES
 cdef object ndarray
 
 @cython.final

@@ -18,7 +18,7 @@ from msgxfer.arrays.memory import (
     is_contiguous,
     numeric_code,
 )
-from msgxfer.header import DtypeSpec, Frame, Order, check_size, malformed
+from msgxfer.header import NUMERIC, DtypeSpec, Frame, Order, check_size, malformed
 from msgxfer.refusal import cannot_rebuild
 from msgxfer.system import buffers
 from msgxfer.system.buffers import ALIGNED_FROM, ALIGNMENT
@@ -94,6 +94,8 @@ class Library:
 
     def storage_dtype(self, spec: DtypeSpec) -> Dtype:
         """The NumPy dtype of the array that `wrap` takes."""
+        if (dtype := NUMERIC.get(spec)) is not None:
+            return dtype
         dtype = dtypes.resolve(spec)
         if dtype.hasobject or dtype.subdtype is not None:
             raise malformed("a frame's dtype holds objects, or is a bare subarray")

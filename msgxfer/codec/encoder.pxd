@@ -7,7 +7,7 @@ from msgxfer.arrays.memory cimport (
     address_of, append_to, dtype_of,
     flat_view, is_contiguous, numeric_code, scalar_bytes, shape_of, size_of
 )
-from msgxfer.codec cimport libraries
+from msgxfer.codec cimport libraries, registry
 from msgxfer.header cimport Form, form_of
 from msgxfer.system.intrinsics cimport identity
 from msgxfer.system.packing cimport Packer
@@ -61,5 +61,6 @@ cdef class Encoder:
     cdef _other(self, value)
     cdef _registered(self, registration, value)
 
+cdef _check_no_base_is_registered(kind)
 cdef bint _has_native_keys(mapping)
 cdef _expanded_size(value, dict sizes, int depth)

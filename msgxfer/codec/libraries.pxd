@@ -1,5 +1,6 @@
 from msgxfer.arrays cimport base, torch
 from msgxfer.arrays.base cimport Exported, Library
+from msgxfer.gpu cimport cupy
 from msgxfer.header cimport Form
 
 cdef dict _LIBRARIES

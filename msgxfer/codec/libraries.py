@@ -55,6 +55,8 @@ def export(obj: Any, writable: bool) -> Exported | None:
 
     Returns None if it is no such array, and raises Unsupported if it is one that can't travel.
     """
+    if cupy.is_plain(obj):
+        return cupy.export(obj, writable)
     if torch.is_tensor(obj):
         return torch.export(obj, writable, describe_on_gpu)
     library = LIBRARY_OF.get(type(obj))
@@ -62,7 +64,7 @@ def export(obj: Any, writable: bool) -> Exported | None:
         return None if obj.dtype.hasobject else base.export(obj, library)
     if isinstance(obj, _NO_FRAMES):
         return None
-    if (on_gpu := cupy.export(obj, writable=writable)) is not None:
+    if (on_gpu := cupy.export(obj, writable)) is not None:
         return on_gpu
     array = foreign.view(obj)
     return None if array is None else export(array, False)

@@ -3,14 +3,15 @@ cimport cython
 from msgxfer.arrays.base cimport Exported, Library, is_flat
 from msgxfer.arrays.memory cimport array_in, empty
 from msgxfer.codec.decoder cimport decode
-from msgxfer.codec.sinks cimport SharedFrame, bytes_sink, flat_sink
+from msgxfer.codec.sinks cimport SharedFrame, bytes_sink, flat_contents, flat_sink, placed_sink
 from msgxfer.codec.libraries cimport library_of
-from msgxfer.codec.targets cimport Destination
+from msgxfer.codec.placement cimport Placement
+from msgxfer.codec.targets cimport Destination, make_target
 from msgxfer.header cimport Form, Frame, Tree, is_single, read_single, read_tree
 from msgxfer.payload cimport Plan, Sink, Target
 from msgxfer.system.buffers cimport take_block
 
-cdef long long ALIGNED_FROM, MAX_NUMPY_DIMENSIONS, LARGE_FRAME, COPY_BUDGET, _SHORT_HEADER
+cdef long long ALIGNED_FROM, MAX_NUMPY_DIMENSIONS, LARGE_FRAME, COPY_BUDGET, MOST_AT_ONCE, _SHORT_HEADER
 
 @cython.no_gc
 cdef class BasePlan(Plan):
@@ -20,6 +21,10 @@ cdef class BasePlan(Plan):
     cpdef Sink new_sink(self, Target target)
     cpdef Sink full_sink(self, bytes data, Py_ssize_t start)
     cpdef from_bytes(self, bytes data, Py_ssize_t start, bint allow_pickle)
+    @cython.locals(frame=Frame, data=bytes)
+    cpdef Sink place_at_once(self, Sink filled, Target target, double seconds)
+    @cython.locals(values=list, frame=Frame, index=Py_ssize_t, start=Py_ssize_t)
+    cpdef from_placed(self, bytes data, dict placed, bint allow_pickle)
     cpdef assemble(self, list memories, bint allow_pickle)
     @cython.locals(frame=Frame, run=cython.longlong, is_small=bint)
     cdef list _allocate(self, list frames, dict shared)

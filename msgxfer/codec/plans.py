@@ -31,9 +31,11 @@ from msgxfer.codec.sinks import (
     SharedFrame,
     StridedSink,
     bytes_sink,
+    flat_contents,
     flat_sink,
+    placed_sink,
 )
-from msgxfer.codec.targets import Destination
+from msgxfer.codec.targets import Destination, make_target
 from msgxfer.codec.tree_sink import Leaf, TreeSink
 from msgxfer.errors import (
     BufferMismatch,
@@ -42,6 +44,7 @@ from msgxfer.errors import (
     SerializationError,
     quote_peer,
 )
+from msgxfer.gpu.at_once import MOST_AT_ONCE
 from msgxfer.header import (
     MOST_TWINS,
     DtypeSpec,
@@ -111,6 +114,24 @@ class BasePlan(Plan):
     def full_sink(self, data: bytes, start: int) -> Sink:
         return bytes_sink(self, data, start)
 
+    def place_at_once(self, filled: Sink, target: Any, seconds: float) -> Sink | None:
+        is_short = 0 < self.nbytes <= MOST_AT_ONCE
+        if not (seconds and is_short) or target.out is not None or self.fits_host(target):
+            return None
+        data = flat_contents(filled)
+        if data is None:
+            return None
+        try:
+            frames = self._frames(True)
+            for frame in frames:
+                if frame.form.is_twin:
+                    return None
+            placement = Placement(make_target(None, None) if target.is_open else target, frames)
+            is_placed = placement.upload_at_once(frames, data, seconds)
+        except Exception:
+            return None
+        return placed_sink(self, data, placement.values) if is_placed else None
+
     def sink_around(self, shared: dict[int, Array]) -> Sink:
         frames = self._frames(False)
         for index, items in shared.items():
@@ -127,6 +148,21 @@ class BasePlan(Plan):
     def from_bytes(self, data: bytes, start: int, allow_pickle: bool) -> object:
         try:
             return self._copy_from(data, start, allow_pickle)
+        except Exception as error:
+            _raise_named(error)
+
+    def from_placed(self, data: bytes, placed: dict[int, object], allow_pickle: bool) -> object:
+        values: list[Any] = self._frames(True)
+        start = 0
+        try:
+            for index in range(len(values)):
+                frame = values[index]
+                if index in placed:
+                    values[index] = placed[index]
+                else:
+                    values[index] = library_of(frame.form).copy(frame, data, start)
+                start += frame.nbytes
+            return self._join(values, allow_pickle)
         except Exception as error:
             _raise_named(error)
 
@@ -492,7 +528,7 @@ def _serves_alike(plan: Plan, own: Destination | None, other: Any) -> bool:
         return False
     if own is None:
         return plan.fits_host(other)
-    return bool((other.device, other.current) == (own.device, own.current))
+    return own.is_like(other)
 
 
 def _join_values(tree: Tree, values: list[object], allow_pickle: bool) -> object:

@@ -89,8 +89,10 @@ def register(
 
 def inherited_by(kind: type, serves_subclasses: bool) -> Registration | None:
     """The registration of its nearest base that does, or doesn't, serve subclasses."""
-    if not _bases:
-        return None
+    return _nearest_base(kind, serves_subclasses) if _bases else None
+
+
+def _nearest_base(kind: type, serves_subclasses: bool) -> Registration | None:
     bases = [base for base, serves in _bases.copy().items() if serves == serves_subclasses]
     bases = [base for base in bases if _derives(kind, base)]
     # An abstract base need not be among the real ones.

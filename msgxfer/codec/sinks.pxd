@@ -22,6 +22,12 @@ cdef class BytesSink(HostSink):
     cpdef build(self, bint allow_pickle)
 
 @cython.no_gc
+cdef class PlacedSink(Sink):
+    cdef object _plan, _data, _placed
+    cpdef build(self, bint allow_pickle)
+    cpdef close(self)
+
+@cython.no_gc
 cdef class FlatSink(HostSink):
     cdef list _memories
     cdef object _result
@@ -41,5 +47,9 @@ cdef class StridedSink(HostSink):
 
 @cython.locals(sink=BytesSink)
 cpdef BytesSink bytes_sink(Plan plan, bytes data, Py_ssize_t start)
+@cython.locals(whole=BytesSink)
+cpdef bytes flat_contents(Sink sink)
+@cython.locals(sink=PlacedSink)
+cpdef PlacedSink placed_sink(plan, data, placed)
 @cython.locals(sink=FlatSink)
 cpdef FlatSink flat_sink(Plan plan, list memories, result, Destination into)

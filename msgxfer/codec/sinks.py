@@ -4,6 +4,7 @@ A queued message is charged little more than its bytes, so a sink keeps no views
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -65,10 +66,30 @@ class BytesSink(HostSink):
         return self._plan.from_bytes(self._data, self._start, allow_pickle)
 
 
-# Compiled, these two take half the time of calling a class.
+class PlacedSink(Sink):
+    """A short payload, of which the frames in `placed` are on their GPU already."""
+
+    _plan: Any
+    _data: bytes
+    _placed: dict[int, object]
+
+    def build(self, allow_pickle: bool) -> object:
+        return self._plan.from_placed(self._data, self._placed, allow_pickle)
+
+    def close(self) -> None:
+        pass
+
+
+# Compiled, these three take half the time of calling a class.
 def bytes_sink(plan: Plan, data: bytes, start: int) -> BytesSink:
     sink = BytesSink.__new__(BytesSink)
     sink._plan, sink._data, sink._start, sink._into = plan, data, start, None
+    return sink
+
+
+def placed_sink(plan: Plan, data: bytes, placed: dict[int, object]) -> PlacedSink:
+    sink = PlacedSink.__new__(PlacedSink)
+    sink._plan, sink._data, sink._placed = plan, data, placed
     return sink
 
 
@@ -133,6 +154,17 @@ class FlatSink(HostSink):
         memories = self._memories
         while self._index < len(memories) and type(memories[self._index]) is SharedFrame:
             self._index += 1
+
+
+def flat_contents(sink: Sink) -> bytes | None:
+    """A full sink's payload, if all of it is in flat host memory."""
+    if isinstance(sink, BytesSink):
+        whole: BytesSink = sink
+        return whole._data[whole._start :]
+    if not isinstance(sink, FlatSink):
+        return None
+    parts: list[Any] = sink.contents()
+    return b"".join(parts) if set(map(type, parts)) == {memoryview} else None
 
 
 class StridedSink(HostSink):

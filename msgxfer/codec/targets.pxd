@@ -4,16 +4,18 @@ from msgxfer.arrays cimport base
 from msgxfer.arrays.base cimport Exported
 from msgxfer.arrays.memory cimport is_contiguous, is_fillable
 from msgxfer.codec cimport libraries
+from msgxfer.gpu cimport cuda
 from msgxfer.payload cimport Target
 
 cdef class Destination(Target):
     cdef readonly Exported memory
-    cdef readonly object gate, current
+    cdef readonly object gate
+    cdef readonly cuda.Current current
     cdef readonly dict leaves
     cdef readonly Destination rest
     cpdef note_write(self)
 
-cdef Destination _ANYWHERE, _HOST
+cdef Destination _ANYWHERE, _HOST, _OPEN
 cdef object _UNKNOWN
 
 @cython.locals(made=Destination)

@@ -37,6 +37,11 @@ class Destination(Target):
     leaves: "dict[Path, Destination] | None"
     rest: "Destination"
 
+    def is_like(self, other: "Destination") -> bool:
+        """Whether new arrays that were allocated for this one will do for the other."""
+        is_same_device = other.out is None and other.device == self.device
+        return is_same_device and self.current.is_like(other.current)
+
     def note_write(self) -> None:
         """Call before the first write to `out`, and after the last."""
         if self.memory is not None and self.memory.on_write is not None:
@@ -48,7 +53,7 @@ def _destination(
 ) -> Destination:
     made = Destination.__new__(Destination)  # Compiled, this is much quicker than a call.
     made.out, made.memory, made.gate, made.device, made.current = out, memory, gate, device, current
-    made.leaves = None
+    made.leaves, made.is_open = None, False
     made.is_on_host = gate is None and (device is None or device == "cpu")
     return made
 
@@ -56,6 +61,8 @@ def _destination(
 _UNKNOWN = cuda.UNKNOWN
 _ANYWHERE = _destination(None, None, None, None, _UNKNOWN)
 _HOST = _destination(None, None, None, "cpu", _UNKNOWN)
+_OPEN = _destination(None, None, None, None, _UNKNOWN)
+_OPEN.is_open = True
 
 
 def make_target(out: object | None, device: str | None) -> Destination:
@@ -78,6 +85,14 @@ def host_target(device: str | None) -> Destination | None:
     if device is None:
         return _ANYWHERE
     return _HOST if type(device) is str and device == "cpu" else None
+
+
+def open_target() -> Destination:
+    """Like `host_target(None)`, but good for a short GPU message too.
+
+    A GPU library's Python code then runs in mid-read, where a blocking call can't have Ctrl-C land.
+    """
+    return _OPEN
 
 
 def target_in(out: Any) -> Destination:

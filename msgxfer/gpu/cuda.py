@@ -4,17 +4,46 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgxfer.errors import DeviceError
 from msgxfer.system import extras
 
+_SUCCESS = 0
+_modules: dict[str, Any] = sys.modules
 # Looking for a driver that isn't there is slow, so each CuPy module is asked only once.
 _without_driver: Any = None
 
 
 def cupy() -> Any:
-    return sys.modules.get("cupy") or importlib.import_module("cupy")
+    module = _modules.get("cupy")
+    return importlib.import_module("cupy") if module is None else module
+
+
+class Api:
+    """What every message calls of CuPy, looked up once."""
+
+    def __init__(self, module: Any) -> None:
+        cuda, runtime = module.cuda, module.cuda.runtime
+        self.module, self.ndarray, self.alloc = module, module.ndarray, cuda.alloc
+        self.Device, self.Event = cuda.Device, cuda.Event
+        self.null_stream, self.get_current_stream = cuda.Stream.null, cuda.get_current_stream
+        self.getDevice, self.getDeviceCount = runtime.getDevice, runtime.getDeviceCount
+        self.streamQuery, self.eventRecord = runtime.streamQuery, runtime.eventRecord
+        self.memcpyAsync, self.memcpyDefault = runtime.memcpyAsync, runtime.memcpyDefault
+        self.ctxGetCurrent = cuda.driver.ctxGetCurrent
+        self.CUDADriverError = cuda.driver.CUDADriverError
+
+
+_api: Api | None = None
+
+
+def api() -> Api:
+    global _api
+    module = cupy()
+    if _api is None or _api.module is not module:
+        _api = Api(module)
+    return _api
 
 
 def why_no_cupy() -> str:
@@ -31,13 +60,31 @@ def unavailable(device: str, reason: object) -> DeviceError:
 def require(device: str, index: int | None) -> None:
     """Raise DeviceError unless there is a GPU, with this index if there is one."""
     try:
-        count = cupy().cuda.runtime.getDeviceCount()
+        count = api().getDeviceCount()
     except ImportError as error:
         raise unavailable(device, why_no_cupy()) from error
     except Exception as error:
         raise unavailable(device, f"CUDA finds no GPU here ({error})") from error
     if count <= (index or 0):
         raise unavailable(device, f"the number of GPUs here is {count}")
+
+
+def mark(device: int, stream: int) -> Any:
+    """An event behind the work that is queued now on the stream with this handle, if any is."""
+    calls = api()
+    if calls.getDevice() != device:
+        with calls.Device(device):
+            return mark(device, stream)
+    if calls.streamQuery(stream) == _SUCCESS:
+        return None
+    event = new_event()
+    calls.eventRecord(event.ptr, stream)
+    return event
+
+
+def new_event() -> Any:
+    """For the current device. It is blocking, so that waiting for it uses no CPU, and untimed."""
+    return api().Event(True, True)
 
 
 @contextlib.contextmanager
@@ -54,7 +101,7 @@ def using(device: int, stream: Any) -> Iterator[None]:
             previous.use()
 
 
-class Place(NamedTuple):
+class Place:
     """Where one library allocates."""
 
     device: int | None
@@ -63,15 +110,32 @@ class Place(NamedTuple):
     """The library's own stream object. None is the default stream."""
 
 
-class Current(NamedTuple):
+class Current:
     """CuPy and PyTorch each have their own current stream."""
 
     cupy: Place
     torch: Place
 
+    def is_like(self, other: "Current") -> bool:
+        pairs = (self.cupy, other.cupy), (self.torch, other.torch)
+        return all((a.device, a.stream) == (b.device, b.stream) for a, b in pairs)
 
-UNKNOWN = Current(Place(None, None), Place(None, None))
-_UNTOUCHED = Place(0, None)
+
+# Compiled, these two are much quicker than calling a class.
+def _place(device: int | None, stream: Any) -> Place:
+    place = Place.__new__(Place)
+    place.device, place.stream = device, stream
+    return place
+
+
+def _current(for_cupy: Place, for_torch: Place) -> Current:
+    made = Current.__new__(Current)
+    made.cupy, made.torch = for_cupy, for_torch
+    return made
+
+
+UNKNOWN = _current(_place(None, None), _place(None, None))
+_UNTOUCHED = _place(0, None)
 
 
 def current(device: int | None = None) -> Current:
@@ -83,27 +147,27 @@ def current(device: int | None = None) -> Current:
     for_cupy, for_torch = _cupy_place(device), _torch_place(device)
     if for_cupy is None and for_torch is None and device is None:
         return UNKNOWN
-    default = Place((for_cupy or for_torch or Place(device, None)).device, None)
-    return Current(for_cupy or default, for_torch or default)
+    known = for_cupy or for_torch
+    default = _place(device if known is None else known.device, None)
+    return _current(for_cupy or default, for_torch or default)
 
 
 def _cupy_place(device: int | None) -> Place | None:
     global _without_driver
-    module: Any = sys.modules.get("cupy")
+    module: Any = _modules.get("cupy")
     if module is None or module is _without_driver:
         return None
     try:
-        cuda = module.cuda
-        driver_error = cuda.driver.CUDADriverError
+        calls = api()
     except AttributeError:  # Another thread is still importing it.
         return None
     try:
         if device is None:
             # Unlike the runtime's calls, this fails instead of starting the driver.
-            cuda.driver.ctxGetCurrent()
-            device = cuda.runtime.getDevice()
-        return Place(device, cuda.get_current_stream(device))
-    except driver_error:
+            calls.ctxGetCurrent()
+            device = calls.getDevice()
+        return _place(device, calls.get_current_stream(device))
+    except calls.CUDADriverError:
         return _UNTOUCHED
     except Exception:
         _without_driver = module
@@ -111,8 +175,9 @@ def _cupy_place(device: int | None) -> Place | None:
 
 
 def _torch_place(device: int | None) -> Place | None:
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if not hasattr(cuda, "current_stream") or cuda is None or not cuda.is_initialized():
+    module = _modules.get("torch")
+    cuda = None if module is None else getattr(module, "cuda", None)
+    if cuda is None or not hasattr(cuda, "current_stream") or not cuda.is_initialized():
         return None
     stream = cuda.current_stream(device)
-    return Place(stream.device_index, stream)
+    return _place(stream.device_index, stream)

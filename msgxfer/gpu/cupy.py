@@ -7,7 +7,6 @@ import math
 import operator
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,16 +14,25 @@ import numpy as np
 
 from msgxfer.arrays import dtypes
 from msgxfer.arrays.base import Exported, exported
-from msgxfer.arrays.dtypes import Dtype
+from msgxfer.arrays.dtypes import NUMERIC_NAMES, Dtype
+from msgxfer.arrays.memory import numeric_code
 from msgxfer.gpu import cuda, dlpack
-from msgxfer.gpu.layout import DeviceArray, packed_strides
-from msgxfer.header import Form, Shape
+from msgxfer.gpu.layout import DeviceArray, flat_array, packed_strides
+from msgxfer.header import Frame
 from msgxfer.refusal import Unsupported, type_name
 
 _LEGACY_DEFAULT_STREAM = 1
 
+_modules: dict[str, Any] = sys.modules
+_plain_class: Any = None
 
-def export(obj: Any, *, writable: bool) -> Exported | None:
+
+def is_plain(obj: object) -> bool:
+    """Whether it is of exactly CuPy's own class, once `export` has seen that."""
+    return type(obj) is _plain_class
+
+
+def export(obj: Any, writable: bool) -> Exported | None:
     """Returns None if it is no GPU array. Nothing is waited for."""
     try:
         array = _describe(obj, writable)
@@ -35,7 +43,8 @@ def export(obj: Any, *, writable: bool) -> Exported | None:
         raise Unsupported(f"this {name} failed to export its memory ({error!r})") from error
     if array is None:
         return None
-    return exported("cupy", dtypes.describe(array.dtype), f"cuda:{array.device}", array)
+    dtype = NUMERIC_NAMES.get(numeric_code(array.dtype)) or dtypes.describe(array.dtype)
+    return exported("cupy", dtype, f"cuda:{array.device}", array)
 
 
 def require_cupy() -> Any:
@@ -45,25 +54,38 @@ def require_cupy() -> Any:
         raise Unsupported(f"it is on a GPU, and {cuda.why_no_cupy()}") from error
 
 
-def empty(form: Form, shape: Shape, dtype: Dtype, place: cuda.Place) -> tuple[object, DeviceArray]:
-    """An uninitialised array from CuPy's current allocator."""
-    cupy = cuda.cupy()
-    stream = place.stream or cupy.cuda.Stream.null
-    with cuda.using(cupy.cuda.Device(place.device).id, stream):
-        memory = None
-        if form.library == "cupy" and dtype.isnative:
-            # It left from a GPU, so let CuPy hold it even if it can't compute with the dtype.
-            memory = cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
-        array = cupy.ndarray(shape, dtype, memory, None, form.order)
-    return array, _from_cupy(array, stream.ptr)
+def empty(frame: Frame, dtype: Dtype, place: cuda.Place) -> tuple[object, DeviceArray]:
+    """An uninitialised array from CuPy's current allocator, and its bytes."""
+    api = cuda.api()
+    current = api.getDevice()
+    device = current if place.device is None else place.device
+    stream = place.stream or api.null_stream
+    handle = stream.ptr
+    if device == current and api.get_current_stream().ptr == handle:
+        array = _empty_here(api, frame, dtype)
+    else:
+        with cuda.using(device, stream):
+            array = _empty_here(api, frame, dtype)
+    data = array.data
+    return array, flat_array(data.ptr, frame.nbytes, data.device_id, array, handle)
+
+
+def _empty_here(api: cuda.Api, frame: Frame, dtype: Dtype) -> Any:
+    memory = None
+    if frame.form.library == "cupy" and dtype.isnative:
+        # It left from a GPU, so let CuPy hold it even if it can't compute with the dtype.
+        memory = api.alloc(frame.nbytes)
+    return api.ndarray(frame.shape, dtype, memory, None, frame.form.order)
 
 
 def _describe(obj: Any, writable: bool) -> DeviceArray | None:
-    cupy: Any = sys.modules.get("cupy")
-    if hasattr(cupy, "ndarray") and isinstance(obj, cupy.ndarray):
-        if type(obj) is not cupy.ndarray and not writable:
+    global _plain_class
+    cupy: Any = _modules.get("cupy")
+    _plain_class = getattr(cupy, "ndarray", None)
+    if _plain_class is not None and isinstance(obj, _plain_class):
+        if type(obj) is not _plain_class and not writable:
             raise Unsupported(f"{type_name(type(obj))} is a subclass of cupy.ndarray")
-        return _from_cupy(obj, cupy.cuda.get_current_stream(obj.data.device_id).ptr)
+        return _from_cupy(obj, cuda.api().get_current_stream(obj.data.device_id).ptr, obj)
     if isinstance(obj, type):
         return None
     # DLPack comes first, since it can name dtypes such as bfloat16.
@@ -82,17 +104,17 @@ def _interface_of(obj: object) -> Any:
         return None
 
 
-def _from_cupy(array: Any, stream: int) -> DeviceArray:
+def _from_cupy(array: Any, stream: int, owner: object) -> DeviceArray:
     data = array.data
     return DeviceArray(
-        data.ptr, array.shape, array.strides, array.dtype, data.device_id, stream, array
+        data.ptr, array.shape, array.strides, array.dtype, data.device_id, stream, owner
     )
 
 
 def _from_dlpack(obj: Any, device: int, writable: bool) -> DeviceArray:
     is_writable = partial(_interface_is_writable, obj) if writable else None
     array, stream = dlpack.take(require_cupy(), obj, device, is_writable)
-    return replace(_from_cupy(array, stream.ptr), owner=(array, stream))
+    return _from_cupy(array, stream.ptr, (array, stream))
 
 
 def _interface_is_writable(obj: Any) -> bool:

@@ -29,11 +29,13 @@ class _Message(threading.local):
 
 
 _message = _Message()
+_is_in_use = False
 
 
 def end_message() -> None:
     """Later arrays get other streams, so that they don't wait for the kernels of these."""
-    _message.streams.clear()
+    if _is_in_use:
+        _message.streams.clear()
 
 
 def take(
@@ -69,7 +71,8 @@ def take(
 
 
 def _stream_on(cupy: Any, current_device: int) -> Any:
-    streams = _message.streams
+    global _is_in_use
+    _is_in_use, streams = True, _message.streams
     if current_device not in streams:
         streams[current_device] = cupy.cuda.Stream(non_blocking=True)
     return streams[current_device]

@@ -1,54 +1,76 @@
 """The point in a caller's streams that msgxfer's copies must come after."""
 
 import threading
-from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 from msgxfer.errors import DeviceError
 from msgxfer.gpu import cuda, dlpack, workers
 from msgxfer.gpu.layout import DeviceArray
+from msgxfer.gpu.workers import Outcome
 
 _PER_THREAD_STREAM = 2
 
+_gates_made = _latest_handed_over = 0
 
-class Gate(workers.Outcome):
+
+class Gate(Outcome):
     """Is done once the work that is queued now on the arrays' streams has run."""
 
-    def __init__(self, arrays: Iterable[DeviceArray], is_whole_message: bool = True) -> None:
+    def __init__(self, arrays: list[DeviceArray], is_whole_message: bool = True) -> None:
         """Raises DeviceError."""
-        super().__init__()
+        self._follow(arrays, is_whole_message)
+
+    def _follow(self, arrays: list[DeviceArray], is_whole_message: bool) -> None:
+        global _gates_made
+        self._reset()
         if is_whole_message:
             dlpack.end_message()
-        streams = {(a.device, a.stream) for a in arrays if a.stream is not None and a.nbytes}
+        _gates_made += 1
+        self._number = _gates_made
+        self._events: dict[tuple[int, int], Any] = {}
+        last: DeviceArray | None = None
         try:
-            events = {(device, stream): _mark(device, stream) for device, stream in streams}
-            awaited = {place: event for place, event in events.items() if not event.done}
-            if not awaited:
-                self.finish()
-                return
-            # Events on the same streams come in order, so one thread can wait for them all.
-            is_per_thread = any(stream == _PER_THREAD_STREAM for _, stream in awaited)
-            key = frozenset(awaited), threading.get_ident() if is_per_thread else None
-            workers.submit(key, partial(self._await, awaited))
+            for array in arrays:
+                device, stream = array.device, array.stream
+                if stream is None or not array.nbytes:
+                    continue
+                if last is not None and stream == last.stream and device == last.device:
+                    continue
+                last = array
+                if not (self._events and (device, stream) in self._events):
+                    event = cuda.mark(device, stream)
+                    if event is not None:
+                        self._events[device, stream] = event
         except Exception as error:
             raise DeviceError(f"can't follow the array's CUDA stream: {error}") from error
+        self.done = not self._events
 
-    def _await(self, events: dict[tuple[int, int], Any]) -> None:
+    def _advance(self) -> None:
+        for event in self._events.values():
+            if not event.done:
+                return
+        self.finish()
+
+    def _hand_over(self) -> None:
+        """Events on the same streams come in order, so one thread can wait for gates in order."""
+        global _latest_handed_over
+        is_in_order = self._number > _latest_handed_over
+        _latest_handed_over = max(self._number, _latest_handed_over)
+        is_per_thread = _PER_THREAD_STREAM in [stream for _, stream in self._events]
+        key = frozenset(self._events), threading.get_ident() if is_per_thread else None
+        self._advance()
         try:
-            for (device, _), event in events.items():
+            if not self.done:
+                workers.submit(key if is_in_order else self._number, self._await)
+        except RuntimeError as error:  # No thread could be started.
+            self.finish(error)
+
+    def _await(self) -> None:
+        try:
+            for (device, _), event in self._events.items():
                 # A thread's first CUDA call would otherwise make a context on device 0.
                 cuda.cupy().cuda.Device(device).use()
                 event.synchronize()
         except Exception as error:
             self.finish(error)
         self.finish()
-
-
-def _mark(device: int, stream: int) -> Any:
-    api = cuda.cupy().cuda
-    with api.Device(device):
-        # Waiting on a blocking event uses no CPU.
-        event = api.Event(block=True, disable_timing=True)
-        api.runtime.eventRecord(event.ptr, stream)
-    return event

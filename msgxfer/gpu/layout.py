@@ -1,16 +1,16 @@
 """Where a GPU array's bytes lie. This is arithmetic alone: no address is ever followed."""
 
 import bisect
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from msgxfer.arrays.base import BYTE
 from msgxfer.arrays.dtypes import Dtype, has_padding
+from msgxfer.arrays.memory import numeric_code
 from msgxfer.arrays.strided import overlaps_itself
 from msgxfer.header import Order
 
@@ -64,39 +64,49 @@ class Block(NamedTuple):
                 start += end - inside
 
 
-@dataclass(frozen=True, slots=True)
 class DeviceArray:
-    """Any library's GPU array. Its dtype may just be one of the same width."""
+    """Any library's GPU array. Its dtype may just be one of the same width.
 
-    address: int
-    shape: Lengths
-    strides: Lengths
-    dtype: Dtype
-    device: int
-    stream: int | None
-    """The handle of the stream whose queued work comes first, if there is one."""
-    owner: Any
-    """Keeps the memory alive."""
+    `stream` is the handle of the stream whose queued work comes first, if there is one. `owner`
+    keeps the memory alive.
+    """
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def __init__(
+        self,
+        address: int,
+        shape: Lengths,
+        strides: Lengths,
+        dtype: Dtype,
+        device: int,
+        stream: int | None,
+        owner: Any,
+    ) -> None:
+        self.address, self.shape, self.strides, self.dtype = address, shape, strides, dtype
+        self.device, self.stream, self.owner = device, stream, owner
+        self.nbytes: int = dtype.itemsize
+        self._is_packed = True
+        for axis in range(len(shape) - 1, -1, -1):
+            if shape[axis] != 1 and strides[axis] != self.nbytes:
+                self._is_packed = False
+            self.nbytes *= shape[axis]
 
     @property
     def T(self) -> "DeviceArray":
-        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+        layout = self.shape[::-1], self.strides[::-1]
+        return DeviceArray(self.address, *layout, self.dtype, self.device, self.stream, self.owner)
 
     @property
     def order(self) -> Order:
         """The order on the wire, chosen as for a host array."""
-        return "F" if self.nbytes and not self._is_packed() and self.T._is_packed() else "C"
+        return "F" if self.nbytes and not self._is_packed and self.T._is_packed else "C"
 
-    def _is_packed(self) -> bool:
-        packed = packed_strides(self.shape, self.dtype.itemsize)
-        axes = zip(self.shape, self.strides, packed, strict=True)
-        return all(length == 1 or stride == wanted for length, stride, wanted in axes)
+    def is_flat(self) -> bool:
+        """Whether its memory is exactly its bytes on the wire."""
+        return self._is_packed and (numeric_code(self.dtype) >= 0 or not has_padding(self.dtype))
 
     def overlaps_itself(self) -> bool:
+        if self._is_packed:
+            return False
         # NumPy works that out from the layout alone, so this view is never read.
         item = np.empty(1, f"V{self.dtype.itemsize}")
         return self.nbytes > 0 and overlaps_itself(as_strided(item, self.shape, self.strides))
@@ -114,8 +124,10 @@ class DeviceArray:
         return Block(self.address, tuple(shape[::-1]), tuple(strides[::-1]), fields)
 
 
-def flat_array(address: int, nbytes: int, device: int, owner: Any) -> DeviceArray:
-    return DeviceArray(address, (nbytes,), (1,), np.dtype(np.uint8), device, None, owner)
+def flat_array(
+    address: int, nbytes: int, device: int, owner: Any, stream: int | None = None
+) -> DeviceArray:
+    return DeviceArray(address, (nbytes,), (1,), BYTE, device, stream, owner)
 
 
 def _field_spans(dtype: Any, offset: int) -> Iterator[tuple[int, int]]:
@@ -134,33 +146,49 @@ def _field_spans(dtype: Any, offset: int) -> Iterator[tuple[int, int]]:
 class Run:
     """Non-empty arrays on one device, whose bytes follow each other in a payload."""
 
-    __slots__ = ("_arrays", "_blocks", "_starts", "device", "nbytes")
+    def _begin(self, first: DeviceArray) -> None:
+        self.arrays: list[DeviceArray] = []
+        self.device = first.device
+        self.nbytes = 0
+        # Whether plain copies will do for all of it, with no kernel.
+        self.is_flat = True
+        self._starts = [0]
+        self.add(first)
 
-    def __init__(self, arrays: Sequence[DeviceArray]) -> None:
-        self._arrays = arrays
-        self._blocks = [array.block() for array in arrays]
-        self._starts = list(itertools.accumulate((array.nbytes for array in arrays), initial=0))
-        self.device = arrays[0].device
-        self.nbytes = self._starts[-1]
+    def add(self, array: DeviceArray) -> None:
+        self.arrays.append(array)
+        self.nbytes += array.nbytes
+        self.is_flat = self.is_flat and array.is_flat()
+        self._starts.append(self.nbytes)
 
     def __len__(self) -> int:
         return self.nbytes
-
-    @property
-    def is_flat(self) -> bool:
-        """Whether plain copies will do for all of it, with no kernel."""
-        return all(block.is_flat for block in self._blocks)
 
     def blocks(self, start: int, stop: int) -> Iterator[Block]:
         index = bisect.bisect_right(self._starts, start) - 1
         while start < stop:
             base, end = self._starts[index], min(self._starts[index + 1], stop)
-            yield from self._blocks[index].cut(start - base, end - base)
+            yield from self.arrays[index].block().cut(start - base, end - base)
             start = end
             index += 1
 
 
-def runs_of(arrays: Sequence[DeviceArray]) -> list[Run]:
+def run_of(array: DeviceArray) -> Run:
+    run = Run.__new__(Run)  # Compiled, this is much quicker than a call.
+    run._begin(array)
+    return run
+
+
+def runs_of(arrays: list[DeviceArray]) -> list[Run]:
     """Group consecutive arrays, so that many small ones share a chunk."""
-    filled = (array for array in arrays if array.nbytes)
-    return [Run(list(group)) for _, group in itertools.groupby(filled, lambda a: a.device)]
+    runs: list[Run] = []
+    run = None
+    for array in arrays:
+        if not array.nbytes:
+            continue
+        if run is not None and run.device == array.device:
+            run.add(array)
+        else:
+            run = run_of(array)
+            runs.append(run)
+    return runs

@@ -2,21 +2,34 @@
 
 Nobody ever waits for one. A transfer keeps its buffers for as long as its peer is slow, and that
 peer may be in this process, so waiting could deadlock. When the pool has none left, a transfer
-gets ordinary memory, which is only slower: the copy runs in a worker thread either way.
+gets ordinary memory, which is only slower. CUDA blocks while it copies that, so a worker does.
 """
 
 import threading
-import weakref
 from typing import Any
 
 import numpy as np
 
+from msgxfer.arrays.memory import address_of, memory_at, owner_of
 from msgxfer.gpu import cuda
 
 CHUNK_BYTES = 2 * 2**20
 POOL_CHUNKS = 32
 CHUNKS_IN_FLIGHT = 4
 """The most that one transfer holds."""
+
+
+class _Loan:
+    _memory: Any
+    _free: list[Any]
+
+    def __del__(self) -> None:
+        self._free.append(self._memory)
+
+
+def is_pinned(buffer: object) -> bool:
+    """For a view from `Pool.take`, or an array on a GPU."""
+    return type(buffer) is memoryview and type(owner_of(buffer.obj)) is _Loan
 
 
 class Pool:
@@ -32,14 +45,16 @@ class Pool:
         memory = self._find(device)
         if memory is None:
             return np.empty(nbytes, np.uint8).data
-        loan = np.frombuffer(memory, np.uint8, nbytes)
-        weakref.finalize(loan, self._free.append, memory)
-        return loan.data
+        loan = _Loan.__new__(_Loan)  # Compiled, this is much quicker than a call.
+        loan._memory, loan._free = memory, self._free
+        return memoryview(memory_at(address_of(memory), nbytes, loan))
 
     def _find(self, device: int) -> Any:
+        try:
+            return self._free.pop()
+        except IndexError:
+            pass
         with self._lock:
-            if self._free:
-                return self._free.pop()
             if self._count >= POOL_CHUNKS:
                 return None
             self._count += 1

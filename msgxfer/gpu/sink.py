@@ -1,12 +1,11 @@
 """GPU arrays, and any host frames between them, as a `payload.Sink`."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgxfer.gpu import copies, cuda, pinned
 from msgxfer.gpu.gate import Gate
-from msgxfer.gpu.layout import Run, flat_array
+from msgxfer.gpu.layout import Run, flat_array, run_of
 from msgxfer.gpu.source import DeviceSource
 from msgxfer.payload import Part, Sink, Target
 
@@ -40,7 +39,7 @@ class DeviceSink(Sink):
         self._chunk: memoryview | None = None
         self._chunk_filled = 0
         self._device_window: Any = None
-        self._copies: deque[copies.Copy] = deque()
+        self._copies: list[copies.Copy] = []
         try:
             for stretch in stretches:
                 if isinstance(stretch, Run):
@@ -50,14 +49,14 @@ class DeviceSink(Sink):
 
     def window(self) -> memoryview | None:
         stretch = self._stretches[self._index]
-        if isinstance(stretch, memoryview):
+        if not isinstance(stretch, Run):
             return stretch[self._position :]
         if self._chunk is None:
             if not self._has_room():
                 return None
             nbytes = min(pinned.CHUNK_BYTES, stretch.nbytes - self._position)
             self._chunk = pinned.pool.take(nbytes, stretch.device)
-        return self._chunk[self._chunk_filled :]
+        return self._chunk[self._chunk_filled :] if self._chunk_filled else self._chunk
 
     def room(self) -> list[memoryview]:
         views: list[memoryview] = []
@@ -98,7 +97,7 @@ class DeviceSink(Sink):
         self._flush_chunk()
         run = self._stretches[self._index]
         assert isinstance(run, Run)
-        if not (self._has_room() and self._gate.done):
+        if not (self._has_room() and self._gate.poll()):
             return None
         if self._gate.error is not None:
             raise copies.failure(self._gate.error)
@@ -151,19 +150,22 @@ class DeviceSink(Sink):
     def _contents_of(self, run: Run, filled: int, waiting: list[copies.Copy]) -> list[Part]:
         copied = waiting[0].start if waiting else filled
         parts: list[Part] = [DeviceSource(run, self._gate, copied)] if copied else []
-        for buffer in (copy.buffer for copy in waiting):
+        for buffer in [copy.buffer for copy in waiting]:
             if not isinstance(buffer, memoryview):
                 array = flat_array(buffer.data.ptr, buffer.nbytes, run.device, buffer)
-                buffer = DeviceSource(Run([array]), self._gate, array.nbytes)
+                buffer = DeviceSource(run_of(array), self._gate, array.nbytes)
             parts.append(buffer)
         return parts
 
     def _reap(self) -> Exception | None:
         """Forget the copies that are complete, up to the first that failed."""
-        while self._copies and self._copies[0].done:
-            if self._copies[0].error is not None:
-                return self._copies[0].error
-            self._copies.popleft()
+        while self._copies:
+            copy = self._copies[0]
+            if not copy.poll():
+                break
+            if copy.error is not None:
+                return copy.error
+            del self._copies[0]
         return None
 
     def _has_room(self) -> bool:
@@ -173,13 +175,13 @@ class DeviceSink(Sink):
         chunk, filled = self._chunk, self._chunk_filled
         self._chunk, self._chunk_filled = None, 0
         if chunk is not None and filled:
-            self._start_copy(chunk[:filled])
+            self._start_copy(chunk[:filled] if filled < len(chunk) else chunk)
 
     def _start_copy(self, buffer: Any) -> None:
         run = self._stretches[self._index]
         assert isinstance(run, Run)
         copier = copies.copier(run.device, False)
-        self._copies.append(copies.Copy(copier, self._gate, run, self._position, buffer))
+        self._copies.append(copies.start_copy(copier, self._gate, run, self._position, buffer))
         self._move_on(buffer.nbytes)
 
     def _move_on(self, count: int) -> None:

@@ -1,7 +1,6 @@
 """GPU arrays as a `payload.Source`."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from msgxfer.arrays.strided import EMPTY
@@ -21,20 +20,20 @@ class DeviceSource:
     def __init__(self, run: Run | None, gate: Gate, nbytes: int) -> None:
         self._run = run
         self._gate = gate
-        self._copies: deque[copies.Copy] = deque()
+        self._copies: list[copies.Copy] = []
         self._started = 0
         self.nbytes = nbytes
 
     def ready(self) -> bool:
         """Whether the arrays' streams are done. A send that is only queued holds no buffer."""
-        return self._gate.done
+        return self._gate.poll()
 
     def read(self) -> memoryview | None:
         if not self._is_open():
             return None
         # The piece that was handed out last is the other chunk in flight.
         while len(self._copies) < pinned.CHUNKS_IN_FLIGHT - 1 and self._started < self.nbytes:
-            self._start_copy(min(pinned.CHUNK_BYTES, self.nbytes - self._started), on_host=True)
+            self._start_copy(min(pinned.CHUNK_BYTES, self.nbytes - self._started), True)
         piece: memoryview | None = self._take_finished() if self._copies else EMPTY
         return piece
 
@@ -49,7 +48,7 @@ class DeviceSource:
         if not self._copies:
             if self._run is None or not 0 < nbytes <= self.nbytes - self._started:
                 raise ValueError(f"{nbytes} bytes are asked for, which isn't what is left")
-            self._start_copy(nbytes, on_host=False)
+            self._start_copy(nbytes, False)
         return self._take_finished()
 
     def notify(self, callback: Callable[[], None]) -> None:
@@ -61,13 +60,13 @@ class DeviceSource:
         self._started = self.nbytes
 
     def _is_open(self) -> bool:
-        if not self._gate.done:
+        if not self._gate.poll():
             return False
         if self._gate.error is not None:
             raise copies.failure(self._gate.error)
         return True
 
-    def _start_copy(self, nbytes: int, *, on_host: bool) -> None:
+    def _start_copy(self, nbytes: int, on_host: bool) -> None:
         run = self._run
         assert run is not None
         try:
@@ -77,24 +76,27 @@ class DeviceSource:
             buffer = pinned.pool.take(nbytes, run.device) if on_host else copier.allocate(nbytes)
         except (RuntimeError, MemoryError) as error:
             raise copies.failure(error) from error
-        self._copies.append(copies.Copy(copier, self._gate, run, self._started, buffer))
+        self._copies.append(copies.start_copy(copier, self._gate, run, self._started, buffer))
         self._started += nbytes
 
     def _take_finished(self) -> Any:
         copy = self._copies[0]
-        if not copy.done:
+        if not copy.poll():
             return None
         if copy.error is not None:
             raise copies.failure(copy.error)
-        return self._copies.popleft().buffer
+        return self._copies.pop(0).buffer
 
 
-def sources_for(arrays: Sequence[DeviceArray], gate: Gate) -> list[Part]:
+def sources_for(arrays: list[DeviceArray], gate: Gate) -> list[Part]:
     return [DeviceSource(run, gate, run.nbytes) for run in runs_of(arrays)]
 
 
 def lead_with_gate(parts: list[Part], gate: Gate) -> None:
     """Only a message's first source is asked whether it is ready, so that must know the gate."""
-    sources = (part for part in parts if not isinstance(part, (bytes, memoryview)))
-    if not isinstance(next(sources, None), DeviceSource):
-        parts.insert(0, DeviceSource(None, gate, 0))
+    for part in parts:
+        if type(part) is DeviceSource:
+            return
+        if not isinstance(part, (bytes, memoryview)):
+            break
+    parts.insert(0, DeviceSource(None, gate, 0))

@@ -11,35 +11,60 @@ _IDLE_SECONDS = 2.0
 
 _queues: dict[Hashable, queue.SimpleQueue[Job]] = {}
 _queues_lock = threading.Lock()
+_outcomes_lock = threading.Lock()
 
 
 class Outcome:
-    """Something that finishes once, in any thread."""
+    """Something on a GPU that finishes once.
 
-    def __init__(self) -> None:
+    Its maker's thread polls it for as long as that pays. The first `then` leaves it to a worker.
+    """
+
+    def _reset(self) -> None:
         self.done = False
         self.error: Exception | None = None
-        self._lock = threading.Lock()
         # The protocol asks again with the same callback whenever anything wakes it.
-        self._callbacks: dict[Job, None] = {}
+        self._callbacks: dict[Job, None] | None = None
+
+    def poll(self) -> bool:
+        """Whether it is done. This never waits."""
+        if not self.done and self._callbacks is None:
+            self._advance()
+        return self.done
 
     def then(self, callback: Job) -> None:
         """Call back when it is done, which may be now."""
-        with self._lock:
+        self.leave_to_worker()
+        with _outcomes_lock:
             if not self.done:
+                assert self._callbacks is not None
                 self._callbacks[callback] = None
                 return
         callback()
 
+    def leave_to_worker(self) -> None:
+        if not self.done and self._callbacks is None:
+            self._callbacks = {}
+            self._hand_over()
+
     def finish(self, error: Exception | None = None) -> None:
-        with self._lock:
+        if self._callbacks is None:  # No other thread knows of it.
+            if not self.done:
+                self.error, self.done = error, True
+            return
+        with _outcomes_lock:
             if self.done:
                 return
-            self.error = error
-            self.done = True
+            self.error, self.done = error, True
             callbacks, self._callbacks = self._callbacks, {}
         for callback in callbacks:
             callback()
+
+    def _advance(self) -> None:
+        raise NotImplementedError
+
+    def _hand_over(self) -> None:
+        raise NotImplementedError
 
 
 def submit(key: Hashable, job: Job) -> None:

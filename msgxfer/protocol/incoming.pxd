@@ -22,6 +22,7 @@ cdef class Incoming:
     cpdef bint is_whole(self)
     cpdef bint is_for(self, Target target)
     cpdef direct_to(self, Target target)
+    cpdef discard(self)
     cpdef ensure_sink(self)
     cpdef window(self, retry)
     cpdef advance(self, long long count)

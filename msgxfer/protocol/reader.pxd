@@ -33,7 +33,7 @@ cdef class Reader:
     @cython.locals(data=bytes, kind=cython.longlong, tag_size=cython.longlong)
     cpdef bint step(self)
     @cython.locals(
-        payload_at=cython.longlong, cost=cython.longlong, data=bytes,
+        payload_at=cython.longlong, cost=cython.longlong, data=bytes, sink=Sink,
         is_channels=bint, is_whole=bint, is_wanted=bint
     )
     cpdef Sink read_for(self, bytes tag, Target target, double patience)

@@ -132,8 +132,8 @@ class Reader:
     def read_for(self, tag: bytes | None, target: Target, patience: float) -> Sink | None:
         """Read the record whose prefix has come, for a receive that is first in line.
 
-        A whole message for the host needs no place in the inbox's queues then: its full sink is
-        returned. Anything else is left as `step` would leave it, with nothing in `target`.
+        A whole message that can be put in its place at once needs none in the inbox's queues then:
+        its full sink is returned. Anything else is left as `step` would, with nothing in `target`.
         """
         is_channels = self._kind != MESSAGE and self._kind in self._owners
         if is_channels and not (self.step() and self.read_prefix()):
@@ -157,21 +157,23 @@ class Reader:
             else:
                 is_wanted = self.tag == tag
         plan = self._plan_in(data)
-        is_wanted = is_wanted and plan.fits_host(target)
-        if is_whole and is_wanted:
+        if is_whole:
+            sink = plan.full_sink(data, payload_at) if is_wanted else None
+            if sink is not None and not plan.fits_host(target):
+                sink = plan.place_at_once(sink, target, patience) if target.is_open else None
+            if sink is None:
+                self._queue_whole(plan, data)
+                return None
             cost = 0
             if self.label < 0 or not is_answer(self.tag):
                 cost = records.cost_of(self._body_size)
                 inbox.admit(self.tag, cost)
             self._pass_through(nbytes, cost)
-            return plan.full_sink(data, payload_at)
-        if is_whole:
-            self._queue_whole(plan, data)
-            return None
+            return sink
         message = self._begin()
         message.set_plan(plan)
         self._payload_left = nbytes
-        if is_wanted:
+        if is_wanted and plan.fits_host(target):
             message.direct_to(target)
             if message.is_for(target) and self._fill(message, patience):
                 self._end(message)

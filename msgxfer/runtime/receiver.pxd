@@ -3,7 +3,9 @@ cimport cython
 from msgxfer.runtime.driver cimport Driver
 from msgxfer.payload cimport Sink, Target
 from msgxfer.protocol.call_tags cimport users_tag
+from msgxfer.protocol.inbox cimport Receive
 from msgxfer.protocol.session cimport Session
+from msgxfer.system.intrinsics cimport monotonic
 from msgxfer.tags cimport encode_tag
 
 @cython.final

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 from typing import Any
 
 from msgxfer.errors import ProtocolError, SerializationError, describe_os_error
@@ -12,6 +11,7 @@ from msgxfer.protocol.inbox import MessageInfo, Probe, Receive
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.operation import NEVER, Operation
 from msgxfer.runtime.driver import Driver
+from msgxfer.system.intrinsics import monotonic
 from msgxfer.tags import encode_tag
 
 # How long to copy a message to its target between two turns of the reactor.
@@ -81,7 +81,12 @@ class Receiver:
                 raise receive.refusal
             sink = message.sink
             if sink is not None and not (message.is_for(target) and sink.settled()):
-                sink = await self._deliver(receive, message, sink)
+                placed = message.plan.place_at_once(sink, target, driver.spin.poll_seconds)
+                if placed is None:
+                    sink = await self._deliver(receive, message, sink)
+                else:
+                    sink = placed
+                    message.discard()
         except BaseException:
             self._cancel(receive)
             raise
@@ -157,7 +162,7 @@ class Receiver:
         return sink
 
     async def _settle(self, sink: Sink) -> None:
-        while not sink.settled():
+        while not self._driver.spin.poll(sink.settled):
             await self._notified(sink.notify)
 
     async def _notified(self, notify: Callable[[Callable[[], None]], None]) -> None:

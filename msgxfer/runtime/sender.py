@@ -46,7 +46,9 @@ class Sender:
         if may_move:
             header, parts, nbytes, shared = self._encode_move(obj)
         else:
-            header, parts, nbytes = encode(obj, self._allow_pickle, self._has_adapters)
+            header, parts, nbytes = encode(
+                obj, self._allow_pickle, self._has_adapters, driver.spin.poll_seconds
+            )
         if driver.activate():
             driver.look_for_close()
         if session.send_ending is not None:

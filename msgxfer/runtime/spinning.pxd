@@ -8,6 +8,7 @@ cdef double _SECONDS_PER_BYTE, _MOST_READING_FACTOR
 
 @cython.final
 cdef class SpinPolicy:
+    cdef readonly double poll_seconds
     cdef Scheduler _scheduler
     cdef double _limit, _last_wait, _reading_time, _late_from
     cdef bint _is_paying

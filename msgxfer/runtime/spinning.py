@@ -1,5 +1,8 @@
 """When a wait should poll, and for how long."""
 
+from collections.abc import Callable
+
+from msgxfer.gpu.at_once import LONGEST_POLL
 from msgxfer.runtime.scheduler import Scheduler
 from msgxfer.system.intrinsics import monotonic
 
@@ -23,6 +26,8 @@ class SpinPolicy:
     def __init__(self, limit: float, scheduler: Scheduler | None) -> None:
         """With a scheduler, it doesn't spin while that is crowded."""
         self._limit = limit
+        # For a GPU. Even a crowded reactor gains by it, since a thread would cost it more.
+        self.poll_seconds = min(limit, LONGEST_POLL)
         self._scheduler = scheduler
         self._is_paying = False
         self._to_skip = 0
@@ -69,6 +74,16 @@ class SpinPolicy:
             return self._limit
         self._long_spins -= 1
         return _TRIAL_FACTOR * self._limit
+
+    def poll(self, is_done: Callable[[], bool]) -> bool:
+        """Ask a GPU again and again, for `poll_seconds`."""
+        if is_done():
+            return True
+        end = monotonic() + self.poll_seconds
+        while monotonic() < end:
+            if is_done():
+                return True
+        return False
 
     def patience(self) -> float:
         """How long to spin for the rest of something that has begun to arrive."""

@@ -1,5 +1,7 @@
 """One suite, for a real GPU where there is one and for the stand-in elsewhere."""
 
+import math
+
 import pytest
 
 from msgxfer.gpu import pinned
@@ -14,11 +16,16 @@ def is_real(request):
     return reason is None
 
 
-@pytest.fixture
+@pytest.fixture(params=[math.inf, 1], ids=["slow", "prompt"])
 def gpu(is_real, request):
+    """The stand-in runs twice: too slow for any polling, and then quick enough for all."""
+    if is_real and request.param == 1:
+        pytest.skip("a real GPU has its own pace, so once is enough")
     if is_real:
         request.node.add_marker("keeps_descriptors")
     with open_gpu(is_real) as gpu:
+        if not is_real:
+            gpu.machine.polls_until_done = request.param
         yield gpu
 
 

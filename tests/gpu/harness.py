@@ -144,7 +144,7 @@ def open_gpu(is_real, devices=2):
             importlib.import_module("cupy")
             # Tests change the size of a chunk.
             stack.enter_context(pytest.MonkeyPatch.context()).setattr(pinned, "pool", pinned.Pool())
-            stack.callback(copies.copier.cache_clear)
+            stack.callback(copies.copiers.clear)
         gpu = Gpu(None if is_real else stack.enter_context(stand_in.installed(devices)))
         stack.callback(gpu.release_all)
         yield gpu

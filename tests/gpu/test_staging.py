@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from msgxfer import frames
-from msgxfer.gpu import copies, pinned
+from msgxfer.gpu import pinned
 from tests.gpu.harness import exchange
 from tests.support.data import CLOG, MiB, assert_same, pattern
 from tests.support.fixtures import only
@@ -148,15 +148,16 @@ def test_a_piece_is_given_only_once_its_copy_has_finished(simulated):
 
 def test_a_piece_takes_no_device_memory_while_its_kernel_runs(simulated, monkeypatch):
     gpu, host, stream = simulated, pattern(300), simulated.stream()
-    array, taken, allocate = gpu.upload(0 * host), [], copies.Copier.allocate
-    monkeypatch.setattr(copies.Copier, "allocate", lambda *a: taken.append(a[1]) or allocate(*a))
+    array, taken, allocate = gpu.upload(0 * host), [], gpu.machine.allocate
     kernel = gpu.fill_later(stream, array, host)
+    monkeypatch.setattr(gpu.machine, "allocate", lambda *a: taken.append(a[0]) or allocate(*a))
     with stream:
         _, (source,), _ = frames.encode(array, False)
     assert source.read_device(300) is None and not taken
     kernel.release()
-    assert_same(gpu.peek(when_ready(lambda: source.read_device(300), source)), host)
+    piece = when_ready(lambda: source.read_device(300), source)
     assert taken == [300]
+    assert_same(gpu.peek(piece), host)
 
 
 def test_device_windows_mix_with_host_windows(simulated):

@@ -11,7 +11,7 @@ from msgxfer.arrays.strided import EMPTY
 from msgxfer.codec.sinks import HostSink
 from msgxfer.errors import DeviceError
 from msgxfer.gpu.gate import Gate
-from msgxfer.gpu.layout import Run, flat_array
+from msgxfer.gpu.layout import flat_array, run_of
 from msgxfer.gpu.sink import DeviceSink
 from msgxfer.gpu.source import DeviceSource
 from msgxfer.payload import Sink
@@ -121,7 +121,7 @@ class Fetcher:
         # The receive that it was fetched to a GPU for has been cancelled.
         if self._source is None:
             array = flat_array(chunk.data.ptr, chunk.nbytes, chunk.device.id, chunk)
-            self._source = DeviceSource(Run([array]), Gate([]), chunk.nbytes)
+            self._source = DeviceSource(run_of(array), Gate([]), chunk.nbytes)
         piece = self._source.read()
         if piece is None:
             self._source.notify(self._retry)

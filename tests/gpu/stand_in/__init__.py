@@ -26,14 +26,14 @@ def installed(devices=2):
             patch.delitem(sys.modules, name)
         patch.setitem(sys.modules, "cupy", arrays)
         patch.setattr(pinned, "pool", pinned.Pool())
-        copies.copier.cache_clear()
+        copies.copiers.clear()
         try:
             yield machine.current
         finally:
             machine.current.release_all()
             _wait_for_workers()
             dlpack.end_message()
-            copies.copier.cache_clear()
+            copies.copiers.clear()
         machine.current.check()
 
 

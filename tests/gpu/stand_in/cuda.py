@@ -4,6 +4,8 @@ import numpy as np
 
 from tests.gpu.stand_in import machine as _machine
 
+_NOT_READY = 600
+
 
 class runtime:
     memcpyDefault = 4
@@ -35,7 +37,7 @@ class runtime:
         queue = _machine.current.queue(stream)
         if event._device != queue.device:
             raise runtime.CUDARuntimeError("cudaErrorInvalidResourceHandle")
-        event._mark = _machine.current.enqueue(queue, None)
+        event._mark, event._polls = _machine.current.enqueue(queue, None), 0
 
     @staticmethod
     def memcpyAsync(dst, src, size, kind, stream):
@@ -47,6 +49,11 @@ class runtime:
         machine = _machine.current
         queue = machine.queue(stream)
         machine.enqueue(queue, lambda: machine.reach(queue, ptr, (size,), np.uint8).fill(value))
+
+    @staticmethod
+    def streamQuery(stream):
+        machine = _machine.current
+        return 0 if machine.enqueue(machine.queue(stream), None).is_passed() else _NOT_READY
 
     @staticmethod
     def streamWaitEvent(stream, event, flags=0):
@@ -86,11 +93,13 @@ class Event:
     def __init__(self, block=False, disable_timing=False, interprocess=False):
         self._device = _machine.current.context()
         self._mark = None
+        self._polls = 0
         self.ptr = self
 
     @property
     def done(self):
-        return self._mark is None or self._mark.is_passed()
+        self._polls += 1
+        return self._mark is None or _machine.current.poll(self._mark, self._polls)
 
     def synchronize(self):
         _machine.current.context()

@@ -121,6 +121,7 @@ class Machine:
         # What tests may set.
         self.memory_limit = 0
         self.is_allocation_deferred = False
+        self.polls_until_done = math.inf  # Polling an event this often counts as waiting for it.
         self.copy_hold = None
         self.copies_until_failure = {"to host": math.inf, "to device": math.inf}
         self._allocations = []
@@ -182,6 +183,10 @@ class Machine:
             if step is not None:
                 queue.steps.append(step)
             return queue.mark()
+
+    def poll(self, mark, count):
+        with self.changed:
+            return mark.reach() if count >= self.polls_until_done else mark.is_passed()
 
     def wait(self, mark):
         with self.changed:

@@ -1,0 +1,209 @@
+"""GPU arrays beside a bare pinned copy, hand-written staging and torch's queue. Needs a card."""
+
+import statistics
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from msgxfer.cli.units import format_number, format_size
+
+from .contenders import Contender, Link, ours
+from .echo import (
+    FEWEST_TRIPS,
+    batch_lengths,
+    check_equal,
+    prepare_batch,
+    random_bytes,
+    time_messages,
+)
+from .processes import Side, run_pair
+from .report import Row, print_table
+from .settings import Settings
+
+SIZES = (4, 64 << 10, 1 << 20, 16 << 20, 256 << 20)
+OURS, BY_HAND, HOST = "msgxfer", "get, send and asarray", "msgxfer, host arrays"
+PINNED, TORCH = "a pinned copy", "torch's queue, and a clone"
+
+
+def real_cupy() -> Any:
+    return import_module("cupy")
+
+
+def free_cupy() -> Any:
+    return import_module("tests.gpu.free_cupy").install()
+
+
+class HostArrays:
+    """One way to bounce arrays. Lengths of batches stay on the link itself."""
+
+    def __init__(self, link: Link, load_cupy: Callable[[], Any]) -> None:
+        self.send, self.recv = link.send, link.recv
+        self.upload = self.download = np.asarray
+
+
+class GpuArrays(HostArrays):
+    def __init__(self, link: Link, load_cupy: Callable[[], Any]) -> None:
+        super().__init__(link, load_cupy)
+        cupy = load_cupy()
+        self.upload, self.download = cupy.asarray, cupy.ndarray.get
+
+
+class StagedByHand(GpuArrays):
+    def __init__(self, link: Link, load_cupy: Callable[[], Any]) -> None:
+        super().__init__(link, load_cupy)
+
+        async def recv() -> Any:
+            return self.upload(await link.recv())
+
+        self.send, self.recv = lambda array: link.send(array.get()), recv
+
+
+class QueuedTensors(HostArrays):
+    """The queue passes a handle. A tensor that came that way can't be sent on, but a clone can."""
+
+    def __init__(self, link: Link, load_cupy: Callable[[], Any], device: str = "cuda") -> None:
+        super().__init__(link, load_cupy)
+        torch = import_module("torch")
+
+        async def recv() -> Any:
+            return (await link.recv()).clone()
+
+        self.recv = recv
+        self.upload = lambda host: torch.from_numpy(host).to(device)
+        self.download = lambda tensor: tensor.cpu().numpy()
+
+
+Way = Callable[[Link], HostArrays]
+
+
+@asynccontextmanager
+async def _open_queues(side: Side, queues: Any) -> AsyncIterator[Link]:
+    import_module("torch.multiprocessing")
+
+    async def send(message: Any) -> None:
+        queues[side.is_server].put(message)
+
+    async def recv() -> Any:
+        return queues[not side.is_server].get()
+
+    yield SimpleNamespace(send=send, recv=recv)
+
+
+async def _echo(link: Link, make_way: Way) -> None:
+    way = make_way(link)
+    send, recv = way.send, way.recv
+    async for count in batch_lengths(link):
+        for _ in range(count):
+            await send(await recv())
+
+
+async def _time(link: Link, make_way: Way, sizes: Sequence[int], seconds: float) -> list[float]:
+    way = make_way(link)
+    send, recv, clock = way.send, way.recv, time.perf_counter
+
+    def make_arrays(size: int) -> list[Any]:
+        host = random_bytes(size)
+        return [way.upload(host), way.upload(~host)]
+
+    async def timer(link: Link, arrays: list[Any], count: int) -> Any:
+        batch = await prepare_batch(link, arrays, count)
+        marks = [clock()]
+        for array in batch:
+            await send(array)
+            reply = await recv()
+            marks.append(clock())
+        check_equal(way.download(reply), way.download(array))
+        return np.diff(marks) / 2
+
+    times = await time_messages(link, [partial(make_arrays, n) for n in sizes], seconds, timer)
+    return [float(np.median(each)) * 1e6 for each in times]
+
+
+def _trial(contender: Contender, way: Way, sizes: Sequence[int], seconds: float) -> list[float]:
+    client = partial(_time, make_way=way, sizes=sizes, seconds=seconds)
+    return list(contender.run(partial(_echo, make_way=way), client)[1])
+
+
+async def _time_pinned(side: Side, load_cupy: Callable[[], Any], sizes: Sequence[int]) -> Any:
+    """The slower direction, since a transfer needs both."""
+    if side.is_server:
+        return None
+    cuda = load_cupy().cuda
+    stream, runtime = cuda.Stream(non_blocking=True), cuda.runtime
+    on_gpu, pinned = cuda.alloc(max(sizes)), cuda.alloc_pinned_memory(max(sizes))
+    places = on_gpu.ptr, np.frombuffer(pinned, np.uint8).ctypes.data
+
+    def copy(destination: int, source: int, size: int) -> float:
+        start = time.perf_counter()
+        runtime.memcpyAsync(destination, source, size, runtime.memcpyDefault, stream.ptr)
+        stream.synchronize()
+        return (time.perf_counter() - start) * 1e6
+
+    def typical(*arguments: int) -> float:
+        return statistics.median(copy(*arguments) for _ in range(4 * FEWEST_TRIPS))
+
+    return [max(typical(*places, size), typical(*places[::-1], size)) for size in sizes]
+
+
+def compare(
+    settings: Settings, sizes: Sequence[int], load_cupy: Callable[[], Any], torch_device: str | None
+) -> Iterator[Row]:
+    def trial(contender: Contender, way: Any) -> Callable[[], list[float]]:
+        way = partial(way, load_cupy=load_cupy)
+        return partial(_trial, contender, way, sizes, settings.seconds)
+
+    ways = {OURS: GpuArrays, BY_HAND: StagedByHand, HOST: HostArrays}
+    trials = {name: trial(ours("host"), way) for name, way in ways.items()}
+    trials[PINNED] = lambda: run_pair(partial(_time_pinned, load_cupy=load_cupy, sizes=sizes))[1]
+    if torch_device is not None:
+        make = import_module("torch.multiprocessing").get_context("spawn").SimpleQueue
+        queues = Contender(TORCH, partial(_open_queues, queues=(make(), make())))
+        trials[TORCH] = trial(queues, partial(QueuedTensors, device=torch_device))
+    times = settings.interleave(trials)
+    lines = [[name, *map(_time_and_rate, each, sizes)] for name, each in times.items()]
+    print_table([["One way", *map(format_size, sizes)], *lines])
+    for size, own, by_hand in zip(sizes, times[OURS], times[BY_HAND], strict=True):
+        yield Row(f"GPU array, {format_size(size)}", "us", own, BY_HAND, by_hand, "at most", 1)
+    slower = max(PINNED, HOST, key=lambda name: times[name][-1])
+    own, limit = (sizes[-1] / times[name][-1] for name in (OURS, slower))
+    yield Row(f"GPU array, {format_size(sizes[-1])}", "MB/s", own, slower, limit, "at least", 0.8)
+
+
+def _time_and_rate(microseconds: float, size: int) -> str:
+    return f"{format_number(microseconds)} us, {format_number(size / microseconds)} MB/s"
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    try:
+        real_cupy().cuda.runtime.getDeviceCount()
+    except (ImportError, RuntimeError) as error:
+        print(f"gpu is skipped, since it needs CuPy and a card: {error}\n")
+        return
+    try:
+        has_torch = import_module("torch").cuda.is_available()
+    except ImportError:
+        has_torch = False
+    if not has_torch:
+        print(f"{TORCH} is skipped, since it needs a CUDA build of PyTorch\n")
+    yield from compare(settings, SIZES, real_cupy, "cuda" if has_torch else None)
+
+
+def run_overhead(settings: Settings) -> Iterator[Row]:
+    """msgxfer's own time for a GPU array, with a mock CuPy that costs nothing. It uses no GPU."""
+    import_module("tests.gpu.free_cupy").load()
+    times = settings.interleave(
+        {
+            way: partial(
+                _trial, ours("host"), partial(way, load_cupy=free_cupy), [4], settings.seconds
+            )
+            for way in (GpuArrays, HostArrays)
+        }
+    )
+    [own], [host] = times[GpuArrays], times[HostArrays]
+    yield Row("4 B with a mock CuPy and no GPU", "us", own, "a host array", host, "at most", 10)

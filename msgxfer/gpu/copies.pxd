@@ -1,0 +1,41 @@
+cimport cython
+
+from msgxfer.arrays.memory cimport address_of
+from msgxfer.gpu cimport cuda, pinned
+from msgxfer.gpu.gate cimport Gate
+from msgxfer.gpu.layout cimport DeviceArray, Run
+from msgxfer.gpu.workers cimport Outcome
+
+@cython.final
+cdef class Copier:
+    cdef readonly object device
+    cdef readonly set queued
+    cdef readonly list spare_events
+    cdef bint _outward
+    cdef object _stream, _handle, _allocation_stream, _scratch
+
+    cpdef prepare(self, Run run)
+    @cython.locals(array=DeviceArray, address=size_t, left=Py_ssize_t, count=Py_ssize_t)
+    cpdef queue(self, Run run, Py_ssize_t start, buffer)
+    cdef _copy_flat(self, array, buffer, nbytes)
+
+cdef class Copy(Outcome):
+    cdef readonly Run run
+    cdef readonly object start, buffer
+    cdef Copier _copier
+    cdef Gate _gate
+    cdef object _event, _queueing_error, _running
+    cdef bint _is_queued
+
+    cdef _begin(self, Copier copier, Gate gate, Run run, start, buffer)
+    cdef _advance(self)
+    cdef _hand_over(self)
+
+cdef object _NO_WORKER
+cdef Py_ssize_t _SHORT_RUN_BYTES, _SHORT_RUN_ARRAYS
+
+cpdef Copier copier(device, bint outward)
+cpdef bint is_short(Run run)
+@cython.locals(copy=Copy)
+cpdef Copy start_copy(Copier copier, Gate gate, Run run, start, buffer)
+cpdef stop_all(copies)

@@ -1,0 +1,37 @@
+cimport cython
+
+@cython.final
+cdef class Api:
+    cdef readonly object module, ndarray, alloc, Device, Event, null_stream, get_current_stream
+    cdef readonly object getDevice, getDeviceCount, streamQuery, eventRecord
+    cdef readonly object memcpyAsync, memcpyDefault, ctxGetCurrent, CUDADriverError
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+cdef class Place:
+    cdef readonly object device, stream
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+cdef class Current:
+    cdef readonly Place cupy, torch
+
+cdef Api _api
+cdef Place _UNTOUCHED
+cdef object _without_driver, _SUCCESS
+cdef dict _modules
+
+cpdef cupy()
+cpdef Api api()
+cpdef require(device, index)
+cpdef mark(device, stream)
+cpdef new_event()
+@cython.locals(place=Place)
+cdef Place _place(device, stream)
+@cython.locals(made=Current)
+cdef Current _current(Place for_cupy, Place for_torch)
+cpdef Current current(device=*)
+cdef Place _cupy_place(device)
+cdef Place _torch_place(device)

@@ -1,0 +1,3 @@
+cdef bint _is_in_use
+
+cpdef end_message()

@@ -1,0 +1,16 @@
+cimport cython
+
+from msgxfer.gpu cimport cuda, dlpack
+from msgxfer.gpu.layout cimport DeviceArray
+from msgxfer.gpu.workers cimport Outcome
+
+cdef long long _gates_made, _latest_handed_over
+
+cdef class Gate(Outcome):
+    cdef long long _number
+    cdef dict _events
+
+    @cython.locals(array=DeviceArray, last=DeviceArray)
+    cdef _follow(self, list arrays, bint is_whole_message)
+    cdef _advance(self)
+    cdef _hand_over(self)

@@ -1,0 +1,11 @@
+cdef class Outcome:
+    cdef readonly bint done
+    cdef readonly object error
+    cdef dict _callbacks
+
+    cdef _reset(self)
+    cpdef bint poll(self)
+    cpdef leave_to_worker(self)
+    cpdef finish(self, error=*)
+    cdef _advance(self)
+    cdef _hand_over(self)

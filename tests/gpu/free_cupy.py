@@ -1,0 +1,23 @@
+"""A CuPy whose calls cost next to nothing, for timing msgxfer's own share of a GPU message.
+
+Its device memory is the host's, and its work is done when it is queued. So it shows nothing about
+ordering, which is the job of `stand_in`, and nothing about a card.
+"""
+
+import sys
+from pathlib import Path
+
+import pyximport
+
+
+def load():
+    """Compiles it on first use, which two processes must not do at once."""
+    pyximport.install(build_dir=str(Path(__file__).parents[2] / "build" / "mock"))
+    from tests.gpu import _free_cupy
+
+    return _free_cupy
+
+
+def install():
+    sys.modules["cupy"] = load()
+    return sys.modules["cupy"]
