@@ -306,3 +306,8 @@ async def test_a_tree_fills_host_and_gpu_arrays_and_twins_arrive_apart(
         assert_same([each if type(each) is np.ndarray else gpu.peek(each) for each in got], hosts)
         assert type(got[13]) is gpu.cupy.ndarray and got[13].data.ptr != got[2].data.ptr
     assert_same([gpu.peek(out[12]), out[1]], hosts[:2])
+
+
+def test_deserialize_returns_only_when_every_chunk_is_on_the_gpu(gpu):
+    host = pattern(7 * MiB)
+    assert_same(gpu.peek(msgxfer.deserialize(*msgxfer.serialize(host), device="cuda")), host)

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from msgxfer import DeviceError, sync
+from msgxfer import DeviceError, frames, sync
 from msgxfer.gpu import pinned, workers
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import flat_array
@@ -176,6 +176,19 @@ async def test_a_cancelled_recv_into_is_never_written_again(prompt, pair):
     assert pause.is_released, "cancelling should wait for the copy that is queued"
     release.join()
     assert_same(await pair[1].recv(), pattern(100))
+
+
+def test_closing_a_sink_waits_for_a_copy_that_no_thread_has(prompt):
+    out, pause = prompt.upload(pattern(100, 1)), prompt.machine.pause_copies()
+    plan = frames.read_plan(frames.encode(pattern(100), False)[0])
+    sink = plan.new_sink(frames.make_target(out, None))
+    sink.window()[:] = pattern(100).data
+    sink.advance(100)
+    release = threading.Timer(0.1, pause.release)
+    release.start()
+    sink.close()
+    assert pause.is_released
+    release.join()
 
 
 @only("shm")
