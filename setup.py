@@ -24,11 +24,11 @@ from setuptools.errors import BaseError, CCompilerError
 PACKAGE = Path("msgxfer")
 # Annotations are for mypy: a compiled module must accept just what the plain one accepts.
 DIRECTIVES = {"language_level": 3, "annotation_typing": False, "auto_pickle": False}
-# A `.pyx` file says `inline` where it pays, and the compiler's own choice is a fifth slower.
-OPTIMIZATION = {
-    ".py": ["-O2"],
-    ".pyx": ["-O3", "-DCYTHON_INLINE=inline __attribute__((always_inline))"],
-}
+OPTIMIZATION = {".py": ["-O2"], ".pyx": ["-O3"]}
+# A `.pyx` file says `inline` where it pays, and the compiler's own choice is an eighth slower.
+# An older Cython's helpers are recursive, so they can't be forced inline.
+if not Cython.__version__.startswith(("3.1.", "3.2.")):
+    OPTIMIZATION[".pyx"].append("-DCYTHON_INLINE=inline __attribute__((always_inline))")
 CYTHON_LOCK = threading.Lock()  # Modules build in threads, and Cython isn't thread-safe.
 
 
