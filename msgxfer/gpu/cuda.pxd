@@ -20,11 +20,12 @@ cdef class Current:
 
 cdef Api _api
 cdef Place _UNTOUCHED
-cdef object _without_driver, _SUCCESS
+cdef object _without_driver, _imported, _SUCCESS
 cdef dict _modules
 
 cpdef cupy()
 cpdef Api api()
+cdef Api _api_of(module)
 cpdef require(device, index)
 cpdef mark(device, stream)
 cpdef new_event()

@@ -13,11 +13,16 @@ _SUCCESS = 0
 _modules: dict[str, Any] = sys.modules
 # Looking for a driver that isn't there is slow, so each CuPy module is asked only once.
 _without_driver: Any = None
+_imported: Any = None
 
 
 def cupy() -> Any:
+    global _imported
     module = _modules.get("cupy")
-    return importlib.import_module("cupy") if module is None else module
+    if module is None or module is not _imported:
+        # This waits for a thread that is still importing it.
+        module = _imported = importlib.import_module("cupy")
+    return module
 
 
 class Api:
@@ -39,8 +44,11 @@ _api: Api | None = None
 
 
 def api() -> Api:
+    return _api_of(cupy())
+
+
+def _api_of(module: Any) -> Api:
     global _api
-    module = cupy()
     if _api is None or _api.module is not module:
         _api = Api(module)
     return _api
@@ -158,7 +166,7 @@ def _cupy_place(device: int | None) -> Place | None:
     if module is None or module is _without_driver:
         return None
     try:
-        calls = api()
+        calls = _api_of(module)
     except AttributeError:  # Another thread is still importing it.
         return None
     try:

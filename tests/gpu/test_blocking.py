@@ -1,12 +1,20 @@
 """GPU arrays on blocking endpoints."""
 
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from msgxfer import sync
+from msgxfer import deserialize, serialize, sync
 from tests.support.data import KiB, MiB, assert_same, pattern
+
+SLOW_CUPY = """
+import time
+time.sleep(0.3)
+from tests.gpu.stand_in.arrays import cuda, ndarray
+"""
 
 
 @pytest.fixture
@@ -52,3 +60,18 @@ def test_a_message_that_was_left_reaches_the_gpu_after_the_end(gpu, ends):
     far.close()
     near.wait_closed()
     assert_same(gpu.peek(near.recv(device="cuda", timeout=0)), pattern(KiB))
+
+
+def test_a_thread_waits_while_another_is_importing_cupy(simulated, monkeypatch, tmp_path):
+    """A program that uses only PyTorch leaves that import to its first GPU messages."""
+    (tmp_path / "cupy.py").write_text(SLOW_CUPY)
+    monkeypatch.syspath_prepend(tmp_path)
+    header, parts = serialize(pattern(100))
+    with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
+        patch.delitem(sys.modules, "cupy")
+        first = pool.submit(deserialize, header, parts, device="cuda")
+        while "cupy" not in sys.modules:
+            time.sleep(0.001)
+        arrays = deserialize(header, parts, device="cuda"), first.result()
+    for array in arrays:
+        assert_same(simulated.peek(array), pattern(100))
