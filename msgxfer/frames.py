@@ -80,9 +80,8 @@ def encode_frames(
 
 def parts_of(contents: list[Any], poll_seconds: float = 0.0) -> list[Part]:
     parts: list[Part] = []
-    gate = None
-    has_sources = False
-    copied = end = 0
+    gate = downloaded = None
+    copied = end = taken = 0
     while end < len(contents):
         start, content = end, contents[end]
         kind = type(content)
@@ -93,14 +92,16 @@ def parts_of(contents: list[Any], poll_seconds: float = 0.0) -> list[Part]:
             # Neighbours share their chunks.
             while end < len(contents) and type(contents[end]) is DeviceArray:
                 end += 1
-            gate = gate or Gate(_on_gpu(contents))
-            arrays = contents[start:end]
-            data = at_once.download(arrays, gate, poll_seconds) if poll_seconds else None
-            if data is not None:
-                parts.append(data)
-            else:
-                parts += sources_for(arrays, gate)
-                has_sources, poll_seconds = True, 0.0
+            if gate is None:
+                # All in one go, since each poll may hold up the event loop.
+                arrays = _on_gpu(contents)
+                gate = Gate(arrays)
+                downloaded = at_once.download(arrays, gate, poll_seconds) if poll_seconds else None
+            if downloaded is None:
+                parts += sources_for(contents[start:end], gate)
+            elif nbytes := _size_of(contents, start, end):
+                parts.append(downloaded[taken : taken + nbytes])
+                taken += nbytes
         elif not content.nbytes:
             continue
         elif kind is memoryview:
@@ -112,7 +113,7 @@ def parts_of(contents: list[Any], poll_seconds: float = 0.0) -> list[Part]:
             copied += content.nbytes
         else:
             parts.append(StridedSource(content))
-    if has_sources and gate is not None:
+    if gate is not None and downloaded is None:
         lead_with_gate(parts, gate)
     return parts
 
@@ -147,6 +148,14 @@ def deserialize(
     plan = read_plan(header)
     views = [_flat_input(frame, f"frame {index}") for index, frame in enumerate(frames)]
     return plan.from_frames(views, target, allow_pickle)
+
+
+def _size_of(contents: list[Any], start: int, end: int) -> int:
+    nbytes = 0
+    for index in range(start, end):
+        array = contents[index]
+        nbytes += array.nbytes
+    return nbytes
 
 
 def _on_gpu(contents: list[Content]) -> list[DeviceArray]:

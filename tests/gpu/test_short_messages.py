@@ -74,6 +74,19 @@ async def test_gpu_and_host_values_in_one_message(prompt, pair, jobs, way):
 
 
 @only("shm")
+async def test_arrays_between_host_values_are_polled_for_once(prompt, pair, jobs, monkeypatch):
+    hosts = [pattern(index % 7, index) for index in range(100)]
+    message = [host if index % 2 else prompt.upload(host) for index, host in enumerate(hosts)]
+    polls, poll = [], prompt.machine.poll
+    monkeypatch.setattr(prompt.machine, "poll", lambda *args: polls.append(args) or poll(*args))
+    await pair[0].send(message)
+    assert len(polls) == 1, "each poll may hold up the event loop for a whole spin"
+    for array, host in zip(await pair[1].recv(device="cpu"), hosts, strict=True):
+        assert_same(array, host)
+    assert not jobs
+
+
+@only("shm")
 async def test_no_thread_is_needed_for_recv_into_or_a_device(prompt, pair, jobs):
     out = prompt.upload(pattern(100))
     await exchange(pair, pattern(100, 1), pair[1].recv_into(out))
