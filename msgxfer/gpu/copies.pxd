@@ -17,6 +17,8 @@ cdef class Copier:
     cpdef prepare(self, Run run)
     @cython.locals(array=DeviceArray, address=size_t, left=Py_ssize_t, count=Py_ssize_t)
     cpdef queue(self, Run run, Py_ssize_t start, buffer)
+    @cython.locals(copy=Copy)
+    cdef forget_finished(self)
     cdef _copy_flat(self, array, buffer, nbytes)
 
 cdef class Copy(Outcome):

@@ -70,6 +70,12 @@ class Copier:
         api.eventRecord(event.ptr, self._handle)
         return event
 
+    def forget_finished(self) -> None:
+        """Nothing polls the copies of a message whose receive was cancelled."""
+        for copy in list(self.queued):
+            if copy._event is not None and copy._event.done:
+                self.queued.discard(copy)
+
     def wait(self) -> None:
         """In the copier's thread: wait for all that is queued."""
         cuda.cupy().cuda.Device(self.device).use()
@@ -177,6 +183,8 @@ class Copy(Outcome):
             if self._gate.error is not None:
                 self.finish(self._gate.error)
                 return
+            if self._copier.queued:
+                self._copier.forget_finished()
             self._is_queued = True
             self._copier.queued.add(self)
             try:
@@ -184,6 +192,10 @@ class Copy(Outcome):
             except Exception as error:  # Part of it may be queued.
                 self._queueing_error = error
                 self.leave_to_worker()
+            except BaseException:
+                self._queueing_error = RuntimeError("it was interrupted")
+                self.leave_to_worker()
+                raise
         if self._event is not None and self._event.done:
             self._copier.queued.discard(self)
             self._copier.spare_events.append(self._event)

@@ -10,6 +10,7 @@ from msgxfer import DeviceError, frames, sync
 from msgxfer.gpu import pinned, workers
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import flat_array
+from msgxfer.payload import block_on
 from tests.gpu.harness import exchange
 from tests.support.data import KiB, assert_same, pattern
 from tests.support.fixtures import only
@@ -202,6 +203,42 @@ def test_closing_a_sink_waits_for_a_copy_that_no_thread_has(prompt):
     sink.close()
     assert pause.is_released
     release.join()
+
+
+def filled_sink(host):
+    plan = frames.read_plan(frames.encode(host, False)[0])
+    sink = plan.new_sink(frames.make_target(None, "cuda"))
+    sink.window()[:] = host.data
+    sink.advance(host.nbytes)
+    return sink
+
+
+def test_a_message_that_is_never_received_gives_its_buffer_back(simulated):
+    """As when a receive is cancelled after its message has landed, and the endpoint dropped."""
+    machine = simulated.machine
+    for _ in range(5):
+        filled_sink(pattern(100))
+        machine.wait(machine.host_copies[-1].queue.mark())
+    assert len(machine.pinned) <= 2
+
+
+def test_a_copy_that_ctrl_c_kept_from_being_queued_is_not_taken_for_done(prompt, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    stream = prompt.stream()
+    kernel = prompt.hold(stream)
+    with stream:
+        sink = filled_sink(pattern(100))
+    kernel.release()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(prompt.machine, "copy", interrupt)
+        sink.settled()
+    block_on(sink.notify)
+    with pytest.raises(DeviceError, match="interrupted"):
+        sink.settled()
+    assert b"".join(sink.contents()) == pattern(100).tobytes()
+    sink.close()
 
 
 @only("shm")
