@@ -9,6 +9,7 @@ cdef long long _gates_made, _latest_handed_over
 cdef class Gate(Outcome):
     cdef long long _number
     cdef dict _events
+    cdef object _thread
 
     @cython.locals(array=DeviceArray, last=DeviceArray)
     cdef _follow(self, list arrays, bint is_whole_message)

@@ -28,6 +28,8 @@ class Gate(Outcome):
         _gates_made += 1
         self._number = _gates_made
         self._events: dict[tuple[int, int], Any] = {}
+        # Each thread has its own per-thread stream, and another may hand the gate over.
+        self._thread: int | None = None
         last: DeviceArray | None = None
         try:
             for array in arrays:
@@ -41,6 +43,8 @@ class Gate(Outcome):
                     event = cuda.mark(device, stream)
                     if event is not None:
                         self._events[device, stream] = event
+                        if stream == _PER_THREAD_STREAM:
+                            self._thread = threading.get_ident()
         except Exception as error:
             raise DeviceError(f"can't follow the array's CUDA stream: {error}") from error
         self.done = not self._events
@@ -56,8 +60,7 @@ class Gate(Outcome):
         global _latest_handed_over
         is_in_order = self._number > _latest_handed_over
         _latest_handed_over = max(self._number, _latest_handed_over)
-        is_per_thread = _PER_THREAD_STREAM in [stream for _, stream in self._events]
-        key = frozenset(self._events), threading.get_ident() if is_per_thread else None
+        key = frozenset(self._events), self._thread
         self._advance()
         try:
             if not self.done:

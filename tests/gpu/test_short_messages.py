@@ -1,5 +1,6 @@
 """Short messages are copied by polling, with no thread, and under the same rules as long ones."""
 
+import asyncio
 import gc
 import threading
 
@@ -18,6 +19,7 @@ from tests.support.tasks import assert_waiting, cancel, start, until
 
 on_tcp = only("tcp")
 DIRECTIONS = ["to host", "to device"]
+PER_THREAD_STREAM = 2
 
 
 @pytest.fixture
@@ -266,3 +268,22 @@ async def test_an_earlier_gate_does_not_wait_behind_a_later_one(simulated):
     kernels[0].release()
     await until(lambda: gates[0].done, seconds=5)
     assert not gates[1].done
+
+
+async def test_per_thread_streams_are_told_apart_by_the_threads_that_called(simulated):
+    """On a blocking connection, whichever thread reads the message hands its gate over."""
+    machine, kernels, gates = simulated.machine, [], []
+
+    def call():
+        stream = simulated.stream()
+        machine.queues[PER_THREAD_STREAM] = machine.queue(stream.ptr)
+        kernels.append(simulated.hold(stream))
+        gates.append(Gate([flat_array(1, 1, 0, None, PER_THREAD_STREAM)]))
+
+    call()
+    await asyncio.to_thread(call)
+    for gate in gates:
+        gate.leave_to_worker()
+    kernels[1].release()
+    await until(lambda: gates[1].done, seconds=5)
+    assert not gates[0].done
