@@ -16,13 +16,14 @@ from msgxfer.cli.units import format_number, format_size
 from .contenders import Contender, Link, ours
 from .echo import (
     FEWEST_TRIPS,
+    WARM_UP_TRIPS,
     batch_lengths,
     check_equal,
     prepare_batch,
     random_bytes,
     time_messages,
 )
-from .processes import Side, run_pair
+from .processes import MeasurementFailed, Side, run_pair
 from .report import Row, print_table
 from .settings import Settings
 
@@ -121,6 +122,8 @@ async def _time(link: Link, make_way: Way, sizes: Sequence[int], seconds: float)
         check_equal(way.download(reply), way.download(array))
         return np.diff(marks) / 2
 
+    # The peer starts CUDA now. In the warm-up, that would leave the first size only a few trips.
+    await timer(link, make_arrays(sizes[0]), WARM_UP_TRIPS)
     times = await time_messages(link, [partial(make_arrays, n) for n in sizes], seconds, timer)
     return [float(np.median(each)) * 1e6 for each in times]
 
@@ -161,11 +164,15 @@ def compare(
     ways = {OURS: GpuArrays, BY_HAND: StagedByHand, HOST: HostArrays}
     trials = {name: trial(ours("host"), way) for name, way in ways.items()}
     trials[PINNED] = lambda: run_pair(partial(_time_pinned, load_cupy=load_cupy, sizes=sizes))[1]
+    times = settings.interleave(trials)
     if torch_device is not None:
         make = import_module("torch.multiprocessing").get_context("spawn").SimpleQueue
         queues = Contender(TORCH, partial(_open_queues, queues=(make(), make())))
-        trials[TORCH] = trial(queues, partial(QueuedTensors, device=torch_device))
-    times = settings.interleave(trials)
+        tensors = partial(QueuedTensors, device=torch_device)
+        try:
+            times |= settings.interleave({TORCH: trial(queues, tensors)})
+        except MeasurementFailed as error:  # It needs CUDA's IPC, which a container may refuse.
+            print(f"{TORCH} failed: {error}\n")
     lines = [[name, *map(_time_and_rate, each, sizes)] for name, each in times.items()]
     print_table([["One way", *map(format_size, sizes)], *lines])
     for size, own, by_hand in zip(sizes, times[OURS], times[BY_HAND], strict=True):
