@@ -1,7 +1,8 @@
 """A short message's copy, seen through by polling, so that it needs no thread and no waiting call.
 
 Where the GPU isn't done in time, the attempt is dropped and the message goes chunk by chunk. That
-is harmless, since the copy writes only to a buffer or to new arrays that nobody will look at.
+is harmless, since the copy writes only to a buffer or to new arrays that nobody will look at. One
+that reads a caller's arrays stays with their gate, so that the send doesn't end before it.
 """
 
 from msgxfer.gpu import copies, pinned
@@ -57,9 +58,16 @@ def _copy(run: Run, gate: Gate, buffer: memoryview, outward: bool, seconds: floa
         return False  # The other way reports it.
     copy = copies.start_copy(copier, gate, run, 0, buffer)
     try:
-        return _succeeds(copy, seconds)
-    finally:
+        if _succeeds(copy, seconds):
+            return True
+    except BaseException:
+        copy.stop()
+        raise
+    if outward:
+        gate.given_up = copy
+    else:
         copy.leave_to_worker()
+    return False
 
 
 def _succeeds(outcome: Outcome, seconds: float) -> bool:

@@ -10,6 +10,7 @@ cdef class Gate(Outcome):
     cdef long long _number
     cdef dict _events
     cdef object _thread
+    cdef public object given_up
 
     @cython.locals(array=DeviceArray, last=DeviceArray)
     cdef _follow(self, list arrays, bint is_whole_message)

@@ -27,6 +27,8 @@ class Gate(Outcome):
             dlpack.end_message()
         _gates_made += 1
         self._number = _gates_made
+        # A copy out of the arrays that is no longer wanted, and may be running.
+        self.given_up: Any = None
         self._events: dict[tuple[int, int], Any] = {}
         # Each thread has its own per-thread stream, and another may hand the gate over.
         self._thread: int | None = None

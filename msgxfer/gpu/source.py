@@ -56,6 +56,9 @@ class DeviceSource:
 
     def close(self) -> None:
         copies.stop_all(self._copies)
+        given_up, self._gate.given_up = self._gate.given_up, None
+        if given_up is not None and not given_up.poll():
+            given_up.stop()
         self._run = None
         self._started = self.nbytes
 

@@ -281,7 +281,8 @@ class Reader:
         self.label = NO_LABEL
         if is_call(tag) and self._has_requests:
             end = len(tag) - LABEL_BYTES
-            if end < 2 or (label := little_endian_at(tag, end, LABEL_BYTES)) > MAX_SIZE:
+            label = little_endian_at(tag, end, LABEL_BYTES) if end >= 2 else 0
+            if end < 2 or label > MAX_SIZE:
                 raise ProtocolError("a request or an answer has no valid label")
             tag, self.label = tag[:end], label
         self._check_tag(tag)

@@ -6,7 +6,7 @@ from typing import Any
 from msgxfer.errors import MessageTooLarge
 from msgxfer.frames import FEATURE, encode, encode_frames, parts_of
 from msgxfer.options import Peer
-from msgxfer.payload import Part, SharedFrames
+from msgxfer.payload import Part, PartQueue, SharedFrames
 from msgxfer.protocol.call_tags import NO_LABEL
 from msgxfer.protocol.operation import NEVER
 from msgxfer.protocol.outgoing import Outgoing
@@ -51,9 +51,10 @@ class Sender:
             )
         if driver.activate():
             driver.look_for_close()
-        if session.send_ending is not None:
-            raise session.send_ending.error()
-        if nbytes > self._max_size - len(header):
+        if session.send_ending is not None or nbytes > self._max_size - len(header):
+            PartQueue(parts).close()
+            if session.send_ending is not None:
+                raise session.send_ending.error()
             raise MessageTooLarge(
                 f"the message takes {nbytes} bytes and a header of {len(header)}, but the "
                 f"max_message_size of {session.peer} is {self._max_size}: "

@@ -194,6 +194,21 @@ async def test_a_cancelled_recv_into_is_never_written_again(prompt, pair):
     assert_same(await pair[1].recv(), pattern(100))
 
 
+@only("shm")
+@pytest.mark.parametrize("ending", ["cancelled", "too large"])
+async def test_a_send_outlasts_the_copy_that_it_gave_up(prompt, link, ending):
+    sender, _ = await link.pair(max_message_size=4 * KiB)
+    array = prompt.upload(pattern(100 if ending == "cancelled" else 8 * KiB))
+    pause = prompt.machine.pause_copies()
+    release = threading.Timer(0.1, pause.release)
+    release.start()
+    sending = await start(sender.send(array))
+    sending.cancel()
+    await asyncio.gather(sending, return_exceptions=True)
+    assert prompt.machine.host_copies and pause.is_released
+    release.join()
+
+
 def test_closing_a_sink_waits_for_a_copy_that_no_thread_has(prompt):
     out, pause = prompt.upload(pattern(100, 1)), prompt.machine.pause_copies()
     plan = frames.read_plan(frames.encode(pattern(100), False)[0])
