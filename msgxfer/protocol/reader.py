@@ -251,9 +251,9 @@ class Reader:
         size = self._tag_size + self._body_size
         if size > READ_LIMIT or self._body_size != self._header_size + self._value:
             return None
-        if self._shared is not None or (data := self._read(size)) is None:
-            return None
-        self._has_prefix = False
+        data = self._read(size) if self._shared is None else None
+        if data is not None:
+            self._has_prefix = False
         return data
 
     def _plan_in(self, data: bytes) -> Plan:

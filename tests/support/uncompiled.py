@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 def copy_tree(copy, without_core=False):
     """`without_core` leaves nothing compiled, as an install without a compiler does."""
-    for name in ["msgxfer", "tests"]:
+    for name in ["benchmarks", "msgxfer", "tests"]:
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", copy)
     for compiled in list(copy.rglob("*.so")):
