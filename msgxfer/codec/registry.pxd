@@ -8,7 +8,5 @@ cdef class _AttributeAccess:
     cpdef dict read(self, obj)
     cpdef write(self, obj, dict attributes)
 
-cdef dict _bases
-
 cpdef inherited_by(kind, bint serves_subclasses)
 cdef _check_fields(sent, list own)

@@ -32,7 +32,6 @@ async def stall_mid_message(ep, parent):
 
 async def stalled(child):
     """Return once the part that `stall_mid_message` sends has had time to arrive."""
-    child.tell()
-    assert child.block() is False, "the message should be too large to leave unread"
+    assert child.tell_and_block() is False, "the message should be too large to leave unread"
     await asyncio.sleep(0.05)
     await turns(100)

@@ -50,6 +50,13 @@ class Line:
             raise value
         return value
 
+    def tell_and_block(self):
+        """With no moment in between in which a blocking call's thread could read."""
+        with blocking.paused():
+            self.tell()
+            self._pipe.poll(_PATIENCE)
+        return self.block()
+
     async def hear(self):
         """Return the next thing that the other side tells, while the event loop runs."""
         while not self._pipe.poll():

@@ -137,6 +137,8 @@ def from_dlpack(array, *, device=None, copy=None):
     """Takes only a capsule, which is all that msgxfer passes."""
     producer = _Namespace(__dlpack__=lambda **_: array, __dlpack_device__=lambda: (1, 0))
     decoy = np.from_dlpack(producer)
+    if decoy.dtype.name.startswith("float8"):  # A newer NumPy takes these, but CuPy doesn't.
+        raise TypeError(f"Unsupported dtype {decoy.dtype}")
     address = decoy.ctypes.data if decoy.size else 0
     memory = cuda.UnownedMemory(address, decoy.nbytes, decoy, -1 if address else 0)
     return ndarray(decoy.shape, decoy.dtype, cuda.MemoryPointer(memory, 0), decoy.strides)

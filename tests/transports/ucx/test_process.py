@@ -135,8 +135,9 @@ asyncio.run(main())
 
 def test_exit_and_a_forked_childs_exit_with_chunks_under_way():
     script = """
-import gc
+import gc, warnings
 
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # From Python 3.12 on.
 loop = asyncio.new_event_loop()
 client, server = loop.run_until_complete(open_pair())
 
