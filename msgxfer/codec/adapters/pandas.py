@@ -135,10 +135,10 @@ def _frequency(index: Any) -> str | None:
 
 
 def _zone(zone: Any) -> object:
-    """pandas takes pytz's zones and the standard library's for the same."""
+    """One of pytz's goes by name, for which pandas 2 makes it again."""
     if not type(zone).__module__.startswith("pytz"):
         return zone
-    return ZoneInfo(zone.zone) if zone.zone else dt.timezone(zone.utcoffset(None))
+    return zone.zone or dt.timezone(zone.utcoffset(None))
 
 
 def _own_dtype(values: Any) -> Any:
@@ -208,8 +208,9 @@ def _multi_index(names: list[Any], levels: list[Any], *codes: Any) -> Any:
 
 
 def _zoned(made: Any, zone: Any) -> Any:
-    # A string would let the peer name a file for dateutil to read.
-    if zone is not None and not isinstance(zone, dt.tzinfo):
+    if type(zone) is str:
+        ZoneInfo(zone)  # Any other string could name a file for dateutil to read.
+    elif zone is not None and not isinstance(zone, dt.tzinfo):
         raise TypeError("its time zone is not one")
     return made if zone is None else made.tz_localize("UTC").tz_convert(zone)
 
