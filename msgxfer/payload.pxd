@@ -2,7 +2,7 @@ cimport cython
 
 cdef class Target:
     cdef readonly object out, device
-    cdef readonly bint is_on_host, is_open
+    cdef readonly bint is_on_host, is_plain, is_open
 
 @cython.no_gc
 @cython.freelist(4)

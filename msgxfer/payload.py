@@ -91,6 +91,8 @@ class Target:
     """None leaves each array on its kind of device."""
     is_on_host: bool
     """False if `out` or `device` is on a GPU, or may lead to one, as a container does."""
+    is_plain: bool
+    """False if writing to `out` runs Python code, in which Ctrl-C could land."""
     is_open: bool
     """Whether its GPU and stream are still to be asked for, which holds until the call waits."""
 
@@ -163,7 +165,7 @@ class Plan:
         raise NotImplementedError
 
     def place_at_once(self, filled: Sink, target: Target, seconds: float) -> Sink | None:
-        """A sink that only builds, if a GPU takes what `filled` holds while it is polled.
+        """A sink that only builds, if `out`, or a GPU that is polled, takes a short `filled`.
 
         On any failure it returns None, and leaves the error for `new_sink` or its copies to find.
         """

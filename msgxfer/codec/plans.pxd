@@ -1,9 +1,11 @@
 cimport cython
 
 from msgxfer.arrays.base cimport Exported, Library, is_flat
-from msgxfer.arrays.memory cimport array_in, empty
+from msgxfer.arrays.memory cimport array_in, empty, is_fillable
 from msgxfer.codec.decoder cimport decode
-from msgxfer.codec.sinks cimport SharedFrame, bytes_sink, flat_contents, flat_sink, placed_sink
+from msgxfer.codec.sinks cimport (
+    BytesSink, SharedFrame, bytes_sink, flat_contents, flat_sink, placed_sink
+)
 from msgxfer.codec.libraries cimport library_of
 from msgxfer.codec.placement cimport Placement
 from msgxfer.codec.targets cimport Destination, make_target
@@ -26,6 +28,8 @@ cdef class BasePlan(Plan):
     @cython.locals(values=list, frame=Frame, index=Py_ssize_t, start=Py_ssize_t)
     cpdef from_placed(self, bytes data, dict placed, bint allow_pickle)
     cpdef assemble(self, list memories, bint allow_pickle)
+    @cython.locals(whole=BytesSink)
+    cdef Sink _copy_to_out(self, filled, Destination target)
     @cython.locals(frame=Frame, run=cython.longlong, is_small=bint)
     cdef list _allocate(self, list frames, dict shared)
     @cython.locals(frame=Frame, library=Library, start=Py_ssize_t, end=Py_ssize_t)

@@ -22,12 +22,13 @@ from msgxfer.arrays.base import (
 )
 from msgxfer.arrays.blobs import BlobLibrary
 from msgxfer.arrays.dtypes import MAX_NUMPY_DIMENSIONS
-from msgxfer.arrays.memory import array_in, empty
+from msgxfer.arrays.memory import array_in, empty, is_fillable
 from msgxfer.codec.decoder import decode
 from msgxfer.codec.libraries import library_of
 from msgxfer.codec.paths import Outline, mismatch
 from msgxfer.codec.placement import Placement, sink_in
 from msgxfer.codec.sinks import (
+    BytesSink,
     SharedFrame,
     StridedSink,
     bytes_sink,
@@ -115,8 +116,10 @@ class BasePlan(Plan):
         return bytes_sink(self, data, start)
 
     def place_at_once(self, filled: Sink, target: Any, seconds: float) -> Sink | None:
+        if target.out is not None:
+            return self._copy_to_out(filled, target)
         is_short = 0 < self.nbytes <= MOST_AT_ONCE
-        if not (seconds and is_short) or target.out is not None or self.fits_host(target):
+        if not (seconds and is_short) or self.fits_host(target):
             return None
         data = flat_contents(filled)
         if data is None:
@@ -185,6 +188,17 @@ class BasePlan(Plan):
             placement.upload(buffers)
             placed = placement.values
         return self._join_placed(frames, placed, buffers, False, allow_pickle)
+
+    def _copy_to_out(self, filled: Any, target: Destination) -> Sink | None:
+        if not (target.is_on_host and type(filled) is BytesSink):
+            return None
+        whole: BytesSink = filled
+        try:
+            sink = self._sink_in(target)
+            whole.copy_to(sink)
+        except (BufferMismatch, MemoryError):
+            return None
+        return sink
 
     def _allocate(self, frames: list[Frame], shared: dict[int, Array]) -> list[Memory]:
         memories: list[Memory] = []
@@ -357,7 +371,7 @@ class SinglePlan(BasePlan):
         if form.library == "bytes" or form.library == "bytearray":
             if array.nbytes != self.nbytes:
                 raise _mismatch(f"{self.nbytes} bytes", f"has {array.nbytes} bytes")
-            if dtypes.has_padding(array.dtype):
+            if not is_fillable(array) and dtypes.has_padding(array.dtype):
                 raise _mismatch("plain bytes", "is a record array with padding")
             return array
         if form.library == "str":

@@ -1,6 +1,6 @@
 cimport cython
 
-from msgxfer.arrays.memory cimport flat_view
+from msgxfer.arrays.memory cimport fill, flat_view
 from msgxfer.codec.targets cimport Destination
 from msgxfer.payload cimport Sink, Plan, Target
 
@@ -19,6 +19,8 @@ cdef class HostSink(Sink):
 cdef class BytesSink(HostSink):
     cdef bytes _data
     cdef Py_ssize_t _start
+    @cython.locals(start=Py_ssize_t)
+    cdef copy_to(self, Sink sink)
     cpdef build(self, bint allow_pickle)
 
 @cython.no_gc

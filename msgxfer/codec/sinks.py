@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from msgxfer.arrays.base import BYTE, Array, Library, Memory
-from msgxfer.arrays.memory import flat_view
+from msgxfer.arrays.memory import fill, flat_view
 from msgxfer.arrays.strided import StridedSource, copy_items, pieces, scratch_for, shaped_like
 from msgxfer.codec.targets import Destination
 from msgxfer.errors import ProtocolError
@@ -64,6 +64,15 @@ class BytesSink(HostSink):
 
     def build(self, allow_pickle: bool) -> object:
         return self._plan.from_bytes(self._data, self._start, allow_pickle)
+
+    def copy_to(self, sink: Any) -> None:
+        """Fill another host sink of the same plan."""
+        start = self._start
+        while start < len(self._data):
+            window = sink.window()
+            fill(window, self._data, start)
+            sink.advance(len(window))
+            start += len(window)
 
 
 class PlacedSink(Sink):

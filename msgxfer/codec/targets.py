@@ -55,6 +55,7 @@ def _destination(
     made.out, made.memory, made.gate, made.device, made.current = out, memory, gate, device, current
     made.leaves, made.is_open = None, False
     made.is_on_host = gate is None and (device is None or device == "cpu")
+    made.is_plain = memory is None or (memory.on_write is None and is_fillable(memory.data))
     return made
 
 

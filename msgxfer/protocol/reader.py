@@ -142,7 +142,7 @@ class Reader:
         payload_at = tag_size + self._header_size
         if self._kind != MESSAGE or self._body_size != self._header_size + nbytes:
             return None
-        data = self._read_if_short() if target.out is None else None
+        data = self._read_if_short()
         is_whole = data is not None
         if data is None and (data := self._gather(payload_at)) is None:
             return None
@@ -159,7 +159,9 @@ class Reader:
         plan = self._plan_in(data)
         if is_whole:
             sink = plan.full_sink(data, payload_at) if is_wanted else None
-            if sink is not None and not plan.fits_host(target):
+            if sink is not None and target.out is not None:
+                sink = plan.place_at_once(sink, target, patience)
+            elif sink is not None and not plan.fits_host(target):
                 sink = plan.place_at_once(sink, target, patience) if target.is_open else None
             if sink is None:
                 self._queue_whole(plan, data)

@@ -195,7 +195,7 @@ class Calls:
                 self._doze(0.0)
             else:
                 self._turn()
-        if target is None or not target.is_on_host or self.always_runs:
+        if target is None or not (target.is_on_host and target.is_plain) or self.always_runs:
             return NOT_YET
         while True:
             message = self._receiver.take_now(key, target, deadline)

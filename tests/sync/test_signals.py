@@ -139,6 +139,28 @@ def test_a_handler_that_raises_or_sends_leaves_a_busy_connection_usable(links, s
                 last = array[0]
 
 
+OUTS = {
+    "array": lambda size: np.zeros(size, np.int64),
+    "strided": lambda size: np.zeros((size, 2), np.int64)[:, 0],
+    "tensor": lambda size: pytest.importorskip("torch").from_numpy(np.zeros(size, np.int64)),
+}
+
+
+@only("shm", "tcp")
+@pytest.mark.parametrize("size", [10, 3000])
+@pytest.mark.parametrize("kind", OUTS)
+def test_a_handler_that_raises_leaves_recv_into_usable(links, kind, size):
+    ep, _ = links.peer(stream, size)
+    out, last = OUTS[kind](size), -1
+    for _ in range(100):
+        with pytest.raises(Alarm), handling(sound_the_alarm, after=0.001):
+            for _ in range(10**6):
+                ep.recv_into(out)
+        ep.recv_into(out)
+        assert last < out[0] == out[-1]
+        last = int(out[0])
+
+
 @only("shm")
 def test_a_handler_in_c_stays_in_place(ends, tmp_path):
     with open(tmp_path / "dump", "w") as dump:
