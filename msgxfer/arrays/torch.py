@@ -247,7 +247,8 @@ class TorchLibrary(Library):
         if nbytes < LARGE_FRAME or storage_class is None:
             return Library.allocate(self, nbytes)
         try:
-            storage = storage_class(nbytes, device="cpu")
+            # Its `__init__` does nothing, but is Python code, in which Ctrl-C could land.
+            storage = storage_class.__new__(storage_class, nbytes, device="cpu")
         except RuntimeError as error:
             raise MemoryError(str(error)) from None
         memory = memory_at(storage.data_ptr(), nbytes, storage)

@@ -11,6 +11,7 @@ from msgxfer.protocol.inbox import MessageInfo, Probe, Receive
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.operation import NEVER, Operation
 from msgxfer.runtime.driver import Driver
+from msgxfer.system.interrupts import raise_if_from_handler
 from msgxfer.system.intrinsics import monotonic
 from msgxfer.tags import encode_tag
 
@@ -176,9 +177,11 @@ class Receiver:
         try:
             obj = sink.build(self._allow_pickle)
         except SerializationError as error:
+            raise_if_from_handler(error)
             error.tag = users_tag(tag)
             raise
         except ProtocolError as error:
+            raise_if_from_handler(error)
             self._driver.fail(error)
             raise
         finally:

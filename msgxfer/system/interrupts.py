@@ -1,7 +1,9 @@
 """Keeps Ctrl-C, and Python's other signal handlers, out of work that must not be left half done."""
 
 import _signal  # type: ignore[import-not-found]
+import inspect
 import threading
+import traceback
 from types import FrameType
 from typing import Any, Self
 
@@ -61,3 +63,22 @@ class Interrupts:
         else:
             self._pending.pop(number, None)
             self._handlers[number](number, frame)
+
+
+def raise_if_from_handler(error: BaseException) -> None:
+    """If `error` only rewords what a signal handler raised, raise that instead."""
+    cause = error.__cause__
+    if cause is not None:
+        raise_if_from_handler(cause)
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            if _is_handler(frame):
+                raise cause from None
+
+
+def _is_handler(frame: FrameType) -> bool:
+    """A handler's last argument is the frame that it interrupted."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    arguments = [values.get(name) for name in names]
+    if rest is not None and type(values.get(rest)) is tuple:
+        arguments += values[rest]
+    return frame.f_back is not None and any(each is frame.f_back for each in arguments)

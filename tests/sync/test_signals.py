@@ -1,10 +1,14 @@
 """Ctrl-C ends a wait and leaves the connection usable, and a signal handler can make calls."""
 
 import contextlib
+import dataclasses
 import faulthandler
 import os
 import signal
 import threading
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,6 +143,53 @@ def test_a_handler_that_raises_or_sends_leaves_a_busy_connection_usable(links, s
                 last = array[0]
 
 
+def repeat_until_alarm(call):
+    """The timer counts CPU time, so it goes off within the work."""
+    previous = signal.signal(signal.SIGPROF, lambda *_: sound_the_alarm())
+    try:
+        with pytest.raises(Alarm):
+            signal.setitimer(signal.ITIMER_PROF, 0.001)
+            for _ in range(10**6):
+                call()
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
+
+
+@dataclasses.dataclass
+class Reading:
+    values: list
+
+
+msgxfer.register(Reading, encode=lambda reading: reading.values, decode=Reading)
+
+
+# Making each of these anew calls for Python code, here or in a library.
+MESSAGES = {
+    "dates": lambda: np.zeros(10, "M8[s]"),
+    "records": lambda: np.zeros(3000, "i1,f8"),
+    "standard values": lambda: [{1, 2}, Decimal(3), Path("a"), date(2000, 1, 1)],
+    "registered": lambda: Reading([Reading([n]) for n in range(5)]),
+    "large tensor": lambda: pytest.importorskip("torch").zeros(40_000),
+}
+
+
+def repeat(ep, kind):
+    message = MESSAGES[kind]()
+    for _ in range(10**7):
+        ep.send(message)
+
+
+@only("shm")
+@pytest.mark.parametrize("kind", MESSAGES)
+def test_what_a_handler_raises_is_not_blamed_on_the_message(links, kind):
+    expected = repr(MESSAGES[kind]())
+    ep, _ = links.peer(repeat, kind)
+    for _ in range(200):
+        repeat_until_alarm(ep.recv)
+        assert repr(ep.recv()) == expected
+
+
 OUTS = {
     "array": lambda size: np.zeros(size, np.int64),
     "strided": lambda size: np.zeros((size, 2), np.int64)[:, 0],
@@ -153,9 +204,7 @@ def test_a_handler_that_raises_leaves_recv_into_usable(links, kind, size):
     ep, _ = links.peer(stream, size)
     out, last = OUTS[kind](size), -1
     for _ in range(100):
-        with pytest.raises(Alarm), handling(sound_the_alarm, after=0.001):
-            for _ in range(10**6):
-                ep.recv_into(out)
+        repeat_until_alarm(lambda: ep.recv_into(out))
         ep.recv_into(out)
         assert last < out[0] == out[-1]
         last = int(out[0])
