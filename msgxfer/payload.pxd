@@ -19,6 +19,7 @@ cdef class Plan:
     cdef readonly long long nbytes
     cdef readonly object foreign_device
     cpdef bint fits_host(self, Target target)
+    cpdef bint fits_plainly(self, Target target)
     cpdef Sink new_sink(self, Target target)
     cpdef Sink full_sink(self, bytes data, Py_ssize_t start)
     cpdef from_bytes(self, bytes data, Py_ssize_t start, bint allow_pickle)

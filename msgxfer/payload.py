@@ -149,6 +149,10 @@ class Plan:
         is_asked_for = target.device is not None or target.out is not None
         return target.is_on_host and (is_asked_for or self.foreign_device is None)
 
+    def fits_plainly(self, target: Target) -> bool:
+        """Whether it goes into a plain `out` as it is, which takes no Python code."""
+        return False
+
     def describe(self) -> tuple[tuple[int, ...] | None, Any, str | None]:
         """The shape, dtype and device, which are None unless the message is a single array."""
         return None, None, None

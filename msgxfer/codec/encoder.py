@@ -36,6 +36,7 @@ from msgxfer.gpu.layout import DeviceArray
 from msgxfer.header import MAX_DEPTH, MOST_TWINS, NUMERIC, TWIN, Form, Shape, form_of
 from msgxfer.payload import MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES
 from msgxfer.refusal import Refusal, Unsupported, type_name
+from msgxfer.system.interrupts import raise_if_from_handler
 from msgxfer.system.intrinsics import identity
 from msgxfer.system.packing import TEXT_ERRORS, Full, Packer
 
@@ -126,6 +127,7 @@ class Encoder:
             full = Refusal(f"{reason}. Put bulk data in arrays, or split the message")
             raise full.as_error() from None
         except Refusal as refusal:
+            raise_if_from_handler(refusal)
             raise refusal.as_error() from refusal.__cause__
         self._end_copies()
         contents, self._contents, self._message = self._contents, [], None
@@ -459,6 +461,7 @@ class Encoder:
             self._dict(attributes, _attribute_step)
 
     def _fall_back(self, value: object, reason: Unsupported) -> None:
+        raise_if_from_handler(reason)
         # With pickle allowed, what has an adapter is pickled too: that keeps more of it.
         if self._allow_pickle:
             pickling.write_pickle(self, value, self._has_adapters)
@@ -473,6 +476,7 @@ class Encoder:
             if (parts := adapters.split(value)) is not None and not self._has_adapters:
                 raise Unsupported(f"the peer's msgxfer is too old for a {parts[0]}")
         except Unsupported as better_reason:
+            raise_if_from_handler(better_reason)
             parts, reason = None, better_reason
         if parts is None:
             register = "" if type(value) is ndarray else ", describe it with msgxfer.register"

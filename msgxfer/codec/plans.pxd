@@ -1,7 +1,7 @@
 cimport cython
 
 from msgxfer.arrays.base cimport Exported, Library, is_flat
-from msgxfer.arrays.memory cimport array_in, empty, is_fillable
+from msgxfer.arrays.memory cimport array_in, empty, is_fillable, shape_of, size_of
 from msgxfer.codec.decoder cimport decode
 from msgxfer.codec.sinks cimport (
     BytesSink, SharedFrame, bytes_sink, flat_contents, flat_sink, placed_sink
@@ -51,6 +51,8 @@ cdef _allocate_run(Py_ssize_t nbytes)
 cdef class SinglePlan(BasePlan):
     cdef Frame _frame
 
+    @cython.locals(into=Destination, memory=Exported, form=Form)
+    cpdef bint fits_plainly(self, Target target)
     cdef _read(self, bytes header)
     cdef list _frames(self, bint with_shapes)
     @cython.locals(frame=Frame, form=Form)

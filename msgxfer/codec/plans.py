@@ -22,7 +22,7 @@ from msgxfer.arrays.base import (
 )
 from msgxfer.arrays.blobs import BlobLibrary
 from msgxfer.arrays.dtypes import MAX_NUMPY_DIMENSIONS
-from msgxfer.arrays.memory import array_in, empty, is_fillable
+from msgxfer.arrays.memory import array_in, empty, is_fillable, shape_of, size_of
 from msgxfer.codec.decoder import decode
 from msgxfer.codec.libraries import library_of
 from msgxfer.codec.paths import Outline, mismatch
@@ -324,6 +324,16 @@ class SinglePlan(BasePlan):
         except (SerializationError, ProtocolError):
             dtype = _dtype_name(form.dtype)
         return self._frame.shape, dtype, form.device
+
+    def fits_plainly(self, target: Any) -> bool:
+        into: Destination = target
+        memory, form = into.memory, self._frame.form
+        if memory is None or form.is_fortran or self.nbytes != size_of(memory.data):
+            return False
+        if form.library == "bytes" or form.library == "bytearray":
+            return True
+        is_same_dtype = form.library != "str" and form.dtype == memory.dtype
+        return is_same_dtype and self._frame.shape == shape_of(memory.data)
 
     def _frames(self, with_shapes: bool) -> list[Frame]:
         return [self._frame]

@@ -157,6 +157,8 @@ class Reader:
             else:
                 is_wanted = self.tag == tag
         plan = self._plan_in(data)
+        if target.out is not None and target.is_plain and not plan.fits_plainly(target):
+            is_wanted = False  # The caller may be counting on meeting no Python code here.
         if is_whole:
             sink = plan.full_sink(data, payload_at) if is_wanted else None
             if sink is not None and target.out is not None:

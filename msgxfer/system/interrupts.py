@@ -67,16 +67,21 @@ class Interrupts:
 
 def raise_if_from_handler(error: BaseException) -> None:
     """If `error` only rewords what a signal handler raised, raise that instead."""
-    cause = error.__cause__
-    if cause is not None:
-        raise_if_from_handler(cause)
+    causes: dict[int, BaseException] = {}  # A chain of causes can be a circle.
+    while error.__cause__ is not None and id(error.__cause__) not in causes:
+        error = error.__cause__
+        causes[id(error)] = error
+    for cause in reversed(causes.values()):
         for frame, _ in traceback.walk_tb(cause.__traceback__):
             if _is_handler(frame):
                 raise cause from None
 
 
 def _is_handler(frame: FrameType) -> bool:
-    """A handler's last argument is the frame that it interrupted."""
+    """One that is wrapped, or no longer installed, still has the interrupted frame as argument."""
+    for number in _SIGNALS:
+        if frame.f_code is getattr(_signal.getsignal(number), "__code__", None):
+            return True
     names, rest, _, values = inspect.getargvalues(frame)
     arguments = [values.get(name) for name in names]
     if rest is not None and type(values.get(rest)) is tuple:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import faulthandler
+import functools
 import os
 import signal
 import threading
@@ -143,9 +144,14 @@ def test_a_handler_that_raises_or_sends_leaves_a_busy_connection_usable(links, s
                 last = array[0]
 
 
-def repeat_until_alarm(call):
+def alarm_without_arguments(number, frame):
+    del number, frame
+    raise Alarm
+
+
+def repeat_until_alarm(call, handler=alarm_without_arguments):
     """The timer counts CPU time, so it goes off within the work."""
-    previous = signal.signal(signal.SIGPROF, lambda *_: sound_the_alarm())
+    previous = signal.signal(signal.SIGPROF, handler)
     try:
         with pytest.raises(Alarm):
             signal.setitimer(signal.ITIMER_PROF, 0.001)
@@ -185,9 +191,56 @@ def repeat(ep, kind):
 def test_what_a_handler_raises_is_not_blamed_on_the_message(links, kind):
     expected = repr(MESSAGES[kind]())
     ep, _ = links.peer(repeat, kind)
-    for _ in range(200):
-        repeat_until_alarm(ep.recv)
+    wrapped = functools.partial(lambda *_: sound_the_alarm(), "an argument")
+    for handler in [alarm_without_arguments, wrapped] * 100:
+        repeat_until_alarm(ep.recv, handler)
         assert repr(ep.recv()) == expected
+
+
+@pytest.mark.parametrize("kind", ["standard values", "registered"])
+def test_what_a_handler_raises_gets_out_of_encoding(kind):
+    encode = functools.partial(msgxfer.serialize, MESSAGES[kind]())
+    encode()
+    for _ in range(100):
+        repeat_until_alarm(encode)
+
+
+@dataclasses.dataclass
+class Circular:
+    pass
+
+
+def raise_from_itself(_):
+    error = ValueError("its own cause")
+    raise error from error
+
+
+msgxfer.register(Circular, encode=lambda _: 0, decode=raise_from_itself)
+
+
+@only("shm")
+def test_a_decoders_error_that_is_its_own_cause_is_reported(ends):
+    near, far = ends
+    far.send(Circular())
+    with pytest.raises(msgxfer.SerializationError, match="its own cause"):
+        near.recv()
+
+
+def stream_in_fortran_order(ep, size):
+    for number in range(10**7):
+        ep.send(np.full((size, size), number, order="F"))
+
+
+@only("shm", "tcp")
+@pytest.mark.parametrize("size", [10, 60])
+def test_a_handler_that_raises_leaves_a_transposing_recv_into_usable(links, size):
+    ep, _ = links.peer(stream_in_fortran_order, size)
+    out, last = np.zeros((size, size), np.int64), -1
+    for _ in range(100):
+        repeat_until_alarm(lambda: ep.recv_into(out))
+        ep.recv_into(out)
+        assert last < out.min() == out.max()
+        last = out.max()
 
 
 OUTS = {
