@@ -163,11 +163,11 @@ def repeat_until_alarm(call, handler=alarm_without_arguments):
 
 
 @dataclasses.dataclass
-class Reading:
+class Samples:
     values: list
 
 
-msgxfer.register(Reading, encode=lambda reading: reading.values, decode=Reading)
+msgxfer.register(Samples, encode=lambda reading: reading.values, decode=Samples)
 
 
 # Making each of these anew calls for Python code, here or in a library.
@@ -175,7 +175,7 @@ MESSAGES = {
     "dates": lambda: np.zeros(10, "M8[s]"),
     "records": lambda: np.zeros(3000, "i1,f8"),
     "standard values": lambda: [{1, 2}, Decimal(3), Path("a"), date(2000, 1, 1)],
-    "registered": lambda: Reading([Reading([n]) for n in range(5)]),
+    "registered": lambda: Samples([Samples([n]) for n in range(5)]),
     "large tensor": lambda: pytest.importorskip("torch").zeros(40_000),
 }
 
