@@ -111,7 +111,8 @@ class Endpoint:
         if not earlier:
             return False
         with self._waiting() as waiting:
-            return any(each not in waiting for each in earlier)
+            # One that has been woken keeps its alarm until its thread gets the lock.
+            return any(each not in waiting or waiting[each].woken for each in earlier)
 
     async def _see_through(self, call, number):
         try:
