@@ -5,6 +5,7 @@ from msgxfer.runtime.driver cimport Driver
 from msgxfer.runtime.receiver cimport Receiver
 from msgxfer.runtime.sender cimport Sender
 from msgxfer.runtime.thread_reactor cimport ThreadReactor
+from msgxfer.system.interrupts cimport Interrupts
 from msgxfer.system.intrinsics cimport monotonic
 from msgxfer.tags cimport encode_tag
 
@@ -29,6 +30,7 @@ cdef class Calls:
     cdef _take_now(self, bytes key, Target target, double deadline)
     cdef bint _doze(self, double deadline)
     cpdef see_through(self, call)
+    cpdef flush(self)
     cpdef turn_if_overdue(self)
     cdef _turn(self)
     cpdef enter(self)

@@ -13,6 +13,7 @@ from msgxfer.runtime.driver import Driver, TimedOut
 from msgxfer.runtime.receiver import ANY_TAG, NOT_YET, Receiver
 from msgxfer.runtime.sender import Sender
 from msgxfer.runtime.thread_reactor import ThreadReactor
+from msgxfer.system.interrupts import Interrupts
 from msgxfer.system.intrinsics import monotonic
 from msgxfer.system.waker import Waker
 from msgxfer.tags import encode_tag
@@ -191,7 +192,7 @@ class Calls:
         """A thread that is alone needn't hold its place in line, even while it sleeps."""
         driver, reactor = self._driver, self._reactor
         if driver.is_overdue():
-            if reactor.is_alone():
+            if reactor.is_alone() and not self.always_runs:
                 self._doze(0.0)
             else:
                 self._turn()
@@ -223,9 +224,18 @@ class Calls:
         try:
             return self._reactor.run(call)
         except BaseException:
-            # The peer should hear of a withdrawal now, and not in the next call.
-            self._driver.flush()
+            self.flush()
             raise
+
+    def flush(self) -> None:
+        """The peer should hear of a withdrawal now, and not in the next call."""
+        if self.always_runs:
+            self._reactor.run(self._flush())
+        else:
+            self._driver.flush()
+
+    async def _flush(self) -> None:
+        self._driver.flush()
 
     def enter(self) -> None:
         # Another thread may have held the lock when the process forked.
@@ -236,7 +246,11 @@ class Calls:
     def leave(self) -> None:
         if self._driver.session.over:
             self._reactor.release_descriptors()
-        self._reactor.leave()
+        if self.always_runs and not self._reactor.is_alone():
+            with Interrupts():  # Leaving does the work that the others wait for.
+                self._reactor.leave()
+        else:
+            self._reactor.leave()
 
 
 async def at_once(work: Callable[[], _T]) -> _T:

@@ -84,7 +84,7 @@ class Requests:
             try:
                 self._requester.abandon(request, error)
             finally:
-                self._driver.flush()
+                self._calls.flush()
             raise
         return self._requester.finish(request, answer)
 
@@ -128,7 +128,7 @@ class Requests:
             self._finish(answerer, number, outgoing)
         except BaseException:
             answerer.cancel(number)
-            self._driver.flush()
+            self._calls.flush()
             raise
         finally:
             self._calls.leave()

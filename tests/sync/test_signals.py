@@ -7,6 +7,7 @@ import functools
 import os
 import signal
 import threading
+import traceback
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
@@ -142,6 +143,39 @@ def test_a_handler_that_raises_or_sends_leaves_a_busy_connection_usable(links, s
                 array = ep.recv()
                 assert last < array[0] == array[-1]
                 last = array[0]
+
+
+def stream_many_sizes(ep):
+    for number in range(10**7):
+        ep.send(np.full(10 ** (number % 6), number))
+
+
+@only("tls", "ucx")
+@pytest.mark.parametrize("has_company", [False, True])
+@pytest.mark.parametrize("timeout", [None, 0])
+def test_a_handler_never_runs_inside_a_transport(links, threads, has_company, timeout):
+    ep, _ = links.peer(stream_many_sizes)
+    if has_company:
+        waiting(threads.submit(ep.recv, "other"))
+    stacks = []
+
+    def note_stack(*_):
+        stacks.append([frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)])
+
+    previous = signal.signal(signal.SIGPROF, note_stack)
+    try:
+        signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
+        for _ in range(10**6):
+            with contextlib.suppress(TimeoutError):
+                ep.recv(timeout=timeout)
+            if len(stacks) > 300:
+                break
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
+    assert len(stacks) > 300
+    files = {file for stack in stacks for file in stack}
+    assert not {file for file in files if "/transports/" in file or file.endswith("/ssl.py")}
 
 
 def alarm_without_arguments(number, frame):
