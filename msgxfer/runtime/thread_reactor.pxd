@@ -18,13 +18,14 @@ cdef class ThreadReactor:
     cdef ReentrantLock _mutex
     cdef object _waker, _spare_poller
     cdef bint _is_working, _is_shared
-    cdef int _contenders, _waiters
+    cdef int _nested_calls, _contenders, _waiters
     cdef unsigned long _polling_thread
     cdef dict _followers, _readers, _writers
     cdef long long _watch_changes
 
     cpdef enter(self)
     cpdef leave(self)
+    cpdef leave_undisturbed(self)
     cpdef run(self, call)
     cpdef run_ready(self)
     cpdef look(self)
@@ -43,6 +44,7 @@ cdef class ThreadReactor:
     cdef _dispatch(self, poller, long long changes, list events)
     cdef double _next_alarm(self)
     cdef _lock(self)
+    @cython.locals(nested_calls=int)
     cdef _unlocked(self, block, argument, Interrupts interrupts)
     cdef _hand_over(self)
     cpdef _wake(self, Sleeper sleeper)

@@ -55,6 +55,7 @@ class ThreadReactor:
         self.observers: dict[Waker, Callable[[], bool]] = {}
         # Reentrant for a signal handler that makes a call while its thread dozes.
         self._mutex = ReentrantLock()
+        self._nested_calls = 0
         self._is_working = False
         self._is_shared = False
         self._contenders = self._waiters = 0
@@ -108,6 +109,7 @@ class ThreadReactor:
                 "this connection is in the middle of a call in the same thread, so an encoder, "
                 "a decoder or a signal handler can't use it now"
             )
+        self._nested_calls += 1
         self._is_working = True
 
     def leave(self) -> None:
@@ -115,8 +117,16 @@ class ThreadReactor:
             if self._waiters or self._polling_thread or self.observers:
                 self._hand_over()
         finally:
+            self._nested_calls -= 1
             self._is_working = False
             self._mutex.release()
+
+    def leave_undisturbed(self) -> None:
+        """Leaving does the work that others wait for, so hold handlers back until it is done."""
+        self._is_working = False
+        with Interrupts():
+            self._is_working = True
+            self.leave()
 
     def run(self, call: Awaitable[_T]) -> _T:
         """See a call through. Whatever interrupts its waiting is thrown in, as a cancellation."""
@@ -300,8 +310,11 @@ class ThreadReactor:
             self._contenders -= 1
 
     def _unlocked(self, block: Any, argument: object, interrupts: Interrupts) -> Any:
+        # A handler's call lets go for the one that it interrupted too, so that others can poll.
+        nested_calls, self._nested_calls = self._nested_calls, 0
         self._is_working = False
-        self._mutex.release()
+        for _ in range(nested_calls):
+            self._mutex.release()
         try:
             interrupts.admit()
             check_signals()
@@ -314,7 +327,9 @@ class ThreadReactor:
                 self._lock()  # Even a call that a signal ends has to tidy up.
                 raise
             finally:
-                self._is_working = True
+                for _ in range(nested_calls - 1):
+                    self._mutex.try_acquire()
+                self._nested_calls, self._is_working = nested_calls, True
 
     def _hand_over(self) -> None:
         """Leave the connection armed and polled, for those that still wait."""

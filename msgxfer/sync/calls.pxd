@@ -5,7 +5,6 @@ from msgxfer.runtime.driver cimport Driver
 from msgxfer.runtime.receiver cimport Receiver
 from msgxfer.runtime.sender cimport Sender
 from msgxfer.runtime.thread_reactor cimport ThreadReactor
-from msgxfer.system.interrupts cimport Interrupts
 from msgxfer.system.intrinsics cimport monotonic
 from msgxfer.tags cimport encode_tag
 

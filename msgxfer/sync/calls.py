@@ -13,7 +13,6 @@ from msgxfer.runtime.driver import Driver, TimedOut
 from msgxfer.runtime.receiver import ANY_TAG, NOT_YET, Receiver
 from msgxfer.runtime.sender import Sender
 from msgxfer.runtime.thread_reactor import ThreadReactor
-from msgxfer.system.interrupts import Interrupts
 from msgxfer.system.intrinsics import monotonic
 from msgxfer.system.waker import Waker
 from msgxfer.tags import encode_tag
@@ -128,11 +127,10 @@ class Calls:
 
     def abort(self) -> None:
         if not self._driver.is_inherited:
-            self.enter()
-            try:
-                self._driver.abort()
-            finally:
-                self.leave()
+            self.do(self._abort)
+
+    def _abort(self) -> None:
+        self._driver.abort()
 
     def observe(self, waker: Waker, has_events: bool) -> Outlook:
         """From now until `ignore`, the waker rings if another thread outdates the outlook."""
@@ -247,8 +245,7 @@ class Calls:
         if self._driver.session.over:
             self._reactor.release_descriptors()
         if self.always_runs and not self._reactor.is_alone():
-            with Interrupts():  # Leaving does the work that the others wait for.
-                self._reactor.leave()
+            self._reactor.leave_undisturbed()
         else:
             self._reactor.leave()
 

@@ -6,6 +6,8 @@ import faulthandler
 import functools
 import os
 import signal
+import socket
+import sys
 import threading
 import traceback
 from datetime import date
@@ -150,7 +152,6 @@ def stream_many_sizes(ep):
         ep.send(np.full(10 ** (number % 6), number))
 
 
-@only("tls", "ucx")
 @pytest.mark.parametrize("has_company", [False, True])
 @pytest.mark.parametrize("timeout", [None, 0])
 def test_a_handler_never_runs_inside_a_transport(links, threads, has_company, timeout):
@@ -176,6 +177,63 @@ def test_a_handler_never_runs_inside_a_transport(links, threads, has_company, ti
     assert len(stacks) > 300
     files = {file for stack in stacks for file in stack}
     assert not {file for file in files if "/transports/" in file or file.endswith("/ssl.py")}
+
+
+def drain(ep):
+    while True:
+        ep.recv_any()
+
+
+@pytest.mark.parametrize("has_company", [False, True])
+def test_a_handler_can_always_make_a_call_among_busy_sends(links, threads, has_company):
+    ep, _ = links.peer(drain)
+    if has_company:
+        waiting(threads.submit(ep.recv, "other"))
+    handled = []
+    for _ in range(100):
+        repeat_until_alarm(
+            lambda: ep.send(1), lambda *_: (handled.append(ep.send(2)), sound_the_alarm())
+        )
+    assert len(handled) == 100
+
+
+@dataclasses.dataclass
+class Signalling:
+    pass
+
+
+msgxfer.register(
+    Signalling, encode=lambda _: signal.raise_signal(signal.SIGUSR1), decode=lambda _: Signalling()
+)
+
+
+@only("tls", "ucx")
+def test_a_handler_that_was_held_back_can_wait_while_another_thread_polls(links, threads):
+    ep, _ = links.peer(drain)
+    other = waiting(threads.submit(ep.recv, "other"))
+    with pytest.raises(TimeoutError), handling(lambda: ep.recv(timeout=0.05), after=60):
+        ep.send(Signalling())
+    ep.close()
+    with pytest.raises(msgxfer.EndpointClosed):
+        other.result()
+
+
+def test_a_handler_that_raises_never_leaves_an_abort_half_done(ends):
+    near, far = ends
+
+    def signal_on_closing_the_socket(frame, event, _):
+        if event == "call" and frame.f_code is socket.socket.close.__code__:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGUSR1)
+
+    with pytest.raises(Alarm), handling(sound_the_alarm, after=60):
+        sys.setprofile(signal_on_closing_the_socket)
+        try:
+            near.abort()
+        finally:
+            sys.setprofile(None)
+    with pytest.raises(msgxfer.ConnectionLost):
+        far.recv(timeout=10)
 
 
 def alarm_without_arguments(number, frame):
