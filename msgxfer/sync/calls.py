@@ -127,10 +127,7 @@ class Calls:
 
     def abort(self) -> None:
         if not self._driver.is_inherited:
-            self.do(self._abort)
-
-    def _abort(self) -> None:
-        self._driver.abort()
+            self.do(self._driver.abort)
 
     def observe(self, waker: Waker, has_events: bool) -> Outlook:
         """From now until `ignore`, the waker rings if another thread outdates the outlook."""
@@ -228,12 +225,9 @@ class Calls:
     def flush(self) -> None:
         """The peer should hear of a withdrawal now, and not in the next call."""
         if self.always_runs:
-            self._reactor.run(self._flush())
+            self._reactor.run(at_once(self._driver.flush))
         else:
             self._driver.flush()
-
-    async def _flush(self) -> None:
-        self._driver.flush()
 
     def enter(self) -> None:
         # Another thread may have held the lock when the process forked.
