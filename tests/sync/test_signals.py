@@ -45,10 +45,27 @@ def handling(handler, after=0.05):
         signal.signal(signal.SIGUSR1, previous)
 
 
-@pytest.mark.parametrize("has_company", [False, True])
-def test_ctrl_c_ends_every_kind_of_wait(ends, threads, has_company):
+@contextlib.contextmanager
+def handling_cpu_timer(handler, interval=0):
+    """The timer counts CPU time, so it goes off within the work."""
+    previous = signal.signal(signal.SIGPROF, handler)
+    try:
+        signal.setitimer(signal.ITIMER_PROF, 0.001, interval)
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
+
+
+@pytest.fixture(params=[False, True], ids=["alone", "in company"])
+def maybe_company(request, threads):
+    """In one of the two runs, another thread waits on the endpoint too."""
+    return lambda ep: waiting(threads.submit(ep.recv, "other")) if request.param else None
+
+
+def test_ctrl_c_ends_every_kind_of_wait(ends, threads, maybe_company):
     near, far = ends
-    other = waiting(threads.submit(near.recv, "other")) if has_company else None
+    other = maybe_company(near)
     out = np.zeros(3)
     calls = [near.recv, near.probe, near.wait_closed, lambda: near.recv_into(out)]
     for call in [*calls, lambda: sync.wait([near]), lambda: near.send(pattern(CLOG))]:
@@ -98,11 +115,9 @@ def test_ctrl_c_ends_accept_and_closes_a_listener_that_serves_forever(links):
         ep.recv()
 
 
-@pytest.mark.parametrize("has_company", [False, True])
-def test_a_handler_can_send_and_close_while_its_thread_waits(links, threads, has_company):
+def test_a_handler_can_send_and_close_while_its_thread_waits(links, maybe_company):
     ep, _ = links.peer(echo)
-    if has_company:
-        waiting(threads.submit(ep.recv, "other"))
+    maybe_company(ep)
     with handling(lambda: ep.send("from the handler")):
         assert ep.recv() == "from the handler"
     with pytest.raises(msgxfer.EndpointClosed), handling(ep.close):
@@ -152,28 +167,21 @@ def stream_many_sizes(ep):
         ep.send(np.full(10 ** (number % 6), number))
 
 
-@pytest.mark.parametrize("has_company", [False, True])
 @pytest.mark.parametrize("timeout", [None, 0])
-def test_a_handler_never_runs_inside_a_transport(links, threads, has_company, timeout):
+def test_a_handler_never_runs_inside_a_transport(links, maybe_company, timeout):
     ep, _ = links.peer(stream_many_sizes)
-    if has_company:
-        waiting(threads.submit(ep.recv, "other"))
+    maybe_company(ep)
     stacks = []
 
     def note_stack(*_):
         stacks.append([frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)])
 
-    previous = signal.signal(signal.SIGPROF, note_stack)
-    try:
-        signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
+    with handling_cpu_timer(note_stack, interval=0.001):
         for _ in range(10**6):
             with contextlib.suppress(TimeoutError):
                 ep.recv(timeout=timeout)
             if len(stacks) > 300:
                 break
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, previous)
     assert len(stacks) > 300
     files = {file for stack in stacks for file in stack}
     assert not {file for file in files if "/transports/" in file or file.endswith("/ssl.py")}
@@ -184,11 +192,9 @@ def drain(ep):
         ep.recv_any()
 
 
-@pytest.mark.parametrize("has_company", [False, True])
-def test_a_handler_can_always_make_a_call_among_busy_sends(links, threads, has_company):
+def test_a_handler_can_always_make_a_call_among_busy_sends(links, maybe_company):
     ep, _ = links.peer(drain)
-    if has_company:
-        waiting(threads.submit(ep.recv, "other"))
+    maybe_company(ep)
     handled = []
     for _ in range(100):
         repeat_until_alarm(
@@ -242,16 +248,9 @@ def alarm_without_arguments(number, frame):
 
 
 def repeat_until_alarm(call, handler=alarm_without_arguments):
-    """The timer counts CPU time, so it goes off within the work."""
-    previous = signal.signal(signal.SIGPROF, handler)
-    try:
-        with pytest.raises(Alarm):
-            signal.setitimer(signal.ITIMER_PROF, 0.001)
-            for _ in range(10**6):
-                call()
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, previous)
+    with pytest.raises(Alarm), handling_cpu_timer(handler):
+        for _ in range(10**6):
+            call()
 
 
 @dataclasses.dataclass
@@ -259,7 +258,7 @@ class Samples:
     values: list
 
 
-msgxfer.register(Samples, encode=lambda reading: reading.values, decode=Samples)
+msgxfer.register(Samples, encode=lambda samples: samples.values, decode=Samples)
 
 
 # Making each of these anew calls for Python code, here or in a library.
