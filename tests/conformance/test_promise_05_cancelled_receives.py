@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 
 import numpy as np
 import pytest
@@ -168,6 +169,7 @@ async def test_many_receivers_cancelled_at_random_get_each_message_once_in_order
             waiting.append(asyncio.create_task(chance.choice([receiver.recv, take_any])()))
             receives.append(waiting[-1])
         await turns(1)
+        time.sleep(1e-5)  # A loop that never rests can keep the GIL from a blocking sender.
     for task in waiting:
         await cancel(task)
     assert [int(array[0]) for array in results()] == list(range(count))
