@@ -101,7 +101,9 @@ async def run_both(messages: dict[str, Any]) -> None:
 
 
 def by_description(*arrays: np.ndarray) -> dict[str, Any]:
-    return {f"{array.dtype} {array.shape}": array for array in arrays}
+    names = [f"{array.dtype} {array.shape}" for array in arrays]
+    short = [name if len(name) <= 32 else "..." + name[-29:] for name in names]
+    return dict(zip(short, arrays, strict=True))
 
 
 def sample_messages() -> dict[str, Any]:
@@ -122,7 +124,8 @@ def sample_messages() -> dict[str, Any]:
 def load_array(path: str) -> np.ndarray:
     try:
         with open(path, "rb") as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
+            # NumPy's default limit on a header is passed by a table of a few hundred columns.
+            return np.lib.format.read_array(file, allow_pickle=False, max_header_size=2**22)
     except OSError as error:
         sys.exit(f"error: can't read {path}: {error.strerror or error}")
     except (ValueError, MemoryError, tokenize.TokenError) as error:

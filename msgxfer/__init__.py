@@ -26,7 +26,7 @@ from msgxfer.runtime.face import Stats
 from msgxfer.tags import Tag
 from msgxfer.transports.shm.segments import shared_empty
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AddressError",

@@ -4,6 +4,7 @@ import asyncio
 import numbers
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from msgxfer.errors import EndpointClosed, Error, name_call
@@ -146,12 +147,7 @@ class Endpoint(Face):
 
     def abort(self) -> None:
         """End the connection at once. Both ends get ConnectionLost."""
-        driver = self._driver
-        if self._loop.is_running() and asyncio._get_running_loop() is not self._loop:
-            self._soon(driver.abort)
-        else:
-            driver.abort()
-        self._has_closed = True
+        self._abort(delivers=False)
 
     async def wait_closed(self) -> None:
         """Wait until the connection has ended, in whatever way."""
@@ -179,12 +175,19 @@ class Endpoint(Face):
         if kind is None:
             await self.close()
         else:
-            self.abort()
+            self._abort()
 
-    def _find_reactor(self) -> Reactor:
-        reactor = running_reactor()
-        self._loop = reactor.loop
-        return reactor
+    def _abort(self, delivers: bool = True) -> None:
+        loop = self._reactor.loop
+        if loop.is_running() and asyncio._get_running_loop() is not loop:
+            self._soon(partial(self._driver.abort, delivers))
+        else:
+            self._driver.abort(delivers)
+        self._has_closed = True
+
+    @staticmethod
+    def _new_reactor() -> Reactor:
+        return running_reactor()
 
     def _forget(self) -> None:
         if self._session.over:
@@ -197,6 +200,6 @@ class Endpoint(Face):
         if self._driver.is_inherited:
             return
         try:
-            self._loop.call_soon_threadsafe(ending)
+            self._reactor.loop.call_soon_threadsafe(ending)
         except RuntimeError:  # The loop has closed.
             ending()

@@ -5,7 +5,7 @@
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -30,6 +30,7 @@ FEATURE = "adapters"
 
 __all__ = [
     "FEATURE",
+    "Encoded",
     "deserialize",
     "encode",
     "encode_frames",
@@ -43,6 +44,9 @@ __all__ = [
     "target_in",
 ]
 
+Encoded: TypeAlias = tuple[bytes, list[Part], int]
+"""A header, the payload in parts, and its length."""
+
 _TINY_FRAME = 4096
 
 _spare_encoder: Encoder | None = None
@@ -50,10 +54,9 @@ _spare_encoder: Encoder | None = None
 
 def encode(
     obj: Any, allow_pickle: bool, has_adapters: bool = True, poll_seconds: float = 0.0
-) -> tuple[bytes, list[Part], int]:
-    """Return the header, the payload in parts, and its length.
+) -> Encoded:
+    """A short payload's GPU arrays are copied now, if polling for `poll_seconds` sees that done.
 
-    A short payload's GPU arrays are copied now, if polling for `poll_seconds` sees that done.
     Raises SerializationError or DeviceError.
     """
     global _spare_encoder

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 import ssl as tls
 from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
@@ -12,6 +13,7 @@ MAX_SIZE = 2**60
 _LONGEST_SECONDS = 1e8
 _LONGEST_SPIN = 1.0
 _LONGEST_HOST_NAME = 255
+_YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
 class OptionArguments(TypedDict, total=False):
@@ -26,6 +28,10 @@ class OptionArguments(TypedDict, total=False):
     spin: float
 
 
+class ListenArguments(OptionArguments, total=False):
+    allow_anyone: bool
+
+
 class ConnectArguments(OptionArguments, total=False):
     server_hostname: str | None
     retry_for: float
@@ -36,6 +42,7 @@ class Options:
     token: bytes | None = field(default=None, repr=False)
     ssl: tls.SSLContext | None = None
     server_hostname: str | None = None
+    allow_anyone: bool = False
     allow_pickle: bool = False
     max_message_size: int = 16 * 2**30
     max_buffered: int = 64 * 2**20
@@ -44,6 +51,12 @@ class Options:
     peer_timeout: float = 30.0
     spin: float = 50e-6
     retry_for: float = 0.0
+
+    @property
+    def authenticates(self) -> bool:
+        """For a listener: whether a client has to prove who it is."""
+        asks_for_certificate = self.ssl is not None and self.ssl.verify_mode == tls.CERT_REQUIRED
+        return self.token is not None or asks_for_certificate
 
 
 @dataclass(frozen=True)
@@ -66,6 +79,10 @@ def parse_options(arguments: OptionArguments, *, is_listener: bool) -> Options:
             raise TypeError("server_hostname is for connect: a listener's certificate names it")
         known.remove("server_hostname")
         known.remove("retry_for")
+    elif "allow_anyone" in arguments:
+        raise TypeError("allow_anyone is for listen: it says whom a listener serves")
+    else:
+        known.remove("allow_anyone")
     checked: dict[str, Any] = {}
     for name, value in arguments.items():
         if name not in known:
@@ -76,15 +93,24 @@ def parse_options(arguments: OptionArguments, *, is_listener: bool) -> Options:
             checked[name] = _context(value, is_listener)
         elif name == "server_hostname":
             checked[name] = _server_hostname(value, arguments.get("ssl") is not None)
-        elif name == "allow_pickle":
+        elif name.startswith("allow_"):
             if not isinstance(value, bool):
-                raise TypeError(f"allow_pickle must be True or False, not {value!r}")
+                raise TypeError(f"{name} must be True or False, not {value!r}")
             checked[name] = value
         elif name.startswith("max_"):
             checked[name] = _size(name, value)
         else:
             checked[name] = _seconds(name, value)
     return Options(**checked)
+
+
+def allows_anyone_by_environment() -> bool:
+    """For the programs that take no options in code. Raises ValueError."""
+    typed = os.environ.get("MSGXFER_ALLOW_ANYONE", "")
+    word = typed.strip().lower()
+    if word not in (*_YES, *_NO):
+        raise ValueError(f"MSGXFER_ALLOW_ANYONE must be 1 or 0, not {typed!r}")
+    return word in _YES
 
 
 def _token(value: object) -> bytes | None:

@@ -31,6 +31,9 @@ class Source(Protocol):
     def notify(self, callback: Callable[[], None]) -> None:
         """Call back once, from any thread, when a `read` is worth retrying."""
 
+    def snapshot(self) -> "Part":
+        """Before any `read`: the same bytes, safe from later changes to the array."""
+
     def close(self) -> None:
         """Stop reading the array for good. Can be repeated."""
 
@@ -64,6 +67,9 @@ class PartQueue:
         """Drop the start of the first part, which is flat."""
         rest = self.first()[count:]
         self._last_first[-1:] = [rest] if rest else []
+
+    def replace(self, replacement: Callable[[Any], Part]) -> None:
+        self._last_first = [replacement(part) for part in self._last_first]
 
     def read_source(self) -> bool:
         """Put the first part's next piece ahead of it. False means: `notify`, then try again."""

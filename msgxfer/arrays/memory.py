@@ -66,7 +66,7 @@ def memory_at(address: int, nbytes: int, owner: object) -> Any:
 
 def owner_of(memory: Any) -> Any:
     """The owner of non-empty memory from `memory_at`, and None for an array's own."""
-    return getattr(memory.base, "owner", None)
+    return getattr(getattr(memory, "base", None), "owner", None)
 
 
 def prefer_huge_pages(memory: Any) -> None:

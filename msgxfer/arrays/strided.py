@@ -112,6 +112,12 @@ class StridedSource:
     def notify(self, callback: Callable[[], None]) -> None:
         callback()
 
+    def snapshot(self) -> memoryview:
+        assert self._array is not None
+        copy = flat_copy(self._array)
+        self.close()
+        return copy
+
     def close(self) -> None:
         self._array = self._scratch = None
         self._pieces = iter(())

@@ -7,7 +7,7 @@ and others need. So a tensor is read and written by its address, and torch alloc
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from msgxfer.arrays.memory import (
     owner_of,
     prefer_huge_pages,
 )
+from msgxfer.arrays.storage_lock import StorageLock
 from msgxfer.errors import BufferMismatch, ProtocolError, quote_peer
 from msgxfer.header import NUMERIC, DtypeSpec, Form, Frame, Shape, check_size, count_items, form_of
 from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, type_name
@@ -117,7 +118,7 @@ def is_bare(obj: Any) -> bool:
     if not (is_tensor(obj) and is_plain(obj)) or not obj.is_cpu or obj.requires_grad or vars(obj):
         return False
     try:
-        if export_flat(obj) is None:
+        if export_flat(obj, sys.maxsize) is None:
             export(obj, False, NotImplemented)
     except Unsupported:
         return False
@@ -125,8 +126,11 @@ def is_bare(obj: Any) -> bool:
     return bool(obj.is_contiguous())
 
 
-def export_flat(tensor: Any) -> tuple[Form, Shape, Memory] | None:
-    """Like `export` and much quicker, for a plain tensor that is its own bytes in host memory."""
+def export_flat(tensor: Any, copy_below: int) -> tuple[Form, Shape, Memory] | None:
+    """Like `export` and much quicker, for a plain tensor that is its own bytes in host memory.
+
+    Memory of under `copy_below` bytes must be copied at once.
+    """
     kind = _by_dtype.get(tensor.dtype)
     if kind is None or kind.is_complex or not tensor.is_cpu or tensor.is_neg():
         return None
@@ -136,7 +140,8 @@ def export_flat(tensor: Any) -> tuple[Form, Shape, Memory] | None:
         shape = plain_tuple(tensor.shape)
         if len(shape) > MAX_NUMPY_DIMENSIONS:
             return None
-        return kind.flat_form, shape, _memory_of(tensor, kind, count_items(shape) * kind.itemsize)
+        nbytes = count_items(shape) * kind.itemsize
+        return kind.flat_form, shape, _memory_of(tensor, kind, nbytes, nbytes >= copy_below)
     except (ProtocolError, RuntimeError, TypeError, ValueError):
         return None
 
@@ -156,8 +161,11 @@ def export(tensor: Any, writable: bool, on_gpu: Callable[[Any], tuple[str, Any]]
             if writable:
                 raise Unsupported("it is a lazily conjugated or negated view")
             tensor = tensor.detach().resolve_conj().resolve_neg()
-        array = _array_over(tensor, kind)
-        device, data = ("cpu", array) if is_on_host else on_gpu(tensor)
+        # A receive locks `out` only once its message has come.
+        array = _array_over(tensor, kind, not writable)
+        device, data = ("cpu", cast(Any, array)) if is_on_host else on_gpu(tensor)
+        if not is_on_host:
+            data.owner = data.owner, array
     except (Unsupported, ProtocolError, RuntimeError, TypeError, ValueError) as error:
         # Tensors that aren't dense have no storage, shape or portable dtype, so they end up here.
         is_strided = tensor.layout is sys.modules["torch"].strided
@@ -173,25 +181,24 @@ def export(tensor: Any, writable: bool, on_gpu: Callable[[Any], tuple[str, Any]]
         # Autograd can then tell that a value which it saved has been overwritten.
         made.on_write = partial(sys.modules["torch"].autograd.graph.increment_version, tensor)
         storage = tensor.untyped_storage()
-        made.check_unmoved = partial(_check_unmoved, storage, storage.data_ptr())
+        made.lock = partial(_lock_unmoved, tensor, storage, tensor.data_ptr(), tensor.shape)
     return made
 
 
-def lasting(tensor: Any, array: Array) -> Array:
-    """The exported array of a host tensor, in memory that resizing the tensor won't free."""
-    if array.nbytes < _COPIED_BELOW:
-        return array.copy("A")
-    # A storage that NumPy has seen refuses to be resized.
-    type_named("|u1").empty((0,), False).set_(tensor.untyped_storage()).numpy()
-    return array
+def lasting(array: Array) -> Array:
+    """An exported array that may be kept. A small one leaves its tensor free to be resized."""
+    return array.copy("A") if array.nbytes < _COPIED_BELOW else array
 
 
-def _check_unmoved(storage: Any, address: int) -> None:
-    if storage.data_ptr() != address:
+def _lock_unmoved(tensor: Any, storage: Any, address: int, shape: Shape) -> StorageLock:
+    lock = StorageLock(storage)
+    if (tensor.data_ptr(), tensor.shape) != (address, shape):
+        del lock
         raise BufferMismatch("out was resized during the call. The message stays queued")
+    return lock
 
 
-def _array_over(tensor: Any, kind: TensorType) -> Array:
+def _array_over(tensor: Any, kind: TensorType, locks: bool) -> Array:
     """Checks that the items lie in the storage. No item is touched, so it can be a GPU's."""
     shape = plain_tuple(tensor.shape)
     if len(shape) > MAX_NUMPY_DIMENSIONS:
@@ -203,11 +210,13 @@ def _array_over(tensor: Any, kind: TensorType) -> Array:
         reach = kind.itemsize
         for length, stride in zip(shape, strides, strict=True):
             reach += (length - 1) * stride
-    return np.ndarray(shape, kind.numpy_dtype, _memory_of(tensor, kind, reach), 0, strides)
+    return np.ndarray(shape, kind.numpy_dtype, _memory_of(tensor, kind, reach, locks), 0, strides)
 
 
-def _memory_of(tensor: Any, kind: TensorType, reach: int) -> Memory:
-    storage, address = tensor.untyped_storage(), tensor.data_ptr()
+def _memory_of(tensor: Any, kind: TensorType, reach: int, locks: bool) -> Memory:
+    storage = tensor.untyped_storage()
+    owner = StorageLock(storage) if locks else storage
+    address = tensor.data_ptr()
     offset = tensor.storage_offset() * kind.itemsize
     # Sharded training frees a tensor's storage and keeps its shape.
     if reach and offset + reach > storage.nbytes():
@@ -215,7 +224,7 @@ def _memory_of(tensor: Any, kind: TensorType, reach: int) -> Memory:
     # Autograd's zeros and functionalized tensors have a storage with a size and no address.
     if reach and address == offset:
         raise RuntimeError("it has none")
-    return memory_at(address, reach, storage)
+    return memory_at(address, reach, owner)
 
 
 def strides_of(shape: Shape, is_fortran: bool) -> Shape:

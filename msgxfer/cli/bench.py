@@ -18,6 +18,7 @@ from msgxfer.cli.info import TRANSPORTS
 from msgxfer.cli.messages import KINDS, make_messages
 from msgxfer.cli.trial import Trial
 from msgxfer.cli.units import format_size, parse_seconds, parse_sizes
+from msgxfer.options import allows_anyone_by_environment
 
 DEFAULT_SIZES = "8,1K,8K,64K,1M,8M,64M"
 DEFAULT_SECONDS = 0.5
@@ -46,7 +47,10 @@ class Report:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"With --listen and --connect, set {TOKEN_VARIABLE} to keep strangers out."
+    parser.epilog = (
+        f"Between hosts, set {TOKEN_VARIABLE} to the same secret on both, "
+        "or MSGXFER_ALLOW_ANYONE=1 where --listen runs."
+    )
     where = parser.add_mutually_exclusive_group().add_argument
     where("--listen", metavar="ADDRESS", help="be the server, until interrupted")
     where("--connect", metavar="ADDRESS", help="be the client of a server that runs already")
@@ -105,6 +109,10 @@ def run(args: argparse.Namespace) -> None:
     for name in ("stream", "message", "sizes", "seconds", "json", "plot", "tls-hostname"):
         if getattr(args, name.replace("-", "_")) is not None:
             raise CommandError(f"--{name} is the client's to choose; give it with --connect")
+    try:
+        options["allow_anyone"] = allows_anyone_by_environment()
+    except ValueError as error:
+        raise CommandError(str(error)) from None
     asyncio.run(server.serve(args.listen, args.device, options | tls_settings.server_options()))
 
 

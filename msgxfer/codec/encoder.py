@@ -298,7 +298,8 @@ class Encoder:
             self._frame(array, _NUMERIC_FORMS[code], shape_of(array), size_of(array), array, True)
 
     def _tensor(self, tensor: Any) -> None:
-        flat = None if self._is_lasting or type(tensor) in BY_TYPE else torch.export_flat(tensor)
+        is_special = self._is_lasting or type(tensor) in BY_TYPE
+        flat = None if is_special else torch.export_flat(tensor, self._copy_below)
         if flat is None:
             self._nested(tensor, False)
         elif not self._refer(tensor):
@@ -330,7 +331,7 @@ class Encoder:
     def _exported(self, value: object, exported: Exported) -> None:
         data = exported.data
         if self._is_lasting and exported.device == "cpu" and torch.is_tensor(value):
-            data = torch.lasting(value, data)
+            data = torch.lasting(data)
         is_on_host = type(data) is ndarray
         order = order_of(data) if is_on_host else data.order
         form = form_of(exported.library, exported.dtype, order, exported.device)

@@ -104,7 +104,7 @@ def sink_in(target: Destination, array: DeviceArray) -> DeviceSink:
     """For `recv_into`. `array` is `out`, seen so that its C order is the order on the wire."""
     assert target.gate is not None
     out, serves = target.out, partial(is_, target)
-    return DeviceSink(runs_of([array]), target.gate, serves, lambda _: out, target.note_write)
+    return DeviceSink(runs_of([array]), target.gate, serves, lambda _: out, target.end_writing)
 
 
 def download(device_arrays: list[DeviceArray]) -> list[memoryview]:

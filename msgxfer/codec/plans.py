@@ -363,9 +363,7 @@ class SinglePlan(BasePlan):
         if target.memory is None:
             raise _mismatch("one array or bytes", f"is a {type(target.out).__name__}")
         array = self._fitted(target.memory)
-        if target.memory.check_unmoved is not None:
-            target.memory.check_unmoved()
-        target.note_write()
+        target.begin_writing()
         if not target.is_on_host:
             return sink_in(target, array)
         if not self.nbytes:

@@ -50,7 +50,7 @@ class HostSink(Sink):
     def close(self) -> None:
         """Memory is written only through `window` and `advance`, so there is nothing to stop."""
         if self._into is not None:
-            self._into.note_write()
+            self._into.end_writing()
 
 
 class BytesSink(HostSink):

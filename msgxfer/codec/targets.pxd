@@ -13,6 +13,9 @@ cdef class Destination(Target):
     cdef readonly cuda.Current current
     cdef readonly dict leaves
     cdef readonly Destination rest
+    cdef object _lock
+    cpdef begin_writing(self)
+    cpdef end_writing(self)
     cpdef note_write(self)
 
 cdef Destination _ANYWHERE, _HOST, _OPEN

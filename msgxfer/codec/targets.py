@@ -42,8 +42,17 @@ class Destination(Target):
         is_same_device = other.out is None and other.device == self.device
         return is_same_device and self.current.is_like(other.current)
 
+    def begin_writing(self) -> None:
+        """Raises BufferMismatch if `out` has been resized."""
+        if self.memory is not None and self.memory.lock is not None:
+            self._lock: object = self.memory.lock()
+        self.note_write()
+
+    def end_writing(self) -> None:
+        self._lock = None
+        self.note_write()
+
     def note_write(self) -> None:
-        """Call before the first write to `out`, and after the last."""
         if self.memory is not None and self.memory.on_write is not None:
             self.memory.on_write()
 

@@ -10,7 +10,7 @@ from time import monotonic
 
 from msgxfer.connection.address import Address
 from msgxfer.connection.binding import Binding
-from msgxfer.connection.establish import AnyFace, NothingSaid, establish
+from msgxfer.connection.establish import AnyFace, NothingSaid, NotOnThisHost, establish
 from msgxfer.errors import describe_os_error
 from msgxfer.options import Options
 from msgxfer.system import forks
@@ -49,6 +49,7 @@ class Acceptor:
         self._places = _count_places()
         self._pause: asyncio.TimerHandle | None = None
         self._last_error: int | None = None
+        self._has_refused_a_host = False
         self._resume()
 
     def stop(self) -> None:
@@ -146,12 +147,17 @@ class Acceptor:
             if isinstance(error, TimeoutError):
                 seconds = options.connect_timeout
                 cause = f"its handshake timed out after {seconds:g} s (connect_timeout)"
-            level = logging.INFO if isinstance(error, NothingSaid) else logging.WARNING
-            self._log_drop(level, peer, cause)
+            self._log_drop(self._level_of(error), peer, cause)
         else:
             # An eager handler runs in this call, and may stop the listener.
             self._pending.pop(asyncio.current_task(), None)  # type: ignore[arg-type]
             self._on_endpoint(endpoint)
+
+    def _level_of(self, error: OSError) -> int:
+        if isinstance(error, NotOnThisHost):
+            is_first, self._has_refused_a_host = not self._has_refused_a_host, True
+            return logging.WARNING if is_first else logging.DEBUG
+        return logging.INFO if isinstance(error, NothingSaid) else logging.WARNING
 
     def _log_drop(self, level: int, peer: str, cause: str) -> None:
         logger.log(level, "%s dropped %s: %s", self._binding.address, peer, cause)

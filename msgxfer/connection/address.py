@@ -79,6 +79,7 @@ def _path(scheme: str, path: str) -> str:
 
 
 def _host_and_port(text: str) -> tuple[str, int]:
+    text = text.removesuffix("/")  # As a URL is often written.
     host, separator, port = text.rpartition(":")
     if not separator or not port or text.endswith("]"):
         raise ValueError(f"the port is missing: {_FORMS}")

@@ -1,8 +1,12 @@
 """From a connected socket to an endpoint: TLS, the handshake, and the move to the best path."""
 
+import asyncio
+import contextlib
+import errno
 import logging
 import socket
 import ssl
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from msgxfer.connection import missing_core, shm_upgrade, ucx_upgrade
@@ -18,6 +22,7 @@ from msgxfer.errors import AuthenticationError, ConnectError, ProtocolError, una
 from msgxfer.options import Options, Peer
 from msgxfer.protocol.wire import StreamEnded
 from msgxfer.runtime.face import Face
+from msgxfer.system.reactor import Reactor
 from msgxfer.transports import tcp
 from msgxfer.transports.shm import stream as shm
 from msgxfer.transports.sockets import SocketStream
@@ -29,12 +34,17 @@ logger = logging.getLogger("msgxfer")
 
 # The transport that stays on the first socket, whatever its kind.
 _SOCKET = "socket"
+_SHORTAGE_PAUSE_SECONDS = 0.05
 
 AnyFace = TypeVar("AnyFace", bound=Face)
 
 
 class NothingSaid(ConnectError):
     """The peer hung up without a byte, as port scans and health checks do."""
+
+
+class NotOnThisHost(AuthenticationError):
+    """A listener that authenticates nobody has turned away a peer from the network."""
 
 
 def transports_for(address: Address, options: Options) -> list[str]:
@@ -67,22 +77,53 @@ async def establish(
     is_listener: bool,
 ) -> AnyFace:
     """Takes over `sock`. Raises ConnectError or OSError, without naming the peer."""
-    stream: SocketStream | None = None
-    best: Stream | None = None
-    try:
+    reactors: list[Reactor] = []
+    undo = contextlib.ExitStack()
+
+    def keep(reactor: Reactor) -> None:
+        reactors.append(reactor)
+        undo.callback(reactor.release_descriptors)
+
+    async def admit() -> None:
+        _check_origin(sock, address, options)
+        # Once it is answered, the client takes the connection for made.
+        keep(await _wait_for_reactor(face))
+
+    with undo:
+        undo.callback(sock.close)
         local, remote = address.of_end(sock.getsockname()), address.of_end(sock.getpeername())
+        if not is_listener:
+            keep(face._new_reactor())
         stream = await _open_stream(sock, address, options, is_listener)
+        undo.callback(stream.close)
         talk = Conversation(sock, stream, face.stays_on_loop)
-        best, peer = await _negotiate(talk, local, remote, options, is_listener)
-        return face(best, options, peer, str(local), str(remote))
-    except BaseException:
-        if best is not None:
-            best.close()
-        best = None
-        raise
-    finally:
-        if best is None or best.name == "shm":
-            (stream or sock).close()
+        best, peer = await _negotiate(talk, local, remote, options, admit if is_listener else None)
+        undo.callback(best.close)
+        endpoint = face(reactors[0], best, options, peer, str(local), str(remote))
+        undo.pop_all()
+    if best.name == "shm":
+        stream.close()
+    return endpoint
+
+
+def _check_origin(sock: socket.socket, address: Address, options: Options) -> None:
+    is_open_to_all = options.authenticates or options.allow_anyone
+    if not (is_open_to_all or address.is_path or tcp.is_peer_on_this_host(sock)):
+        raise NotOnThisHost(
+            "the listener authenticates nobody, so it serves only its own host: give both sides "
+            "a token (MSGXFER_TOKEN for ucp and bench), or on a network that you trust, give the "
+            "listener allow_anyone=True (MSGXFER_ALLOW_ANYONE=1; for Dask, allow-anyone)"
+        )
+
+
+async def _wait_for_reactor(face: type[Face]) -> Reactor:
+    while True:
+        try:
+            return face._new_reactor()
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+        await asyncio.sleep(_SHORTAGE_PAUSE_SECONDS)
 
 
 async def _open_stream(
@@ -101,13 +142,22 @@ async def _open_stream(
 
 
 async def _negotiate(
-    talk: Conversation, local: Address, remote: Address, options: Options, is_listener: bool
+    talk: Conversation,
+    local: Address,
+    remote: Address,
+    options: Options,
+    admit: Callable[[], Awaitable[None]] | None,
 ) -> tuple[Stream, Peer]:
+    """Only a listener has `admit`."""
+    is_listener = admit is not None
     try:
         ours = transports_for(local, options)
         await _secure(talk, options)
-        greet = greet_client if is_listener else greet_listener
-        peer = await greet(talk, options, ours, missing_core.features(local, options))
+        features = missing_core.features(local, options)
+        if admit is None:
+            peer = await greet_listener(talk, options, ours, features)
+        else:
+            peer = await greet_client(talk, options, ours, features, admit)
         best, why = await _choose(talk, ours, peer, remote, is_listener)
         missing_core.warn_if_it_costs(local, remote, options, peer)
         why = why or _why_only(local, options)

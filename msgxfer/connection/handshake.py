@@ -8,6 +8,7 @@ import hmac
 import secrets
 import socket
 import struct
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import msgpack
@@ -165,10 +166,16 @@ async def greet_listener(
 
 
 async def greet_client(
-    talk: Conversation, options: Options, transports: list[str], more_features: list[str]
+    talk: Conversation,
+    options: Options,
+    transports: list[str],
+    more_features: list[str],
+    admit: Callable[[], Awaitable[None]],
 ) -> Peer:
+    """`admit` may keep the client waiting, or raise a refusal."""
     features = _features() + more_features
     peer = _parse_hello(await talk.hear(), options, features)
+    await admit()
     await talk.say(_hello(options, transports, features))
     if options.token is not None:
         # The client goes first, so that a stranger gets nothing to guess the token against.

@@ -14,7 +14,7 @@ from msgxfer.connection.address import AddressLike
 from msgxfer.connection.listening import Bound, log_failure
 from msgxfer.endpoint import Endpoint
 from msgxfer.errors import EndpointClosed, Error
-from msgxfer.options import OptionArguments
+from msgxfer.options import ListenArguments
 
 logger = logging.getLogger("msgxfer")
 
@@ -22,7 +22,7 @@ Handler: TypeAlias = Callable[[Endpoint], Awaitable[object]]
 
 
 def listen(
-    address: AddressLike, handler: Handler | None = None, **options: Unpack[OptionArguments]
+    address: AddressLike, handler: Handler | None = None, **options: Unpack[ListenArguments]
 ) -> "Listener":
     """Bind `address` now, and return a Listener. Await it, or use it with `async with`.
 
@@ -38,7 +38,7 @@ class Listener(Bound):
     """A bound address that takes connections. Made by `listen`."""
 
     def __init__(
-        self, address: AddressLike, handler: Handler | None, options: OptionArguments
+        self, address: AddressLike, handler: Handler | None, options: ListenArguments
     ) -> None:
         super().__init__(address, options)
         self._handler = handler
@@ -156,7 +156,7 @@ class Listener(Bound):
     def _forget(self, endpoint: Endpoint, task: asyncio.Task[None]) -> None:
         self._handlers.discard(task)
         # Here, since a task that is cancelled before it starts runs none of its code.
-        endpoint.abort()
+        endpoint._abort()
 
 
 async def _run_handler(handler: Handler, endpoint: Endpoint) -> None:

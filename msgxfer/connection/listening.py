@@ -2,13 +2,12 @@
 
 import errno
 import logging
-import ssl
 
 from msgxfer.connection.address import AddressLike, parse_address
 from msgxfer.connection.binding import Binding, listen_error
 from msgxfer.connection.establish import transports_for
 from msgxfer.errors import ConnectError, ConnectionLost
-from msgxfer.options import OptionArguments, Options, parse_options
+from msgxfer.options import ListenArguments, Options, parse_options
 from msgxfer.runtime.face import Face
 from msgxfer.system import forks
 
@@ -18,7 +17,7 @@ logger = logging.getLogger("msgxfer")
 class Bound:
     """A listener's address."""
 
-    def __init__(self, address: AddressLike, options: OptionArguments) -> None:
+    def __init__(self, address: AddressLike, options: ListenArguments) -> None:
         parsed = parse_address(address)
         self._options = parse_options(options, is_listener=True)
         try:
@@ -69,15 +68,12 @@ def log_failure(endpoint: Face, error: BaseException) -> None:
 
 
 def _check_exposure(binding: Binding, options: Options) -> None:
-    if binding.is_loopback() or options.token is not None:
+    if binding.is_loopback() or options.authenticates or not options.allow_pickle:
         return
     if options.ssl is None:
-        danger = "anyone who can reach it can connect; set token= or ssl="
-        if options.allow_pickle:
-            cause = f"allow_pickle would let strangers run code, since {danger}"
-            raise listen_error(binding.address, errno.EACCES, cause)
-        logger.warning("%s has no authentication: %s", binding.address, danger)
-    elif options.allow_pickle and options.ssl.verify_mode != ssl.CERT_REQUIRED:
+        cause = "allow_pickle on a network would let strangers run code: set token= or ssl="
+        raise listen_error(binding.address, errno.EACCES, cause)
+    if options.allow_anyone:
         logger.warning(
             "%s has allow_pickle, so anyone who can reach it can run code: "
             "require client certificates, or set token=",

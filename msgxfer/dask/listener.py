@@ -84,7 +84,9 @@ class MsgxferListener(BaseListener):
         return host_facing(get_address_host(server.scheduler.address))
 
     def _listen(self, host: str, port: int) -> int:
-        listener = msgxfer.listen(self._settings.address(host, port), **self._settings.options)
+        settings = self._settings
+        address = settings.address(host, port)
+        listener = msgxfer.listen(address, allow_anyone=settings.allow_anyone, **settings.options)
         self._listeners.append(listener)
         _spawn(self._accept(listener), f"accepting on {listener.address}").add_done_callback(
             lambda _: listener.stop()

@@ -26,6 +26,12 @@ def _token(value: object) -> object:
     return value if is_respelled else str(value)
 
 
+def _flag(value: object) -> bool:
+    if value not in (True, False):
+        raise ValueError("it must be true or false")
+    return bool(value)
+
+
 def _transport(value: object) -> object:
     if value not in _TRANSPORTS:
         raise ValueError(f"it must be one of {', '.join(_TRANSPORTS)}")
@@ -35,6 +41,7 @@ def _transport(value: object) -> object:
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "transport": _transport,
     "token": _token,
+    "allow-anyone": _flag,
     "max-message-size": parse_bytes,
     "max-buffered": parse_bytes,
     "connect-timeout": parse_timedelta,
@@ -72,6 +79,7 @@ class Settings:
             )
         configured = _read_configuration()
         transport = configured.pop("transport", "auto")
+        self.allow_anyone: bool = configured.pop("allow_anyone", False)
         self._transport = scheme.transport or transport
         self.options: dict[str, Any] = {
             # Dask limits neither the size of a message nor the time that a handshake takes.
@@ -98,6 +106,12 @@ def _read_configuration() -> dict[str, Any]:
         parse = _PARSERS.get(key.replace("_", "-"))
         if parse is None:
             raise ValueError(f"{_SECTION}.{key} is unknown: the keys are {', '.join(_PARSERS)}")
+        if key == "token" and value is None and _TOKEN_VARIABLE in os.environ:
+            # A script that formats a missing secret must not get a cluster without one.
+            raise ValueError(
+                f"{_TOKEN_VARIABLE} is {os.environ[_TOKEN_VARIABLE]!r}, which Dask reads as no "
+                "value: give a secret, or unset the variable"
+            )
         if key == "token" and value is not None and not isinstance(_token(value), str | bytes):
             # Unlike the other values, this one stays out of the logs.
             raise ValueError(

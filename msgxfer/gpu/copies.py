@@ -9,7 +9,7 @@ from msgxfer.arrays.memory import address_of
 from msgxfer.errors import DeviceError
 from msgxfer.gpu import cuda, pinned, workers
 from msgxfer.gpu.gate import Gate
-from msgxfer.gpu.layout import Block, Lengths, Run, packed_strides
+from msgxfer.gpu.layout import Block, DeviceArray, Lengths, Run, packed_strides
 from msgxfer.gpu.workers import Outcome
 from msgxfer.payload import block_on
 
@@ -139,6 +139,25 @@ def view(address: int, shape: Lengths, strides: Lengths, word: int, device: int,
     before = -sum(step for step in reach if step < 0)
     memory = cupy.cuda.UnownedMemory(address - before, sum(map(abs, reach)) + word, owner, device)
     return cupy.ndarray(shape, f"u{word}", cupy.cuda.MemoryPointer(memory, before), strides)
+
+
+def clone(array: DeviceArray) -> DeviceArray:
+    """A copy that is queued on the array's own stream, and so before whatever is queued next.
+
+    It takes the gaps of a strided array too, since packing would compile a kernel in this thread.
+    """
+    api, device, stream = cuda.api(), array.device, array.stream
+    low, high = array.extent()
+    try:
+        memory = copier(device, True).allocate(high - low)
+        with api.Device(device):
+            api.memcpyAsync(memory.data.ptr, low, high - low, api.memcpyDefault, stream or 0)
+            if stream is None:  # There is no telling which stream will write it next.
+                cuda.cupy().cuda.Stream.null.synchronize()
+    except (RuntimeError, MemoryError) as error:
+        raise failure(error) from error
+    address, layout = memory.data.ptr + array.address - low, (array.shape, array.strides)
+    return DeviceArray(address, *layout, array.dtype, device, stream, (memory, array))
 
 
 def failure(error: BaseException) -> DeviceError:

@@ -104,6 +104,12 @@ class DeviceArray:
         """Whether its memory is exactly its bytes on the wire."""
         return self._is_packed and (numeric_code(self.dtype) >= 0 or not has_padding(self.dtype))
 
+    def extent(self) -> tuple[int, int]:
+        """The addresses between which its items lie."""
+        reaches = [(count - 1) * step for count, step in zip(self.shape, self.strides, strict=True)]
+        low = self.address + sum([min(reach, 0) for reach in reaches])
+        return low, low + sum(map(abs, reaches)) + self.dtype.itemsize
+
     def overlaps_itself(self) -> bool:
         if self._is_packed:
             return False

@@ -54,6 +54,16 @@ class DeviceSource:
     def notify(self, callback: Callable[[], None]) -> None:
         (self._copies[0] if self._copies else self._gate).then(callback)
 
+    def snapshot(self) -> "DeviceSource":
+        if self._run is None:
+            return self
+        clones = [copies.clone(array) for array in self._run.arrays]
+        gate = Gate(clones)
+        source = DeviceSource(runs_of(clones)[0], gate, self.nbytes)
+        gate.then(clones.clear)  # They must outlive their copies, even if the send doesn't.
+        self.close()
+        return source
+
     def close(self) -> None:
         copies.stop_all(self._copies)
         given_up, self._gate.given_up = self._gate.given_up, None

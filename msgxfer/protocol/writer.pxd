@@ -23,7 +23,8 @@ cdef class Writer:
     cdef bint _holds_last_record, _may_nest
     cdef Outbox _outbox
     cdef Controls _controls
-    cdef long long _chunk_bytes, _channels_from, _nested_bytes
+    cdef readonly long long channels_from
+    cdef long long _chunk_bytes, _nested_bytes
 
     @cython.locals(size=cython.longlong, count=cython.longlong, is_next=bint, outgoing=Outgoing)
     cpdef Outgoing send(

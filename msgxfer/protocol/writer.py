@@ -55,7 +55,7 @@ class Writer:
         self._wire = wire
         self._write = wire.write
         self._channels = channels
-        self._channels_from = min([Channel.takes_from] + [each.takes_from for each in channels])
+        self.channels_from = min([Channel.takes_from] + [each.takes_from for each in channels])
         self._packer = Packer(sys.maxsize)
         self._outbox = outbox
         self._controls = controls
@@ -106,6 +106,12 @@ class Writer:
             self.give_up(outgoing, None)
         elif not outgoing.done:
             self._outbox.drop(outgoing, None)
+
+    def replace_unsent(self, outgoing: Outgoing, replacement: Callable[[Any], Any]) -> None:
+        """Swap each piece of the message that is yet to be written. No channel may have any."""
+        outgoing.parts.replace(replacement)
+        if outgoing is self._owner:
+            self.backlog = [replacement(piece) for piece in self.backlog]
 
     def is_committed(self, outgoing: Outgoing) -> bool:
         """Whether it is under way, and would arrive whole even if it were given up."""
@@ -182,7 +188,7 @@ class Writer:
         return self._wire.spin(False, True, 0.0)
 
     def _fits_a_record(self, parts: list[Any], size: int, nbytes: int) -> bool:
-        if size > self._chunk_bytes or nbytes >= self._channels_from or len(parts) > MAX_BUFFERS:
+        if size > self._chunk_bytes or nbytes >= self.channels_from or len(parts) > MAX_BUFFERS:
             return False
         for part in parts:  # noqa: SIM110, since a generator costs as much as the write
             if type(part) is not bytes and type(part) is not memoryview:

@@ -21,6 +21,10 @@ cdef class Answerer:
 
     cpdef accept(self)
     cpdef bint is_wanted(self, number)
-    cpdef Outgoing answer(self, number, result)
+    cpdef encode(self, result)
+    cpdef Outgoing answer(self, number, encoded, bint is_fixed)
     @cython.locals(outgoing=Outgoing)
-    cdef Outgoing _send(self, number, obj, long long label)
+    cdef Outgoing _send(self, number, tuple encoded, long long label)
+
+cpdef fixed(encoded)
+cdef bint _may_change(list parts)

@@ -4,17 +4,22 @@ import contextlib
 import logging
 
 from msgxfer.errors import ConnectionLost, EndpointClosed, Error, MessageTooLarge, call_name
+from msgxfer.frames import Encoded
+from msgxfer.payload import Part, PartQueue
 from msgxfer.protocol.call_tags import FAILURE, RESULT, answer_tag, request_tag
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.runtime.driver import Driver
 from msgxfer.runtime.receiver import Receiver
 from msgxfer.runtime.sender import Sender
+from msgxfer.snapshots import Snapshot, without_live_sources
 from msgxfer.tags import encode_tag
 
 logger = logging.getLogger("msgxfer")
 
 _LONGEST_MESSAGE = 4000
+# Of a larger answer, too little could leave at once to be worth the try.
+_MOST_AT_ONCE = 32 * 2**20
 
 
 class Answerer:
@@ -47,10 +52,30 @@ class Answerer:
     def is_wanted(self, number: int) -> bool:
         return number in self._open and self._session.send_ending is None
 
-    def answer(self, number: int, result: object) -> Outgoing | None:
+    def encode(self, result: object) -> Encoded | Exception:
+        """Call as the function returns. Then let go of the result and the request, and `answer`."""
         try:
-            return self._send(number, result, RESULT)
+            header, parts, nbytes = encoded = self._sender.encode(result)
+            return (header, without_live_sources(parts), nbytes) if _may_change(parts) else encoded
         except Exception as error:
+            return error
+
+    def answer(self, number: int, encoded: Encoded | Exception, is_fixed: bool) -> Outgoing | None:
+        """Unless it `is_fixed` already, what can't leave now is copied, if it could change."""
+        if isinstance(encoded, Exception):
+            return self.fail(number, encoded, "an answer")
+        try:
+            writer, parts = self._session.writer, encoded[1]
+            outgoing = self._send(number, encoded, RESULT)
+            if outgoing is None or is_fixed or not _may_change(parts):
+                return outgoing
+            if encoded[2] < min(writer.channels_from, _MOST_AT_ONCE):
+                self._driver.work_for(outgoing)
+            if not outgoing.done:
+                writer.replace_unsent(outgoing, Snapshot(parts))
+            return outgoing
+        except Exception as error:
+            self._withdraw(number)
             return self.fail(number, error, "an answer")
 
     def fail(
@@ -69,9 +94,7 @@ class Answerer:
 
     def cancel(self, number: int) -> None:
         """Tell the caller that no answer will come. That goes by itself if it can't go at once."""
-        outgoing = self._open.get(number)
-        if isinstance(outgoing, Outgoing):
-            self._session.writer.cancel(outgoing)
+        self._withdraw(number)
         self._send_failure(number, "CancelledError", f"the peer's {self.name} was cancelled")
         self._open.pop(number, None)
         self._driver.nudge()
@@ -85,21 +108,43 @@ class Answerer:
                     await self._sender.finish(failure)
         self._open.pop(number, None)
 
+    def _withdraw(self, number: int) -> None:
+        outgoing = self._open.get(number)
+        if isinstance(outgoing, Outgoing):
+            self._session.writer.cancel(outgoing)
+
     def _send_failure(self, number: int, type_name: str, message: str) -> Outgoing | None:
         for shorter in (message, message[:100], ""):
             with contextlib.suppress(MessageTooLarge):
-                return self._send(number, (type_name, shorter), FAILURE)
+                return self._send(number, self._sender.encode((type_name, shorter)), FAILURE)
         return None
 
-    def _send(self, number: int, obj: object, label: int) -> Outgoing | None:
+    def _send(self, number: int, encoded: Encoded, label: int) -> Outgoing | None:
         outgoing = None
         if self.is_wanted(number):
             try:
-                outgoing = self._sender.begin(obj, answer_tag(number), label, False, False)
+                outgoing = self._sender.post(encoded, answer_tag(number), label, None, False)
             except (EndpointClosed, ConnectionLost):
                 outgoing = None  # `serve` finds that out by itself.
+        else:
+            PartQueue(encoded[1]).close()
         if outgoing is None:
             self._open.pop(number, None)
         else:
             self._open[number] = outgoing
         return outgoing
+
+
+def fixed(encoded: Encoded | Exception) -> Encoded | Exception:
+    """The same answer, with a copy of all that could change."""
+    if isinstance(encoded, Exception) or not _may_change(encoded[1]):
+        return encoded
+    header, parts, nbytes = encoded
+    try:
+        return header, list(map(Snapshot(parts), parts)), nbytes
+    except MemoryError as error:
+        return error
+
+
+def _may_change(parts: list[Part]) -> bool:
+    return len(parts) > 1 or (len(parts) == 1 and type(parts[0]) is not bytes)

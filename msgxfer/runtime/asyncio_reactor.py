@@ -55,6 +55,9 @@ class AsyncioReactor:
     def turn(self) -> Awaitable[None]:
         return asyncio.sleep(0)
 
+    def release_descriptors(self) -> None:
+        pass
+
     def _wake(self, future: asyncio.Future[None]) -> None:
         if future.done():
             return

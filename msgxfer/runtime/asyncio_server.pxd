@@ -20,5 +20,5 @@ cdef class Server:
     cdef dict _calls
     cdef Operation _waiter
 
-    cdef _call(self, function, request)
+    cdef _call(self, number, function, request)
     cdef _free(self, number)

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
+from contextvars import copy_context
 from typing import Any
 
 from msgxfer.codec.targets import host_target, make_target
@@ -43,14 +44,20 @@ class Server:
                 try:
                     request = receiver.take_now(key, on_host, NEVER)
                     if request is NOT_YET:
-                        request = await receiver.receive(key, make_target(None, device))
+                        request = (
+                            await _boxed(receiver.receive(key, make_target(None, device)))
+                        ).pop()
                 except (SerializationError, DeviceError) as error:
                     self._see_through(*self._answerer.refuse(error))
                 except ConnectionError:
                     break
                 else:
-                    self._call(function, request)
+                    number = self._answerer.accept()
+                    encoded = self._call(number, function, request)
                     request = None
+                    if encoded is not None:
+                        self._see_through(number, self._answerer.answer(number, encoded, False))
+                        encoded = None
             # A close still finishes the answers that have begun.
             while not session.over:
                 await driver.sleep(self._waiter)
@@ -59,24 +66,25 @@ class Server:
             del driver.end_waiters[self._waiter]
             await self._cancel_calls()
 
-    def _call(self, function: Callable[[Any], Any], request: object) -> None:
+    def _call(self, number: int, function: Callable[[Any], Any], request: object) -> Any:
+        """Return the encoded answer, if the function gives one at once."""
         answerer = self._answerer
-        number = answerer.accept()
         if not answerer.is_wanted(number):
-            return
+            return None
+        context = copy_context()
         try:
-            result = function(request)
+            result = context.run(function, request)
         except (Exception, asyncio.CancelledError) as error:
-            outgoing = answerer.fail(number, error)
+            self._see_through(number, answerer.fail(number, error))
+            return None
         except BaseException:
             answerer.cancel(number)
             raise
-        else:
-            if hasattr(type(result), "__await__"):
-                self._calls[number] = self._create_task(self._await(number, result)), result
-                return
-            outgoing = answerer.answer(number, result)
-        self._see_through(number, outgoing)
+        if not hasattr(type(result), "__await__"):
+            return answerer.encode(result)
+        task = self._create_task(self._await(number, result), context=context)
+        self._calls[number] = task, result
+        return None
 
     def _see_through(self, number: int, outgoing: Outgoing | None) -> None:
         if outgoing is not None:
@@ -88,14 +96,15 @@ class Server:
                 running.close()
                 return
             try:
-                result = await running
+                encoded = self._answerer.encode((await _boxed(running)).pop())
             except (Exception, asyncio.CancelledError) as error:
                 # A cancellation that `serve` didn't make is as much a failure as any other.
                 if number not in self._calls and not isinstance(error, Exception):
                     raise
                 outgoing = self._answerer.fail(number, error)
             else:
-                outgoing = self._answerer.answer(number, result)
+                outgoing = self._answerer.answer(number, encoded, False)
+                del encoded
             if outgoing is not None:
                 await self._answerer.finish(number, outgoing)
         finally:
@@ -126,3 +135,8 @@ class Server:
                 running.close()
             elif isinstance(running, asyncio.Future):
                 running.cancel()
+
+
+async def _boxed(awaitable: Awaitable[Any]) -> list[Any]:
+    """A compiled coroutine refers to what it awaited until it next waits, which would force a copy."""
+    return [await awaitable]

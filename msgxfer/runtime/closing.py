@@ -58,7 +58,7 @@ class Closer:
         if is_done:
             driver.end(session.closed_here())
         elif self._has_stalled():
-            self._give_up()
+            self._stop_waiting()
         elif self._timer is None:
             self._timer = driver.reactor.call_later(self._interval, self._poll)
 
@@ -82,23 +82,21 @@ class Closer:
         self._interval = min(2 * self._interval, _LONGEST_POLL_SECONDS)
         self._driver.nudge()
 
-    def _give_up(self) -> None:
+    def _stop_waiting(self) -> None:
         driver = self._driver
         session = driver.session
-        if self._is_delivered():
-            driver.end(session.closed_here())
+        if session.has_said_everything() and not driver.stream.is_unanswered():
+            driver.end(session.closed_here(), delivers=not self._is_delivered())
             return
-        waiting = len(session.waiting_sends())
-        if waiting:
+        if waiting := len(session.waiting_sends()):
             missing = f"{waiting} unfinished send(s) did not arrive: {driver.why_sends_wait()}"
+        elif driver.stream.is_unanswered():
+            missing = f"the last messages may not have arrived: {driver.why_sends_wait()}"
         else:
-            count = driver.stream.wire.written - driver.stream.confirmed()
-            why = (
-                driver.why_sends_wait()
-                if driver.stream.is_unanswered()
-                else "the peer isn't reading"
+            missing = (
+                "the peer, which isn't reading, will get the messages that were sent and then "
+                "ConnectionLost"
             )
-            missing = f"as many as the last {count} bytes may not have arrived: {why}"
         reason = f"closing the connection to {session.peer} stalled for {self._timeout:g} s"
         driver.loss = Ending(CloseTimeout, f"{reason} (close_timeout), and {missing}")
-        driver.end(Ending(ConnectionLost, f"{reason}, so it was aborted"))
+        driver.end(Ending(ConnectionLost, f"{reason}, so it was aborted"), delivers=True)

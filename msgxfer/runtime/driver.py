@@ -297,27 +297,28 @@ class Driver:
             if not isinstance(error, MemoryError):
                 logger.error("the connection to %s failed", session.peer, exc_info=error)
 
-    def abort(self) -> None:
+    def abort(self, delivers: bool = True) -> None:
+        """Without `delivers`, nothing is left behind to wait for a peer that is slow to read."""
         session = self.session
         if session.over or self.is_inherited:
             return
         reason = f"the connection to {session.peer} was aborted on this side"
         if session.closing and (session.is_sending() or not self.stream.is_flushed()):
             self.loss = Ending(ConnectionLost, f"{reason}; the last messages may not have arrived")
-        self.end(Ending(ConnectionLost, reason))
+        self.end(Ending(ConnectionLost, reason), delivers and self._has_unconfirmed())
 
     def abort_and_forget(self) -> None:
         self.abort()
         self.session.inbox.drop_unread()
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: Ending, delivers: bool = False) -> None:
         if self.session.over or self.is_inherited:
             return
         try:
             self.unpark()
             if self._ring is not None:
                 self._poller.release(self._ring)
-            self.stream.close()
+            self.stream.close(delivers)
         finally:
             buffers.remove_user()
             self.send_timers.stop()
@@ -334,11 +335,14 @@ class Driver:
         return session.closing and has_heard_or_said_all and not self._has_undelivered()
 
     def _has_undelivered(self) -> bool:
+        return self._has_unconfirmed() or (self.session.closing and self.session.is_sending())
+
+    def _has_unconfirmed(self) -> bool:
+        """Whether the peer's side may lack part of a message whose send has returned."""
         try:
-            is_short = self.stream.confirmed() < self.session.writer.promised
+            return self.stream.confirmed() < self.session.writer.promised
         except (ProtocolError, OSError):
             return True
-        return is_short or (self.session.closing and self.session.is_sending())
 
     def _lose(self, kind: type[ConnectionLost] | type[ProtocolError], reason: str) -> None:
         if not self.session.over:

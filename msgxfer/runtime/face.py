@@ -1,5 +1,6 @@
 """What the asyncio endpoint and the blocking one have in common: their state, and their end."""
 
+import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -46,14 +47,21 @@ class Face:
     """Whether it is run by the event loop that made the connection."""
 
     def __init__(
-        self, stream: Stream, options: Options, peer: Peer, local_address: str, peer_address: str
+        self,
+        reactor: Any,
+        stream: Stream,
+        options: Options,
+        peer: Peer,
+        local_address: str,
+        peer_address: str,
     ) -> None:
+        self._reactor = reactor
         self._options = options
         self._local_address = local_address
         self._closer: Closer | None = None
         # After this, `close` has nothing more to report.
         self._has_closed = False
-        self._driver = Driver(self._find_reactor(), stream, peer_address, options, peer)
+        self._driver = Driver(reactor, stream, peer_address, options, peer)
         may_send_pickle = options.allow_pickle and peer.allow_pickle
         self._sender = Sender(self._driver, may_send_pickle, peer)
         self._receiver = Receiver(self._driver, options.allow_pickle)
@@ -137,16 +145,19 @@ class Face:
         head = f"Endpoint {self.local_address} to {self.peer_address}, {', '.join(facts)}"
         return f"<{'; '.join([head, *describe(session, self._driver.waiting_receives())])}>"
 
-    def __del__(self) -> None:
+    def __del__(self, is_exiting: Any = sys.is_finalizing, warn: Any = warnings.warn) -> None:
+        """The defaults outlive the modules, which may be gone at exit."""
         if not hasattr(self, "_session") or self._driver.is_inherited:
             return
         is_dangling = not (self._session.over or self._session.peer_closing)
-        self._forget()
+        if not is_exiting():
+            self._forget()
         if is_dangling:
             what = f"<Endpoint {self.local_address} to {self.peer_address}, {self.transport}>"
-            warnings.warn(f"unclosed {what}", ResourceWarning, stacklevel=1, source=self)
+            warn(f"unclosed {what}", ResourceWarning, stacklevel=1, source=self)
 
-    def _find_reactor(self) -> Reactor:
+    @staticmethod
+    def _new_reactor() -> Reactor:
         raise NotImplementedError
 
     def _forget(self) -> None:

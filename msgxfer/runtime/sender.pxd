@@ -18,5 +18,7 @@ cdef class Sender:
     cdef long long _max_size
 
     cpdef start(self, obj, tag, bint may_move, double deadline=*)
+    cpdef tuple encode(self, obj)
     @cython.locals(header=bytes, nbytes=cython.longlong)
+    cpdef Outgoing post(self, tuple encoded, bytes key, long long label, shared, bint is_revocable)
     cpdef Outgoing begin(self, obj, bytes key, long long label, bint may_move, bint is_revocable)

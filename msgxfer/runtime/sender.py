@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from msgxfer.errors import MessageTooLarge
-from msgxfer.frames import FEATURE, encode, encode_frames, parts_of
+from msgxfer.frames import FEATURE, Encoded, encode, encode_frames, parts_of
 from msgxfer.options import Peer
 from msgxfer.payload import Part, PartQueue, SharedFrames
 from msgxfer.protocol.call_tags import NO_LABEL
@@ -41,14 +41,20 @@ class Sender:
         self, obj: Any, key: bytes, label: int, may_move: bool, is_revocable: bool
     ) -> Outgoing | None:
         """Return the send unless it has left already. It must then be finished or cancelled."""
-        driver, session = self._driver, self._session
-        shared = None
         if may_move:
             header, parts, nbytes, shared = self._encode_move(obj)
-        else:
-            header, parts, nbytes = encode(
-                obj, self._allow_pickle, self._has_adapters, driver.spin.poll_seconds
-            )
+            return self.post((header, parts, nbytes), key, label, shared, is_revocable)
+        return self.post(self.encode(obj), key, label, None, is_revocable)
+
+    def encode(self, obj: Any) -> Encoded:
+        return encode(obj, self._allow_pickle, self._has_adapters, self._driver.spin.poll_seconds)
+
+    def post(
+        self, encoded: Encoded, key: bytes, label: int, shared: Any, is_revocable: bool
+    ) -> Outgoing | None:
+        """Like `begin`, for a message that is encoded already."""
+        driver, session = self._driver, self._session
+        header, parts, nbytes = encoded
         if driver.activate():
             driver.look_for_close()
         if session.send_ending is not None or nbytes > self._max_size - len(header):

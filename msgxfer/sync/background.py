@@ -5,11 +5,15 @@ The caller's own thread won't do: it may be running a loop already, or be busy w
 
 import asyncio
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
 _T = TypeVar("_T")
+
+_threads: set[threading.Thread] = set()
+os.register_at_fork(after_in_child=_threads.clear)
 
 
 class Background(Generic[_T]):
@@ -27,12 +31,19 @@ class Background(Generic[_T]):
         self._thread.join()
 
     def _run(self) -> None:
+        _threads.add(self._thread)
         try:
             # Unlike asyncio.run, this doesn't wait for a name lookup that has been given up.
             with contextlib.closing(self._loop):
                 self._loop.run_until_complete(asyncio.wait([self.task]))
         finally:
+            _threads.discard(self._thread)
             self.done.set()
+
+
+def has_other_threads() -> bool:
+    """Whether the program has any thread but the caller's. These ones aren't the program's."""
+    return threading.active_count() > 1 + len(_threads)
 
 
 async def forever() -> None:

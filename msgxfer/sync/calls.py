@@ -125,9 +125,9 @@ class Calls:
         finally:
             self.leave()
 
-    def abort(self) -> None:
+    def abort(self, delivers: bool = False) -> None:
         if not self._driver.is_inherited:
-            self.do(self._driver.abort)
+            self.do(partial(self._driver.abort, delivers))
 
     def observe(self, waker: Waker, has_events: bool) -> Outlook:
         """From now until `ignore`, the waker rings if another thread outdates the outlook."""

@@ -7,7 +7,6 @@ from typing import Any, Self, TypeVar
 
 from msgxfer.errors import EndpointClosed, call_name
 from msgxfer.frames import target_in
-from msgxfer.options import Options, Peer
 from msgxfer.protocol.inbox import MessageInfo
 from msgxfer.runtime.face import Face, Stats
 from msgxfer.runtime.receiver import ANY_TAG
@@ -17,7 +16,6 @@ from msgxfer.sync.requests import Requests
 from msgxfer.system.reactor import Reactor
 from msgxfer.system.waker import Waker
 from msgxfer.tags import Tag, encode_tag
-from msgxfer.transports.stream import Stream
 
 _Out = TypeVar("_Out")
 
@@ -31,11 +29,8 @@ class Endpoint(Face):
 
     stays_on_loop = False
 
-    def __init__(
-        self, stream: Stream, options: Options, peer: Peer, local_address: str, peer_address: str
-    ) -> None:
-        self._reactor = ThreadReactor()
-        super().__init__(stream, options, peer, local_address, peer_address)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._calls = Calls(self._reactor, self._driver, self._sender, self._receiver)
         self._requests = Requests(self._calls, self._driver, self._sender, self._requester)
 
@@ -136,8 +131,7 @@ class Endpoint(Face):
 
     def abort(self) -> None:
         """End the connection at once. Both ends get ConnectionLost."""
-        self._calls.abort()
-        self._has_closed = True
+        self._abort(delivers=False)
 
     def wait_closed(self, *, timeout: float | None = None) -> None:
         """Wait until the connection has ended, in whatever way."""
@@ -160,7 +154,11 @@ class Endpoint(Face):
         if kind is None:
             self.close()
         else:
-            self.abort()
+            self._abort()
+
+    def _abort(self, delivers: bool = True) -> None:
+        self._calls.abort(delivers)
+        self._has_closed = True
 
     def __repr__(self) -> str:
         return self._look(super().__repr__)
@@ -171,8 +169,9 @@ class Endpoint(Face):
         except RuntimeError:  # This thread is within a call, or in a forked child.
             return describe()
 
-    def _find_reactor(self) -> Reactor:
-        return self._reactor
+    @staticmethod
+    def _new_reactor() -> Reactor:
+        return ThreadReactor()
 
     def _forget(self) -> None:
         self._driver.abort_and_forget()

@@ -12,7 +12,7 @@ from msgxfer.connection.address import AddressLike
 from msgxfer.connection.binding import listen_error
 from msgxfer.connection.listening import Bound, log_failure
 from msgxfer.errors import ConnectionLost, EndpointClosed, Error, describe_os_error
-from msgxfer.options import OptionArguments
+from msgxfer.options import ListenArguments
 from msgxfer.sync.background import Background, forever
 from msgxfer.sync.calls import deadline_of, seconds_until
 from msgxfer.sync.endpoint import Endpoint
@@ -25,7 +25,7 @@ _NOT_PLAIN = "the handler must be a plain function: for an async one, use msgxfe
 
 
 def listen(
-    address: AddressLike, handler: Handler | None = None, **options: Unpack[OptionArguments]
+    address: AddressLike, handler: Handler | None = None, **options: Unpack[ListenArguments]
 ) -> "Listener":
     """Bind `address`, and return a Listener that is taking connections. It works with `with`.
 
@@ -43,7 +43,7 @@ class Listener(Bound):
     """A bound address that takes connections. Made by `listen`. Any thread may use it."""
 
     def __init__(
-        self, address: AddressLike, handler: Handler | None, options: OptionArguments
+        self, address: AddressLike, handler: Handler | None, options: ListenArguments
     ) -> None:
         super().__init__(address, options)
         self._handler = handler
@@ -99,7 +99,7 @@ class Listener(Bound):
         handled = self._handled.copy()
         is_handler = handled.pop(threading.current_thread(), None) is not None
         for endpoint in handled.values():
-            endpoint.abort()
+            endpoint._abort()
         # Two handlers that both closed the listener would wait for each other.
         if not is_handler:
             self._wait("close", lambda: not self._handled, timeout)
@@ -172,7 +172,7 @@ class Listener(Bound):
             except Error as error:
                 logger.warning("after its handler returned: %s", error)
         finally:
-            endpoint.abort()
+            endpoint._abort()
             with self._changed:
                 del self._handled[threading.current_thread()]
                 self._changed.notify_all()

@@ -6,7 +6,7 @@ from msgxfer.sync.calls cimport Calls
 from msgxfer.sync.pipe_messages cimport as_object, is_plain
 from msgxfer.sync.pipe_status cimport Status
 
-cdef object ANY_TAG, PLAIN
+cdef object ANY_TAG, PLAIN, is_finalizing
 
 cdef class PipeEnd:
     cdef readonly bint _is_open

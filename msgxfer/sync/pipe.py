@@ -12,6 +12,7 @@ import socket
 import threading
 import weakref
 from multiprocessing import BufferTooShort, reduction
+from sys import is_finalizing
 from typing import Any, Self
 
 from msgxfer import frames
@@ -196,7 +197,8 @@ class PipeEnd:
         self.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_is_open") and not self.closed:
+        # At exit the modules that closing needs may be gone, and the kernel closes everything.
+        if hasattr(self, "_is_open") and not self.closed and not is_finalizing():
             self.close()
 
     def __reduce__(self) -> Any:

@@ -21,5 +21,5 @@ cdef class Requests:
     @cython.locals(request=Request)
     cdef _request(self, obj, tag, device, double deadline)
     cdef _serve_one(self, Answerer answerer, function, device, double deadline)
-    cdef _answer(self, Answerer answerer, number, result, error)
+    cdef _answer(self, Answerer answerer, number, encoded, bint is_fixed, error)
     cdef _finish(self, Answerer answerer, number, Outgoing outgoing)

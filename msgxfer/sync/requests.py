@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextvars import copy_context
 from types import CoroutineType
 from typing import Any
 
@@ -14,10 +15,11 @@ from msgxfer.errors import (
     name_call,
 )
 from msgxfer.protocol.outgoing import Outgoing
-from msgxfer.runtime.answerer import Answerer
+from msgxfer.runtime.answerer import Answerer, fixed
 from msgxfer.runtime.driver import Driver, TimedOut
 from msgxfer.runtime.requester import Requester
 from msgxfer.runtime.sender import Sender
+from msgxfer.sync.background import has_other_threads
 from msgxfer.sync.calls import Calls, deadline_of, timed_out
 from msgxfer.system.intrinsics import monotonic
 
@@ -106,25 +108,37 @@ class Requests:
         finally:
             self._calls.leave()
         try:
-            result = function(request)
+            result = copy_context().run(function, request)
             if type(result) is CoroutineType:
                 result.close()
                 raise TypeError(_NOT_PLAIN)
         except BaseException as error:
-            self._answer(answerer, number, None, error)
+            self._answer(answerer, number, None, False, error)
             if not isinstance(error, Exception):
                 raise
-        else:
-            self._answer(answerer, number, result, None)
+            return
+        try:
+            encoded = answerer.encode(result)
+            request = result = None
+            # Other threads of the program run while this one waits for the lock, or writes.
+            if is_fixed := has_other_threads():
+                encoded = fixed(encoded)
+        except BaseException as error:
+            self._answer(answerer, number, None, False, error)
+            raise
+        self._answer(answerer, number, encoded, is_fixed, None)
 
-    def _answer(self, answerer: Answerer, number: int, result: Any, error: Any) -> None:
+    def _answer(
+        self, answerer: Answerer, number: int, encoded: Any, is_fixed: bool, error: Any
+    ) -> None:
         self._calls.enter()
         try:
             self._calls.turn_if_overdue()
             if error is None and not self._calls.always_runs:
-                outgoing = answerer.answer(number, result)
+                outgoing = answerer.answer(number, encoded, is_fixed)
             else:
-                outgoing = self._calls.see_through(self._begin(answerer, number, result, error))
+                begin = self._begin(answerer, number, encoded, is_fixed, error)
+                outgoing = self._calls.see_through(begin)
             self._finish(answerer, number, outgoing)
         except BaseException:
             answerer.cancel(number)
@@ -134,9 +148,11 @@ class Requests:
             self._calls.leave()
 
     async def _begin(
-        self, answerer: Answerer, number: int, result: Any, error: Any
+        self, answerer: Answerer, number: int, encoded: Any, is_fixed: bool, error: Any
     ) -> Outgoing | None:
-        return answerer.answer(number, result) if error is None else answerer.fail(number, error)
+        if error is not None:
+            return answerer.fail(number, error)
+        return answerer.answer(number, encoded, is_fixed)
 
     def _finish(self, answerer: Answerer, number: int, outgoing: Outgoing | None) -> None:
         if outgoing is not None:

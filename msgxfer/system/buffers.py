@@ -55,6 +55,11 @@ def remove_user() -> None:
         _pool.clear()
 
 
+def is_pooled(memory: object) -> bool:
+    """Whether the pool has a reference to it, which it doesn't use while anything else has one."""
+    return any(block[0] is memory for blocks in list(_pool.values()) for block in blocks)
+
+
 def _references(block: _Block) -> int:
     return sys.getrefcount(block[0])
 

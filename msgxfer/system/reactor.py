@@ -36,3 +36,6 @@ class Reactor(Protocol):
 
     def turn(self) -> Awaitable[None]:
         """What a call awaits to let the callbacks that are ready run."""
+
+    def release_descriptors(self) -> None:
+        """A connection has ended, so close those that were opened for it alone."""

@@ -7,6 +7,8 @@ The end of a burst can then be a round trip late, so that is done only where one
 
 import socket
 
+from msgxfer.transports.tcp import IS_LINUX, TCP_QUICKACK
+
 _BURST_WRITES = 16
 # Right after another. A loop that has many senders gives each too short a turn for more.
 _NEXT_BURST_WRITES = 8
@@ -14,8 +16,6 @@ _SMALL_BYTES = 8192
 _LONGEST_ROUND_TRIP = 1e-3
 # About three messages.
 _BURST_READS = 6
-
-_QUICKACK = getattr(socket, "TCP_QUICKACK", None)
 
 
 class Bursts:
@@ -46,10 +46,10 @@ class Bursts:
     def starved(self) -> None:
         """There is nothing to read, so this side is about to wait for the other."""
         self.end()
-        if self._owes_ack and _QUICKACK is not None:
+        if self._owes_ack and IS_LINUX:
             # A peer that has gone on to compute holds the end of its burst until this arrives.
             self._owes_ack = False
-            self._set(_QUICKACK, 1)
+            self._set(TCP_QUICKACK, 1)
 
     def end(self) -> None:
         """Send what the kernel is holding back."""

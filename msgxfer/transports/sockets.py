@@ -9,7 +9,7 @@ from time import monotonic
 from msgxfer.protocol.channel import Channel, ChannelContext
 from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous, StreamEnded
 from msgxfer.system.reactor import Reactor
-from msgxfer.transports import tcp
+from msgxfer.transports import linger, tcp
 from msgxfer.transports.bursts import Bursts
 
 # One system call fetches many small records, and leaves most of a large one for its array.
@@ -47,6 +47,8 @@ class SocketStream:
             self._watchdog = tcp.Watchdog(sock, peer_timeout, self.break_off)
         elif self.is_tcp:
             self._receipt = tcp.FinReceipt(sock, peer_timeout)
+        if self.is_tcp:
+            linger.hand_over_at_exit(sock)
         self._watched = 0
         self._bursts = Bursts(sock, tcp.shortest_round_trip(sock)) if self.is_tcp else None
 
@@ -148,10 +150,14 @@ class SocketStream:
         # What is written to a Unix socket is in the peer's queue at once.
         return self.written - (tcp.unacknowledged(self._socket) if self.is_tcp else 0)
 
-    def close(self) -> None:
+    def close(self, delivers: bool = False) -> None:
         if self._bursts is not None:
             self._bursts.end()
         self._detach()
+        if delivers and self.is_tcp and not self.is_broken:
+            linger.hand_over(self._socket)
+        elif self.is_tcp:
+            tcp.restore_patience(self._socket)
         self._socket.close()
 
     def _detach(self) -> None:

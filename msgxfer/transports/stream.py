@@ -41,5 +41,8 @@ class Stream(Protocol):
     def confirmed(self) -> int:
         """How much of `wire.written` the peer's side is known to have taken."""
 
-    def close(self) -> None:
-        """Release everything at once. Can be repeated."""
+    def close(self, delivers: bool = False) -> None:
+        """Release everything at once. Can be repeated.
+
+        With `delivers`, what was written still reaches a live peer, however late that reads.
+        """

@@ -19,8 +19,11 @@ from msgxfer.system.reactor import Reactor, Timer
 
 SILENT_HOST = "its host did not answer within peer_timeout"
 
-_LINUX = sys.platform == "linux"
+IS_LINUX = sys.platform == "linux"
+# From <linux/tcp.h>. Whether `socket` names them depends on how Python was built.
+TCP_QUICKACK, _TCP_CONGESTION, _TCP_USER_TIMEOUT = 12, 13, 18
 _TCP_RTO_MAX_MS = 44  # Linux 6.15 and later
+_LONGEST_RTO_SECONDS = 120
 _LONGEST_KEEPALIVE = 32767
 _FIN_WAIT2, _TIME_WAIT, _CLOSE = 5, 6, 7
 # From struct tcp_info: state, retransmits, probes, last_data_recv, last_ack_recv, min_rtt.
@@ -32,11 +35,22 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+def is_peer_on_this_host(sock: socket.socket) -> bool:
+    peer = sock.getpeername()
+    if is_loopback(peer[0]) or peer[0] == sock.getsockname()[0]:
+        return True
+    # The route to one of the host's own addresses starts at that address. No packet is sent.
+    with contextlib.suppress(OSError), socket.socket(sock.family, socket.SOCK_DGRAM) as probe:
+        probe.connect(peer)
+        return bool(probe.getsockname()[0] == peer[0])
+    return False
+
+
 def tune(sock: socket.socket, host: str, peer_timeout: float) -> None:
     """Set up a socket that is or will be connected to the numeric address `host`."""
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    if not _LINUX:
+    if not IS_LINUX:
         return
     # The kernel's timers can run an eighth late.
     seconds = int(min(peer_timeout * 0.875, _LONGEST_KEEPALIVE))
@@ -46,19 +60,30 @@ def tune(sock: socket.socket, host: str, peer_timeout: float) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, max(1, (seconds - idle) // interval))
     with contextlib.suppress(OSError):
         # Otherwise the probes of a full window back off to two minutes apart.
-        sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, min(interval, 120) * 1000)
+        longest = min(interval, _LONGEST_RTO_SECONDS)
+        sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, longest * 1000)
     avoid_pacing(sock, host)
+
+
+def restore_patience(sock: socket.socket) -> None:
+    """For a socket that is being left to deliver by itself.
+
+    The kernel drops a closed one once its probes reach the longest interval, answered or not.
+    """
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.IPPROTO_TCP, _TCP_USER_TIMEOUT, 0)
+        sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, _LONGEST_RTO_SECONDS * 1000)
 
 
 def avoid_pacing(sock: socket.socket, host: str) -> None:
     """Loopback has no congestion to control, and BBR would pace it."""
-    if _LINUX and is_loopback(host):
+    if IS_LINUX and is_loopback(host):
         with contextlib.suppress(OSError):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+            sock.setsockopt(socket.IPPROTO_TCP, _TCP_CONGESTION, b"reno")
 
 
 def unacknowledged(sock: socket.socket) -> int:
-    if not _LINUX:
+    if not IS_LINUX:
         return 0
     count: int = struct.unpack("i", fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))[0]
     return count
@@ -84,7 +109,7 @@ def shortest_round_trip(sock: socket.socket) -> float:
 
 
 def _info(sock: socket.socket) -> tuple[int, ...]:
-    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size) if _LINUX else b""
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size) if IS_LINUX else b""
     return _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
 
 
@@ -99,7 +124,7 @@ class FinReceipt:
         self._answer: bool | None = None
         self._socket = sock
         milliseconds = int(min(peer_timeout, _LONGEST_KEEPALIVE) * 875)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        sock.setsockopt(socket.IPPROTO_TCP, _TCP_USER_TIMEOUT, milliseconds)
 
     def ask(self) -> None:
         """Nothing can be written after this."""
@@ -133,7 +158,7 @@ class Watchdog:
         self._timer: Timer | None = None
 
     def start(self, reactor: Reactor) -> None:
-        if self._timer is None and _LINUX:
+        if self._timer is None and IS_LINUX:
             self._timer = reactor.call_later(self._timeout / 10, partial(self._check, reactor))
 
     def stop(self) -> None:

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol, TypeAlias
 
+from msgxfer.options import allows_anyone_by_environment
 from msgxfer.ucp.exceptions import UCXConfigError, UCXError
 
 logger = logging.getLogger("msgxfer.ucp")
@@ -36,6 +37,10 @@ class Context:
             "max_message_size": sys.maxsize,
             "connect_timeout": _seconds(connect_timeout),
         }
+        try:
+            self.allow_anyone = allows_anyone_by_environment()
+        except ValueError as error:
+            raise UCXConfigError(str(error)) from None
         self.allocators: dict[str, Allocator] = {"host": bytearray}
         self.users: weakref.WeakSet[Closable] = weakref.WeakSet()
 

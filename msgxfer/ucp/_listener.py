@@ -25,7 +25,8 @@ class Listener:
         loop = asyncio.get_event_loop()
         try:
             self._ip = get_address() if os.environ.get(INTERFACE_VARIABLE) else "0.0.0.0"
-            listener = msgxfer.listen(context.address(self._ip, port), **context.options)
+            address = context.address(self._ip, port)
+            listener = msgxfer.listen(address, allow_anyone=context.allow_anyone, **context.options)
         except (OSError, msgxfer.AddressError) as error:
             raise UCXError(str(error)) from error
         assert listener.port is not None

@@ -105,6 +105,7 @@ async def test_a_listener_binds_only_the_address_it_was_given(scheme):
         lambda port: ("127.0.0.1", port),
         lambda port: ("localhost", str(port)),
         lambda port: f"TCP://127.0.0.1:{port}",
+        lambda port: f"tcp://127.0.0.1:{port}/",
         lambda port: f"127.0.0.1:{port}\n",
         lambda port: f" tcp://127.0.0.1:{port}\r\n",
     ],

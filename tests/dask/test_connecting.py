@@ -223,6 +223,14 @@ async def test_a_token_from_the_environment_is_used_as_typed_or_refused(
         assert "7982" not in str(caught.value)
 
 
+@pytest.mark.parametrize("typed", ["None", "null", "NONE", ""])
+async def test_a_token_that_dask_reads_as_nothing_is_refused(configure, monkeypatch, typed):
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__MSGXFER__TOKEN", typed)
+    configure(dask.config.collect_env()["distributed"]["comm"]["msgxfer"])
+    with pytest.raises(ValueError, match=r"(?i)token.*give a secret"):
+        await listen(ANY_PORT, hang_up)
+
+
 async def test_a_wrong_token_is_fatal(configure):
     configure(token="right")
     async with listen(ANY_PORT, hang_up) as listener:

@@ -71,13 +71,14 @@ def test_a_server_serves_separate_clients_until_interrupted(npy_file):
         np.ones(5, [("x", "u1"), ("y", "f8"), ("z", "f4")])[["x", "z"]],
         np.array(1.5),
         np.empty((2, 0)),
+        np.ones(3, [(f"column_{index}", "f4") for index in range(600)]),
     ],
-    ids=["fortran with nan", "records", "some columns", "0-d", "empty"],
+    ids=["fortran with nan", "records", "some columns", "0-d", "empty", "wide table"],
 )
 def test_it_bounces_a_users_file(tmp_path, array):
     np.save(tmp_path / "mine.npy", array)
     output = output_of(run(EXAMPLE, "--file", tmp_path / "mine.npy"))
-    assert f"{array.dtype} {array.shape}" in output
+    assert f"{array.dtype} {array.shape}"[-24:] in output
     assert sizes_by_transport(output) == {"shm": [array.nbytes], "tcp": [array.nbytes]}
 
 

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import logging
 import logging.handlers
+import resource
 import time
 
 import numpy as np
 import pytest
 
 import msgxfer
+from msgxfer import sync
 from tests.conformance.programs import echo
-from tests.faults.shortages import LIMIT, descriptors_left, memory_left
+from tests.faults.shortages import LIMIT, descriptors_left, limited, memory_left
 from tests.faults.traces import held
 from tests.support.data import MiB, assert_same, pattern
 from tests.support.fixtures import only
@@ -171,3 +173,27 @@ async def send_short_of_memory(ep, parent):
 async def test_a_message_that_cant_be_encoded_for_lack_of_memory_sends_nothing(link):
     ep, _ = await link.peer(send_short_of_memory)
     assert await ep.recv() == "survived"
+
+
+async def serve_with_few_descriptors(parent):
+    def handler(ep):
+        ep.send(ep.recv())
+        time.sleep(0.02)
+
+    with limited(resource.RLIMIT_NOFILE, 64), sync.listen("127.0.0.1:0", handler) as listener:
+        parent.tell(listener.address)
+        parent.block()
+
+
+@only("tcp")
+@pytest.mark.parametrize("scheme", ["", "tcp://"])
+async def test_clients_of_a_blocking_listener_wait_for_descriptors(link, scheme):
+    address = scheme + await link.child(serve_with_few_descriptors).hear()
+
+    async def call(number):
+        async with msgxfer.connect(address, connect_timeout=30) as ep:
+            await asyncio.sleep(0.1)
+            await ep.send(number)
+            return await ep.recv()
+
+    assert await asyncio.gather(*map(call, range(150))) == list(range(150))

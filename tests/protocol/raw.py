@@ -16,6 +16,8 @@ import struct
 
 import msgpack
 
+from msgxfer.system import _syscalls
+
 MAGIC = b"MSGXFER\0"
 PREFIX = struct.Struct("<HHIIQ")
 MESSAGE, CHUNK, WITHDRAW, CREDIT, OFFER, PULL, RETRACT, ASK, ASK_ANY, CLEAR, REFUSE, END = range(
@@ -23,6 +25,7 @@ MESSAGE, CHUNK, WITHDRAW, CREDIT, OFFER, PULL, RETRACT, ASK, ASK_ANY, CLEAR, REF
 )
 MOVED = 16
 
+F_ADD_SEALS, F_SEAL_SHRINK = 1033, 2
 RING_START = 4096
 HEAD, TAIL, READER_ASLEEP, WRITER_ASLEEP = 0, 128, 256, 384
 
@@ -67,10 +70,10 @@ def offer(nbytes, header=b"", tag=b"", number=1):
     return record(OFFER, tag, struct.pack("<Q", number) + header, value=nbytes)
 
 
-def make_memory(size=RING_START + 2 * 2**18, seals=fcntl.F_SEAL_SHRINK):
-    memory = os.memfd_create("raw", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+def make_memory(size=RING_START + 2 * 2**18, seals=F_SEAL_SHRINK):
+    memory = _syscalls.memfd_create(b"raw")
     os.ftruncate(memory, size)
-    fcntl.fcntl(memory, fcntl.F_ADD_SEALS, seals)
+    fcntl.fcntl(memory, F_ADD_SEALS, seals)
     return memory
 
 

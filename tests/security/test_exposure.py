@@ -50,9 +50,8 @@ def outcome(host, link):
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0:7000", "tcp://{ip}:7000", "shm://{ip}:7000"])
-async def test_with_neither_token_nor_tls_it_warns_and_refuses_pickle(outcome, address):
-    [warning] = await outcome(address)
-    assert ":7000 has no authentication" in warning and "token= or ssl=" in warning
+async def test_with_neither_token_nor_tls_it_refuses_pickle(outcome, address):
+    assert await outcome(address) == await outcome(address, allow_anyone=True) == []
     error = await outcome(address, allow_pickle=True)
     assert error.errno == errno.EACCES and "allow_pickle" in str(error)
 
@@ -71,5 +70,5 @@ async def test_a_token_or_client_certificates_are_enough(outcome, transport):
 async def test_pickle_with_tls_that_lets_anyone_in_is_warned_of(outcome, transport, verify_mode):
     tls = (transport.directory, verify_mode)
     assert await outcome("0.0.0.0:7000", ssl=tls) == []
-    [warning] = await outcome("0.0.0.0:7000", ssl=tls, allow_pickle=True)
+    [warning] = await outcome("0.0.0.0:7000", ssl=tls, allow_pickle=True, allow_anyone=True)
     assert "can run code" in warning

@@ -162,3 +162,18 @@ def test_an_end_can_travel_through_a_pipe(start, Pipe):
         multiprocessing.resource_sharer.stop()
     with pytest.raises(TypeError, match="only through multiprocessing"):
         pickle.dumps(ours)
+
+
+def return_with_everything_open(end):
+    listener = sync.listen("127.0.0.1:0")
+    multiprocessing.current_process().kept = sync.connect(listener.address), listener.accept()
+    end.send(end.recv())
+
+
+def test_a_child_that_returns_with_an_end_open_exits_quietly(start, capfd):
+    ours, theirs = sync.Pipe()
+    with ours, theirs:
+        child = start(return_with_everything_open, theirs)
+        ours.send(1)
+        child.join()
+    assert (child.exitcode, capfd.readouterr().err) == (0, "")

@@ -21,7 +21,7 @@ MAX_DESCRIPTORS = 64
 _CREDENTIALS = struct.Struct("iII")  # Process, user, group.
 _READS = 4
 # Plain integers, since arithmetic on flags costs as much as the system call.
-_PEEK = int(socket.MSG_PEEK | getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_PEEK = int(socket.MSG_PEEK) | 0x40000000  # MSG_CMSG_CLOEXEC, which not every Python names.
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _RIGHTS_SPACE = socket.CMSG_SPACE(MAX_DESCRIPTORS * array.array("i").itemsize)
 

@@ -19,12 +19,14 @@ from msgxfer.system.forks import Descriptors
 from msgxfer.system.reactor import Reactor
 
 try:
+    from msgxfer.system import _syscalls
     from msgxfer.transports.shm import _pump
 except ImportError:
     IS_AVAILABLE = False
 else:
-    IS_AVAILABLE = hasattr(os, "eventfd")
+    IS_AVAILABLE = True
 
+_F_SETPIPE_SZ = 1031
 # The most that Linux gives an unprivileged process by default.
 _PIPE_BYTES = 2**20
 # All of a user's pipes share 64 MiB, and those of its other programs shrink once that is used up.
@@ -65,7 +67,7 @@ class _Pumping:
         self.close()
 
     def _start(self, ends: Descriptors, is_feeding: bool) -> None:
-        self._over.numbers.append(over := os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+        self._over.numbers.append(over := _syscalls.eventfd())
         self._pump = _pump.Pump(self._pieces, ends.numbers, over, is_feeding)
         self._reactor.watch_reads(over, self._on_over)
 
@@ -92,7 +94,7 @@ class Lent(_Pumping):
             read_end, write_end = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
             self._read_ends.numbers.append(read_end)
             self._write_ends.numbers.append(write_end)
-            fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            fcntl.fcntl(write_end, _F_SETPIPE_SZ, _PIPE_BYTES)
         self._start(self._write_ends, is_feeding=True)
         _lent.add(self)
         forks.in_child(self, _lent.discard)

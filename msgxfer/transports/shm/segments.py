@@ -7,6 +7,7 @@ on only while it holds the segment's descriptor, and only a share of the descrip
 import operator
 import os
 import resource
+import sys
 import threading
 import weakref
 from collections.abc import Iterable
@@ -19,7 +20,7 @@ from msgxfer.errors import ProtocolError
 from msgxfer.refusal import Unsupported
 from msgxfer.system import memfd
 
-IS_AVAILABLE = hasattr(os, "memfd_create")
+IS_AVAILABLE = sys.platform == "linux"
 try:
     from msgxfer.transports.shm import _mapping
 except ImportError:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -31,10 +32,10 @@ except ImportError as error:
         f"msgxfer's compiled core is missing ({error}); "
         "reinstall it on Linux with a C compiler and Python's headers"
     )
-    LACKS_ONLY_CORE = hasattr(os, "memfd_create")
+    LACKS_ONLY_CORE = sys.platform == "linux"
 else:
     LACKS_ONLY_CORE = False
-    UNAVAILABLE = None if hasattr(os, "memfd_create") else "this system has no memfd_create"
+    UNAVAILABLE = None if sys.platform == "linux" else "it needs Linux"
 
 
 def features() -> list[str]:
@@ -88,7 +89,7 @@ class RingStream:
     def confirmed(self) -> int:
         return self.wire.confirmed()
 
-    def close(self) -> None:
+    def close(self, delivers: bool = False) -> None:
         self._stop_listening()
         self.wire.unmap()
         self._doorbell.close()

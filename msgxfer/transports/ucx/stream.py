@@ -73,8 +73,8 @@ class UcxStream:
         self._chunks.collect()
         return self._socket.arm(reading, writing) and not (reading and self._chunks.has_news())
 
-    def close(self) -> None:
+    def close(self, delivers: bool = False) -> None:
         if self._ending is not None:
             self._ending.cancel()
-        self._socket.close()
+        self._socket.close(delivers)
         self._chunks.close()

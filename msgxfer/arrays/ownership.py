@@ -1,0 +1,72 @@
+"""Whether the program can still reach the memory of a payload, and so could change it."""
+
+import sys
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from msgxfer.arrays.memory import owner_of
+from msgxfer.arrays.storage_lock import StorageLock
+from msgxfer.system import buffers
+
+
+def unreachable(views: list[memoryview]) -> set[int]:
+    """The ids of the objects behind those views whose memory nothing else refers to.
+
+    Each view leads through a chain of owners to its memory. Where the chains account for every
+    reference to every link, the program has none. Any memory that isn't understood is reachable.
+    """
+    links, references, chains = _trace(views)
+    reached: set[int] = set()
+    for chain in chains:
+        root = chain[-1]
+        if type(links[root]) is not bytes and not (
+            all(_count_references(links, key) - _UNUSED == references[key] for key in chain)
+            and all(_keeps_to_itself(links[key], key == root) for key in chain)
+        ):
+            reached.add(root)
+    return {chain[0] for chain in chains if chain[-1] not in reached}
+
+
+def _trace(views: list[memoryview]) -> tuple[dict[int, Any], Counter[int], list[list[int]]]:
+    """By id: the links, and how many references to each are known. Then each view's chain."""
+    links: dict[int, Any] = {}
+    references: Counter[int] = Counter()
+    chains: list[list[int]] = []
+    for view in views:
+        chain: list[int] = []
+        link, is_new_reference = view.obj, True
+        while link is not None:
+            key = id(link)
+            references[key] += is_new_reference
+            is_new_reference = key not in links
+            if is_new_reference:
+                links[key] = link
+                references[key] += buffers.is_pooled(link)
+            chain.append(key)
+            link = _next_link(link)
+        chains.append(chain)
+    return links, references, chains
+
+
+def _next_link(link: Any) -> Any:
+    if type(link) is StorageLock:
+        return link.storage
+    owner = owner_of(link)
+    return link.base if owner is None and isinstance(link, np.ndarray) else owner
+
+
+def _keeps_to_itself(link: Any, is_root: bool) -> bool:
+    if type(link) is StorageLock:
+        return link.is_only_user()
+    if not is_root or type(link) is bytearray or type(link).__name__ == "UntypedStorage":
+        return True
+    return isinstance(link, np.ndarray) and link.flags.owndata
+
+
+def _count_references(links: dict[int, Any], key: int) -> int:
+    return sys.getrefcount(links[key])
+
+
+_UNUSED = _count_references({0: object()}, 0)
