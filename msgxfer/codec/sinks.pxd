@@ -37,6 +37,7 @@ cdef class FlatSink(HostSink):
     cpdef window(self)
     cpdef advance(self, Py_ssize_t count)
     cpdef build(self, bint allow_pickle)
+    cpdef close(self)
     @cython.locals(memories=list)
     cdef _pass_shared(self)
 

@@ -159,6 +159,10 @@ class FlatSink(HostSink):
             return self._result
         return self._plan.assemble(self._memories, allow_pickle)
 
+    def close(self) -> None:
+        self._memories, self._result = [], None
+        HostSink.close(self)
+
     def _pass_shared(self) -> None:
         memories = self._memories
         while self._index < len(memories) and type(memories[self._index]) is SharedFrame:

@@ -138,5 +138,5 @@ class Server:
 
 
 async def _boxed(awaitable: Awaitable[Any]) -> list[Any]:
-    """A compiled coroutine refers to what it awaited until it next waits, which would force a copy."""
+    """A compiled coroutine holds what it awaited until it next waits, which would force a copy."""
     return [await awaitable]
