@@ -127,7 +127,7 @@ def serialize(obj: Any, *, allow_pickle: bool = False) -> tuple[bytes, list[memo
     The frames may share memory with `obj`. GPU arrays are copied to the host, which blocks until
     the work queued on their streams is done. Raises SerializationError or DeviceError.
     """
-    header, contents, _ = Encoder(0, is_lasting=True).encode(obj, allow_pickle, True)
+    header, contents, _ = Encoder(0).encode(obj, allow_pickle, True)
     on_gpu = _on_gpu(contents)
     copies = iter(download(on_gpu) if on_gpu else ())
     return header, [next(copies) if isinstance(c, DeviceArray) else _flat(c) for c in contents]

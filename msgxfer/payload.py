@@ -19,6 +19,10 @@ _STEP_BYTES = 2**20
 class Source(Protocol):
     """Payload bytes that aren't one flat host buffer, such as a strided or a GPU array."""
 
+    @property
+    def owners(self) -> list[object]:
+        """What keeps its memory valid."""
+
     def ready(self) -> bool:
         """Whether the data exists yet. Even then, `read` may have to wait briefly for a copy."""
 
@@ -68,6 +72,9 @@ class PartQueue:
         rest = self.first()[count:]
         self._last_first[-1:] = [rest] if rest else []
 
+    def remaining(self) -> list[Part]:
+        return self._last_first[::-1]
+
     def replace(self, replacement: Callable[[Any], Part]) -> None:
         self._last_first = [replacement(part) for part in self._last_first]
 
@@ -101,6 +108,9 @@ class Target:
     """False if writing to `out` runs Python code, in which Ctrl-C could land."""
     is_open: bool
     """Whether its GPU and stream are still to be asked for, which holds until the call waits."""
+
+    def check_unmoved(self) -> None:
+        """Raises BufferMismatch if `out` has been resized since the call began."""
 
 
 class Sink:

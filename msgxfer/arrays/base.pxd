@@ -14,7 +14,7 @@ cdef object ndarray
 @cython.freelist(4)
 cdef class Exported:
     cdef readonly object library, dtype, device, data
-    cdef public object on_write, lock
+    cdef public object on_write, hold
 
 @cython.locals(made=Exported)
 cpdef Exported exported(library, dtype, device, data)

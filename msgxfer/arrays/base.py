@@ -50,14 +50,14 @@ class Exported:
     """
     on_write: Callable[[], None] | None
     """Tells the library that the memory was written behind its back."""
-    lock: Callable[[], object] | None
-    """Keeps the memory in place while its result lives. Raises BufferMismatch if it has moved."""
+    hold: Callable[[], object] | None
+    """Keeps the memory valid while its result lives. Raises BufferMismatch if it has moved."""
 
 
 def exported(library: str, dtype: DtypeSpec, device: str, data: Any) -> Exported:
     made = Exported.__new__(Exported)  # Compiled, this is much quicker than calling the class.
     made.library, made.dtype, made.device, made.data = library, dtype, device, data
-    made.on_write = made.lock = None
+    made.on_write = made.hold = None
     return made
 
 

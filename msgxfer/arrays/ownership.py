@@ -1,4 +1,4 @@
-"""Whether the program can still reach the memory of a payload, and so could change it."""
+"""Who owns the memory of a payload, and whether the program can still reach it to change it."""
 
 import sys
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from msgxfer.arrays.memory import owner_of
-from msgxfer.arrays.storage_lock import StorageLock
+from msgxfer.arrays.storages import StorageHold
 from msgxfer.system import buffers
 
 
@@ -27,6 +27,18 @@ def unreachable(views: list[memoryview]) -> set[int]:
         ):
             reached.add(root)
     return {chain[0] for chain in chains if chain[-1] not in reached}
+
+
+def holds_of(parts: list[Any]) -> list[StorageHold]:
+    """Those that keep the memory of tensors among the parts valid."""
+    holds = []
+    for part in parts:
+        for link in [part.obj] if type(part) is memoryview else getattr(part, "owners", ()):
+            while link is not None and type(link) is not StorageHold:
+                link = _next_link(link)
+            if link is not None:
+                holds.append(link)
+    return holds
 
 
 def _trace(views: list[memoryview]) -> tuple[dict[int, Any], Counter[int], list[list[int]]]:
@@ -51,14 +63,14 @@ def _trace(views: list[memoryview]) -> tuple[dict[int, Any], Counter[int], list[
 
 
 def _next_link(link: Any) -> Any:
-    if type(link) is StorageLock:
+    if type(link) is StorageHold:
         return link.storage
     owner = owner_of(link)
     return link.base if owner is None and isinstance(link, np.ndarray) else owner
 
 
 def _keeps_to_itself(link: Any, is_root: bool) -> bool:
-    if type(link) is StorageLock:
+    if type(link) is StorageHold:
         return link.is_only_user()
     if not is_root or type(link) is bytearray or type(link).__name__ == "UntypedStorage":
         return True

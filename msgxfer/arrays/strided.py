@@ -94,6 +94,10 @@ class StridedSource:
         self._pieces: Iterator[Array] = itertools.islice(pieces(array), piece_count)
         self._scratch: Array | None = None
 
+    @property
+    def owners(self) -> list[object]:
+        return [self._array]
+
     def ready(self) -> bool:
         return True
 

@@ -27,7 +27,7 @@ from msgxfer.arrays.memory import (
     owner_of,
     prefer_huge_pages,
 )
-from msgxfer.arrays.storage_lock import StorageLock
+from msgxfer.arrays.storages import StorageHold
 from msgxfer.errors import BufferMismatch, ProtocolError, quote_peer
 from msgxfer.header import NUMERIC, DtypeSpec, Form, Frame, Shape, check_size, count_items, form_of
 from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, type_name
@@ -36,7 +36,6 @@ from msgxfer.system.intrinsics import plain_tuple
 _SHARED_WITH_NUMPY = {
     dtype.name: dtypes.describe(dtype) for dtype in map(np.dtype, "?bBhHiIlLefdFD")
 }
-_COPIED_BELOW = 4096
 _TORCH_NAMES = {spec: name for name, spec in _SHARED_WITH_NUMPY.items()}
 
 
@@ -161,7 +160,7 @@ def export(tensor: Any, writable: bool, on_gpu: Callable[[Any], tuple[str, Any]]
             if writable:
                 raise Unsupported("it is a lazily conjugated or negated view")
             tensor = tensor.detach().resolve_conj().resolve_neg()
-        # A receive locks `out` only once its message has come.
+        # A receive holds `out` only once its message has come.
         array = _array_over(tensor, kind, not writable)
         device, data = ("cpu", cast(Any, array)) if is_on_host else on_gpu(tensor)
         if not is_on_host:
@@ -180,25 +179,17 @@ def export(tensor: Any, writable: bool, on_gpu: Callable[[Any], tuple[str, Any]]
     if writable:
         # Autograd can then tell that a value which it saved has been overwritten.
         made.on_write = partial(sys.modules["torch"].autograd.graph.increment_version, tensor)
-        storage = tensor.untyped_storage()
-        made.lock = partial(_lock_unmoved, tensor, storage, tensor.data_ptr(), tensor.shape)
+        made.hold = partial(_hold_unmoved, tensor, tensor.data_ptr(), tensor.shape)
     return made
 
 
-def lasting(array: Array) -> Array:
-    """An exported array that may be kept. A small one leaves its tensor free to be resized."""
-    return array.copy("A") if array.nbytes < _COPIED_BELOW else array
-
-
-def _lock_unmoved(tensor: Any, storage: Any, address: int, shape: Shape) -> StorageLock:
-    lock = StorageLock(storage)
+def _hold_unmoved(tensor: Any, address: int, shape: Shape) -> StorageHold:
     if (tensor.data_ptr(), tensor.shape) != (address, shape):
-        del lock
         raise BufferMismatch("out was resized during the call. The message stays queued")
-    return lock
+    return StorageHold(tensor)
 
 
-def _array_over(tensor: Any, kind: TensorType, locks: bool) -> Array:
+def _array_over(tensor: Any, kind: TensorType, holds: bool) -> Array:
     """Checks that the items lie in the storage. No item is touched, so it can be a GPU's."""
     shape = plain_tuple(tensor.shape)
     if len(shape) > MAX_NUMPY_DIMENSIONS:
@@ -210,12 +201,12 @@ def _array_over(tensor: Any, kind: TensorType, locks: bool) -> Array:
         reach = kind.itemsize
         for length, stride in zip(shape, strides, strict=True):
             reach += (length - 1) * stride
-    return np.ndarray(shape, kind.numpy_dtype, _memory_of(tensor, kind, reach, locks), 0, strides)
+    return np.ndarray(shape, kind.numpy_dtype, _memory_of(tensor, kind, reach, holds), 0, strides)
 
 
-def _memory_of(tensor: Any, kind: TensorType, reach: int, locks: bool) -> Memory:
+def _memory_of(tensor: Any, kind: TensorType, reach: int, holds: bool) -> Memory:
     storage = tensor.untyped_storage()
-    owner = StorageLock(storage) if locks else storage
+    owner = StorageHold(tensor) if holds else storage
     address = tensor.data_ptr()
     offset = tensor.storage_offset() * kind.itemsize
     # Sharded training frees a tensor's storage and keeps its shape.

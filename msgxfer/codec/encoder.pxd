@@ -23,7 +23,7 @@ cdef object _TUPLE, _SCALAR, _REGISTERED, ndarray, OrderedDict
 cdef class Encoder:
     cdef object _message
     cdef long long _nbytes
-    cdef bint _allow_pickle, _has_adapters, _is_single, _is_lasting
+    cdef bint _allow_pickle, _has_adapters, _is_single
     cdef Py_ssize_t _copy_below, _kept_count, _until_survey
     cdef header.Writer _header
     cdef Packer _packer, _copies

@@ -83,12 +83,10 @@ class Encoder:
     """Encodes one message after another, until one fails.
 
     Frames under `copy_below` bytes are copied, which is quicker. Neighbours then share a content.
-    `is_lasting` says that the contents outlive the call, and so must stay valid whatever follows.
     """
 
-    def __init__(self, copy_below: int, is_lasting: bool = False) -> None:
+    def __init__(self, copy_below: int) -> None:
         self._copy_below = copy_below
-        self._is_lasting = is_lasting
         self._header = header.Writer()
         self._packer = self._header.structure
         self._copies = Packer(sys.maxsize)
@@ -298,8 +296,7 @@ class Encoder:
             self._frame(array, _NUMERIC_FORMS[code], shape_of(array), size_of(array), array, True)
 
     def _tensor(self, tensor: Any) -> None:
-        is_special = self._is_lasting or type(tensor) in BY_TYPE
-        flat = None if is_special else torch.export_flat(tensor, self._copy_below)
+        flat = None if type(tensor) in BY_TYPE else torch.export_flat(tensor, self._copy_below)
         if flat is None:
             self._nested(tensor, False)
         elif not self._refer(tensor):
@@ -330,8 +327,6 @@ class Encoder:
 
     def _exported(self, value: object, exported: Exported) -> None:
         data = exported.data
-        if self._is_lasting and exported.device == "cpu" and torch.is_tensor(value):
-            data = torch.lasting(data)
         is_on_host = type(data) is ndarray
         order = order_of(data) if is_on_host else data.order
         form = form_of(exported.library, exported.dtype, order, exported.device)

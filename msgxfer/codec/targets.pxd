@@ -13,7 +13,7 @@ cdef class Destination(Target):
     cdef readonly cuda.Current current
     cdef readonly dict leaves
     cdef readonly Destination rest
-    cdef object _lock
+    cdef object _hold
     cpdef begin_writing(self)
     cpdef end_writing(self)
     cpdef note_write(self)

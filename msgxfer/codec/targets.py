@@ -44,12 +44,17 @@ class Destination(Target):
 
     def begin_writing(self) -> None:
         """Raises BufferMismatch if `out` has been resized."""
-        if self.memory is not None and self.memory.lock is not None:
-            self._lock: object = self.memory.lock()
+        if self.memory is not None and self.memory.hold is not None:
+            self._hold: object = self.memory.hold()
         self.note_write()
 
+    def check_unmoved(self) -> None:
+        for each in [self] if self.leaves is None else self.leaves.values():
+            if each.memory is not None and each.memory.hold is not None:
+                each.memory.hold()
+
     def end_writing(self) -> None:
-        self._lock = None
+        self._hold = None
         self.note_write()
 
     def note_write(self) -> None:

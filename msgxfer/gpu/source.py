@@ -24,6 +24,11 @@ class DeviceSource:
         self._started = 0
         self.nbytes = nbytes
 
+    @property
+    def owners(self) -> list[object]:
+        arrays = [] if self._run is None else self._run.arrays
+        return [each for array in arrays if type(array.owner) is tuple for each in array.owner]
+
     def ready(self) -> bool:
         """Whether the arrays' streams are done. A send that is only queued holds no buffer."""
         return self._gate.poll()

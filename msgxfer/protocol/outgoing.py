@@ -39,6 +39,8 @@ class Outgoing(Operation):
         self.stalled = False
         # What reading its memory raised.
         self.failure: Exception | None = None
+        # Raises if the memory that it is yet to read is no longer the message's.
+        self.check_memory: Callable[[], None] | None = None
         self.done = self.has_left = False
         self.error: BaseException | None = None
 
@@ -100,6 +102,6 @@ class Outgoing(Operation):
     def finish(self, error: BaseException | None) -> None:
         self.done = True
         self.error = error
-        self.shared = self.failure = self.first_source = None
+        self.shared = self.failure = self.first_source = self.check_memory = None
         self.parts.close()
         self.wake()

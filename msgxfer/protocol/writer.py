@@ -268,6 +268,13 @@ class Writer:
 
     def _queue_next_record(self, outgoing: Outgoing) -> None:
         self._owner = outgoing
+        try:
+            if outgoing.check_memory is not None:
+                outgoing.check_memory()
+        except Exception as error:
+            self._owner = None
+            self.give_up(outgoing, error)
+            return
         if not self._leave_to_channel(outgoing):
             pieces, size = self._take(outgoing, self._chunk_bytes)
             if size:

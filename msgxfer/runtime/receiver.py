@@ -88,6 +88,8 @@ class Receiver:
                 else:
                     sink = placed
                     message.discard()
+            elif target.out is not None:
+                target.check_unmoved()
         except BaseException:
             self._cancel(receive)
             raise
@@ -141,6 +143,7 @@ class Receiver:
         receive.committed = True
         if message.is_for(receive.target):
             await self._settle(filled)
+            receive.target.check_unmoved()
             return filled
         sink = message.plan.new_sink(receive.target)
         # Each try starts over, so without longer runs a short timeout would cancel them all.
@@ -155,6 +158,7 @@ class Receiver:
                         await self._driver.reactor.turn()
                         run_end = monotonic() + run_seconds
             await self._settle(sink)
+            receive.target.check_unmoved()
         except BaseException:
             message.cancelled_copies += 1
             sink.close()

@@ -1,9 +1,12 @@
 """A send from start to end: encoding its message, writing it, and waiting until it has left."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
-from msgxfer.errors import MessageTooLarge
+from msgxfer.arrays.ownership import holds_of
+from msgxfer.arrays.storages import StorageHold
+from msgxfer.errors import MessageTooLarge, SerializationError
 from msgxfer.frames import FEATURE, Encoded, encode, encode_frames, parts_of
 from msgxfer.options import Peer
 from msgxfer.payload import Part, PartQueue, SharedFrames
@@ -87,6 +90,9 @@ class Sender:
         driver, session = self._driver, self._session
         try:
             session.awaited_sends.add(outgoing)
+            if holds := holds_of(outgoing.parts.remaining()):
+                outgoing.check_memory = partial(_check_unmoved, holds)
+            del holds
             while not outgoing.done:
                 try:
                     if not driver.work_for(outgoing):
@@ -105,3 +111,11 @@ class Sender:
         if outgoing.error is not None:
             # Left there, it would form a cycle with this frame and keep the array alive.
             raise outgoing.take_error()
+
+
+def _check_unmoved(holds: list[StorageHold]) -> None:
+    for hold in holds:
+        if hold.has_moved():
+            raise SerializationError(
+                "a tensor was resized or moved while it was being sent. Nothing was delivered"
+            )

@@ -5,6 +5,7 @@ nothing: one byte of credit draws a reset. Waiting at exit won't do either, sinc
 waiting for this process to end. So `cat` keeps the socket open and reads it, until the peer closes.
 """
 
+import atexit
 import contextlib
 import multiprocessing.util
 import os
@@ -45,17 +46,36 @@ def hand_over(sock: socket.socket) -> None:
 
 def hand_over_at_exit(sock: socket.socket) -> None:
     """If it is still open then, with bytes that the peer's host lacks."""
-    _install_hook(os.getpid())
+    _install_hooks(os.getpid())
     _sockets.add(sock)
 
 
+class _AfterExitHandlers:
+    """atexit drops its handlers' arguments once all have run, and any of them may still send."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    def __del__(self) -> None:
+        if self._pid == os.getpid():
+            _hand_over_all()
+
+
 @cache
-def _install_hook(pid: int) -> None:
-    # Unlike atexit, this also runs when a child of multiprocessing returns.
-    multiprocessing.util.Finalize(None, _on_exit, exitpriority=-100)
+def _install_hooks(pid: int) -> None:
+    atexit.register(id, _AfterExitHandlers())
+    # multiprocessing's children, unless spawned, skip atexit. They drop its hooks as they start.
+    multiprocessing.util.register_after_fork(_AfterExitHandlers, _install_child_hook)
+    if multiprocessing.parent_process() is not None:
+        _install_child_hook(None)
 
 
-def _on_exit() -> None:
+def _install_child_hook(_: object) -> None:
+    if multiprocessing.get_start_method(allow_none=True) != "spawn":
+        multiprocessing.util.Finalize(None, _on_child_exit, exitpriority=-100)
+
+
+def _on_child_exit() -> None:
     # Such a child comes here before its threads have ended, and they may still be sending.
     if _running_threads():
         threading.Thread(target=_hand_over_all, name="msgxfer exit").start()

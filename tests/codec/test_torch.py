@@ -149,8 +149,8 @@ def test_the_frames_of_serialize_outlive_a_resize():
     small, large = torch.ones(100), torch.ones(5000)
     header, buffers = frames.serialize([small, large])
     small.resize_(100_000).zero_()
-    with pytest.raises(RuntimeError, match="not resizable"):
-        large.untyped_storage().resize_(0)
+    large.untyped_storage().resize_(0)
+    torch.zeros(5000)  # It would get the freed memory.
     reusers = [torch.zeros(100) for _ in range(500)]
     assert [each.sum() for each in frames.deserialize(header, buffers)] == [100, 5000]
     assert not any(each.any() for each in reusers)

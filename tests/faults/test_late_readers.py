@@ -25,7 +25,10 @@ MESSAGES = [pattern(SIZE, seed) for seed in range(COUNT)]
 IMPATIENT = {"peer_timeout": 2, "close_timeout": 0.1}
 
 SCRIPT = f"""
-import asyncio, ssl, sys, msgxfer
+import atexit, sys
+if sys.argv[2] == "atexit":
+    atexit.register(lambda: (ep.send(messages[-1]), ep.close()))
+import asyncio, ssl, msgxfer
 from msgxfer import sync
 from tests.support.data import pattern
 address, ending = sys.argv[1:3]
@@ -45,7 +48,7 @@ if ending == "drop":
 else:
     ep = sync.connect(address, **options)
     input()
-    for message in messages:
+    for message in messages[: -1 if ending == "atexit" else None]:
         ep.send(message)
     if ending == "close":
         ep.close()
@@ -77,7 +80,7 @@ def keepers():
     return found
 
 
-@pytest.mark.parametrize("ending", ["close", "exit", "sys.exit", "drop"])
+@pytest.mark.parametrize("ending", ["close", "exit", "sys.exit", "drop", "atexit"])
 async def test_the_sender_exits_before_the_reader_begins(link, transport, ending):
     listener, before = await link.listen(max_buffered=2 * COUNT * SIZE), keepers()
     authority = [transport.directory / "authority.pem"] if transport.name == "tls" else []
@@ -88,7 +91,7 @@ async def test_the_sender_exits_before_the_reader_begins(link, transport, ending
         assert (sender.communicate(b"\n", 30)[1], sender.returncode) == (b"", 0)
     started = keepers() - before
     time.sleep(3 if ending == "exit" and transport.name == "tcp" else 0)
-    await assert_all_arrive(ep, ending == "close")
+    await assert_all_arrive(ep, ending in ("close", "atexit"))
     await until(lambda: not started & keepers())
 
 

@@ -2,11 +2,13 @@ cimport cython
 
 from msgxfer.arrays.memory cimport flat_view, memory_at
 
-cdef dict _counts
+cdef dict _held
 
-@cython.no_gc
-cdef class StorageLock:
+cdef class StorageHold:
     cdef readonly object storage
     cdef object _address
+    cdef tuple _key
 
-cdef _set_resizable(address, bint is_resizable)
+    cpdef bint has_moved(self)
+
+cdef _deleter_of(storage)
