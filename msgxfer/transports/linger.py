@@ -13,7 +13,6 @@ import socket
 import subprocess
 import threading
 import time
-import weakref
 from functools import cache
 
 from msgxfer.transports import tcp
@@ -23,7 +22,8 @@ _KEEPER = ["/bin/sh", "-c", "exec 3<&0; cat <&3 &"]
 # A peer that has everything may take this long to say so.
 _DELAYED_ACK_SECONDS = 0.05
 
-_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+# Not weak: the collector could close a dropped endpoint's socket before the endpoint hands it over.
+_sockets: set[socket.socket] = set()
 
 
 def hand_over(sock: socket.socket) -> None:
@@ -48,6 +48,10 @@ def hand_over_at_exit(sock: socket.socket) -> None:
     """If it is still open then, with bytes that the peer's host lacks."""
     _install_hooks(os.getpid())
     _sockets.add(sock)
+
+
+def forget(sock: socket.socket) -> None:
+    _sockets.discard(sock)
 
 
 class _AfterExitHandlers:

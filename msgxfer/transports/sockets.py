@@ -158,6 +158,7 @@ class SocketStream:
             linger.hand_over(self._socket)
         elif self.is_tcp:
             tcp.restore_patience(self._socket)
+        linger.forget(self._socket)
         self._socket.close()
 
     def _detach(self) -> None:
