@@ -6,7 +6,8 @@ from msgxfer.arrays.memory cimport numeric_code
 @cython.no_gc
 @cython.freelist(4)
 cdef class DeviceArray:
-    cdef readonly object address, dtype, device, stream, owner, nbytes
+    cdef readonly object address, dtype, device, stream, nbytes
+    cdef public object owner
     cdef readonly tuple shape, strides
     cdef readonly bint _is_packed
     cpdef bint is_flat(self)

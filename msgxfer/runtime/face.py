@@ -150,8 +150,11 @@ class Face:
         if not hasattr(self, "_session") or self._driver.is_inherited:
             return
         is_dangling = not (self._session.over or self._session.peer_closing)
-        if not is_exiting():
+        try:
             self._forget()
+        except Exception:
+            if not is_exiting():
+                raise
         if is_dangling:
             what = f"<Endpoint {self.local_address} to {self.peer_address}, {self.transport}>"
             warn(f"unclosed {what}", ResourceWarning, stacklevel=1, source=self)

@@ -68,31 +68,31 @@ async def assert_all_arrive(ep, is_closed):
         await ep.recv()
 
 
-def keepers():
-    """The `cat` processes whose input is a socket."""
-    found = set()
+def keepers(port):
+    """The processes whose input is a socket that is connected to this port."""
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+    sockets = {f"socket:[{row[9]}]" for row in rows if row[2].endswith(f":{port:04X}")}
+    found = []
     for process in Path("/proc").glob("[0-9]*"):
-        try:
-            if (process / "comm").read_text() == "cat\n" and (process / "fd/0").is_socket():
-                found.add(process.name)
-        except OSError:
-            continue
+        with contextlib.suppress(OSError):
+            if str((process / "fd/0").readlink()) in sockets:
+                found.append(process)
     return found
 
 
 @pytest.mark.parametrize("ending", ["close", "exit", "sys.exit", "drop", "atexit"])
 async def test_the_sender_exits_before_the_reader_begins(link, transport, ending):
-    listener, before = await link.listen(max_buffered=2 * COUNT * SIZE), keepers()
+    listener = await link.listen(max_buffered=2 * COUNT * SIZE)
     authority = [transport.directory / "authority.pem"] if transport.name == "tls" else []
     command = [sys.executable, "-c", SCRIPT, listener.address, ending, *authority]
     pipes = dict.fromkeys(["stdin", "stderr"], subprocess.PIPE)
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes) as sender:
         ep = await link.accept(listener)
         assert (sender.communicate(b"\n", 30)[1], sender.returncode) == (b"", 0)
-    started = keepers() - before
+    [keeper] = keepers(listener.port)
     time.sleep(3 if ending == "exit" and transport.name == "tcp" else 0)
     await assert_all_arrive(ep, ending in ("close", "atexit"))
-    await until(lambda: not started & keepers())
+    await until(lambda: not (keeper / "fd/0").exists())
 
 
 async def send_from_a_thread_and_return(parent, transport, address):

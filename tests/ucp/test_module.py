@@ -117,6 +117,7 @@ def test_get_address(monkeypatch):
 async def _serve_on_all_interfaces(parent):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("UCXPY_IFNAME", raising=False)
+        patch.setenv("MSGXFER_ALLOW_ANYONE", "1")
         listener = ucp.create_listener(lambda ep: ep.send_obj(b"hello"))
         parent.tell((listener.ip, ucp.get_address(), listener.port))
     await parent.hear()
