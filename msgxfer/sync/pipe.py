@@ -197,9 +197,13 @@ class PipeEnd:
         self.close()
 
     def __del__(self) -> None:
-        # At exit the modules that closing needs may be gone, and the kernel closes everything.
-        if hasattr(self, "_is_open") and not self.closed and not is_finalizing():
-            self.close()
+        try:
+            if hasattr(self, "_is_open") and not self.closed:
+                self.close()
+        except Exception:
+            # At exit the modules that closing needs may be gone, and the kernel closes everything.
+            if not is_finalizing():
+                raise
 
     def __reduce__(self) -> Any:
         raise TypeError("an end of a pipe can travel only through multiprocessing or another Pipe")
