@@ -43,8 +43,10 @@ def _is_same(received: Any, sent: Any) -> bool:
         return _is_same(list(received.items()), list(sent.items()))
     if hasattr(sent, "dtype"):
         return received.dtype == sent.dtype and np.array_equal(received, sent)
-    if is_dataclass(sent):
+    if is_dataclass(sent) or hasattr(sent, "model_fields_set"):
         return _is_same(vars(received), vars(sent))
+    if hasattr(sent, "__attrs_attrs__"):
+        return _is_same(received.__getstate__(), sent.__getstate__())
     return bool(received == sent)
 
 

@@ -1,5 +1,6 @@
 """Typical messages. Each maker gives other values for each index, and the same in any process."""
 
+import functools
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -54,6 +55,37 @@ def ragged_arrays(index: int) -> dict[str, Any]:
 def request(index: int) -> Request:
     tokens = np.random.default_rng(index).integers(0, 50_000, 32).tolist()
     return Request(f"request-{index}", tokens, _floats(index, 64))
+
+
+@functools.cache
+def _request_classes() -> dict[str, Any]:
+    """Made on demand, so that the other figures are taken without these libraries."""
+    import attrs
+    import pydantic
+
+    @attrs.define
+    class AttrsRequest:
+        name: str
+        tokens: list[int]
+        embedding: Any
+
+    class ModelRequest(pydantic.BaseModel):
+        name: str
+        tokens: list[int]
+        embedding: Any
+
+    return {
+        "attrs": msgxfer.register(AttrsRequest, name="AttrsRequest"),
+        "pydantic": msgxfer.register(ModelRequest, name="ModelRequest"),
+    }
+
+
+def attrs_request(index: int) -> Any:
+    return _request_classes()["attrs"](**vars(request(index)))
+
+
+def model_request(index: int) -> Any:
+    return _request_classes()["pydantic"](**vars(request(index)))
 
 
 def small_tuples(index: int) -> list[tuple[int, float, str]]:

@@ -48,6 +48,7 @@ class Case:
 
 
 FRAME = Case("frame dict", kinds.frame, "faster", 2)
+DATACLASS = Case("dataclass", kinds.request, "faster", 2)
 ARRAY = Case("small array", kinds.small_array)
 ARRAY_WITH_TORCH = Case("small array, torch loaded", kinds.small_array, is_for_peers=False)
 
@@ -63,7 +64,9 @@ GROUPS = [
     [
         *Case("environment step", kinds.environment_step, "faster", 2).and_tagged(),
         *Case("3 arrays of changing lengths", kinds.ragged_arrays, "faster", 2).and_tagged(),
-        *Case("dataclass", kinds.request, "faster", 2).and_tagged(),
+        *DATACLASS.and_tagged(),
+        Case("pydantic model", kinds.model_request, "at most", 1.5, DATACLASS, is_for_peers=False),
+        Case("attrs class", kinds.attrs_request, "at most", 1.5, DATACLASS, is_for_peers=False),
     ],
     [
         *Case("dict of 200 arrays", make_dict, "faster", 3).and_tagged(),

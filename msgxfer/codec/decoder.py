@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from msgxfer.arrays.memory import scalar_from
-from msgxfer.codec import adapters, composites, pickling, times
+from msgxfer.codec import adapters, composites, pickling, registry, times
 from msgxfer.codec.nodes import FRAME_REFERENCE, KEPT, VALUE_REFERENCE, Marker
 from msgxfer.codec.registry import BY_NAME
 from msgxfer.errors import quote_peer
@@ -53,6 +53,8 @@ def _registered(name: str, state: object, attributes: dict[str, object]) -> obje
     if type(name) is not str or type(attributes) is not dict:
         raise malformed("a registered value has no name, or no map of attributes")
     registration = BY_NAME.get(name)
+    if registration is None and registry.complete():
+        registration = BY_NAME.get(name)
     if registration is None:
         raise cannot_rebuild(
             f"no type is registered as {quote_peer(name)}. Call msgxfer.register for it here too"

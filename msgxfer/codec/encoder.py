@@ -435,6 +435,8 @@ class Encoder:
             self._keep(value)
         elif value is np.ma.masked:
             self.begin(Marker.MASKED_CONSTANT, 0)
+        elif registry.complete():
+            self._other(value)
         else:
             raise Unsupported(f"its type, {type_name(kind)}, is not registered")
 

@@ -1,20 +1,16 @@
-"""Users' own types: which may travel, under what name, and how they come apart."""
+"""Users' own types: which may travel, and under what name."""
 
-import dataclasses
-import enum
 import threading
-import types
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-_T = TypeVar("_T")
+from msgxfer.codec.annotations import FieldClasses, Missing
+from msgxfer.codec.classes import Join, Split, codec_from, default_codec
 
-Attributes: TypeAlias = dict[str, Any]
-_Split: TypeAlias = Callable[[Any], tuple[object, Attributes]]
-_Join: TypeAlias = Callable[[Any, Attributes], object]
+_T = TypeVar("_T")
 
 _FIXED_TYPES = (
     *(type(None), bool, int, float, complex, str, bytes, bytearray),
@@ -27,15 +23,20 @@ class Registration(NamedTuple):
 
     cls: type
     name: str
-    split: _Split
-    join: _Join
+    split: Split
+    join: Join
+    is_implied: bool
+    """It was found in another class's fields, and gives way to any call of `register`."""
 
 
 BY_TYPE: dict[type, Registration] = {}
 BY_NAME: dict[str, Registration] = {}
-_lock = threading.Lock()
+# Reentrant, since a signal handler may send or receive.
+_lock = threading.RLock()
 # Those made with `encode`, each with whether it serves subclasses.
 _bases: dict[type, bool] = {}
+# Classes whose annotations use names that weren't defined yet.
+_incomplete: dict[type, list[Missing]] = {}
 
 
 def register(
@@ -48,8 +49,10 @@ def register(
 ) -> type[_T]:
     """Let instances of exactly `cls` travel. Both ends must register it, under the same name.
 
-    Dataclasses, named tuples, enums and ndarray subclasses need no functions. For anything else,
-    `encode(obj)` returns a value that can be sent, and `decode(value)` makes the object again.
+    Dataclasses, pydantic models, attrs classes, msgspec structs, named tuples, enums,
+    `SimpleNamespace` and ndarray subclasses need no functions. Those of them that `cls` names in
+    its annotations are then registered too. For anything else, `encode(obj)` returns a value that
+    can be sent, and `decode(value)` makes the object again.
     With `subclasses`, those two also serve subclasses that aren't registered themselves.
     `name` defaults to `cls.__qualname__`. One that another class has raises ValueError, unless
     that is an earlier definition with the same module and name.
@@ -63,33 +66,95 @@ def register(
         name = cls.__qualname__
     if type(name) is not str or not name:
         raise TypeError(f"name must be a non-empty string, not {name!r}")
-    split: _Split
-    join: _Join
     if subclasses and encode is None:
         raise TypeError("subclasses=True needs encode= and decode= functions")
     if encode is None and decode is None:
-        split, join = _default_codec(cls)
+        codec = default_codec(cls)
     elif callable(encode) and callable(decode):
-        split, join = _custom_codec(encode, decode)
+        codec = codec_from(encode, decode)
     else:
         raise TypeError("encode and decode must both be functions, or both be left out")
+    if codec is None:
+        raise TypeError(
+            f"{cls.__qualname__} is not a plain dataclass, a pydantic model, an attrs class, a "
+            "msgspec struct, a named tuple, an enum, a SimpleNamespace or an ndarray subclass. "
+            "Pass encode= and decode= functions"
+        )
     with _lock:
         other = BY_NAME.get(name)
-        if other is not None and _full_name(other.cls) != _full_name(cls):
+        if other is not None and not other.is_implied and _full_name(other.cls) != _full_name(cls):
             raise ValueError(
                 f"the name {name!r} is already registered for {other.cls!r}. "
                 "Pass another name= on both ends"
             )
-        BY_NAME[name] = BY_TYPE[cls] = Registration(cls, name, split, join)
+        BY_NAME[name] = BY_TYPE[cls] = Registration(cls, name, codec[0], codec[1], False)
         _bases.pop(cls, None)
-        if encode is not None:
+        if encode is None:
+            _imply_fields_of(cls)
+        else:
             _bases[cls] = bool(subclasses)
+        _name_implied()
     return cls
+
+
+def complete() -> bool:
+    """Register the classes that were defined after an annotation named them. True if any was."""
+    if not _incomplete:
+        return False
+    with _lock:
+        ready = [
+            cls
+            for cls, missing in _incomplete.copy().items()
+            if any(name in namespace for namespace, name in missing)
+        ]
+        for cls in ready:
+            _imply_fields_of(cls)
+        if ready:
+            _name_implied()
+    return bool(ready)
 
 
 def inherited_by(kind: type, serves_subclasses: bool) -> Registration | None:
     """The registration of its nearest base that does, or doesn't, serve subclasses."""
     return _nearest_base(kind, serves_subclasses) if _bases else None
+
+
+def _imply_fields_of(cls: type) -> None:
+    fields = FieldClasses(cls)
+    _incomplete.pop(cls, None)
+    if fields.missing:
+        _incomplete[cls] = fields.missing
+    for each in fields.found:
+        # NumPy's own subclasses of ndarray have their encodings.
+        if each in BY_TYPE or each.__module__.partition(".")[0] == "numpy":
+            continue
+        if (codec := default_codec(each)) is not None:
+            BY_TYPE[each] = Registration(each, each.__qualname__, codec[0], codec[1], True)
+            _imply_fields_of(each)
+
+
+def _name_implied() -> None:
+    """Classes that share a name are told apart by their modules, in whatever order they came."""
+    implied = []
+    for each in list(BY_TYPE.values()):
+        if each.is_implied and inherited_by(each.cls, True) is not None:
+            del BY_TYPE[each.cls]
+        elif each.is_implied:
+            implied.append(each)
+    explicit = {name: each for name, each in BY_NAME.items() if not each.is_implied}
+    claims: dict[str, set[str]] = {}
+    for each in implied:
+        name = each.cls.__qualname__
+        rival = explicit.get(name, each).cls
+        claims.setdefault(name, set()).update([_full_name(each.cls), _full_name(rival)])
+    named = {}
+    for each in implied:
+        name = each.cls.__qualname__
+        name = name if len(claims[name]) == 1 else _full_name(each.cls)
+        named[name] = BY_TYPE[each.cls] = each._replace(name=name)
+    for name in BY_NAME.keys() - explicit.keys() - named.keys():
+        del BY_NAME[name]
+    BY_NAME.update(named | explicit)
 
 
 def _nearest_base(kind: type, serves_subclasses: bool) -> Registration | None:
@@ -107,131 +172,7 @@ def _derives(kind: type, base: type) -> bool:
         return False
 
 
-def _full_name(cls: type) -> tuple[str, str]:
-    return cls.__module__, cls.__qualname__
-
-
-def _custom_codec(
-    encode: Callable[[Any], Any], decode: Callable[[Any], object]
-) -> tuple[_Split, _Join]:
-    def join(state: Any, attributes: Attributes) -> object:
-        if attributes:
-            raise ValueError("the sender has no encode for it. Register it alike on both ends")
-        return decode(state)
-
-    return (lambda obj: (encode(obj), {})), join
-
-
-def _default_codec(cls: type) -> tuple[_Split, _Join]:
-    if issubclass(cls, enum.Flag):
-        return (lambda flags: (flags._value_, {})), (lambda value, _: cls(value))
-    if issubclass(cls, enum.Enum):
-        return _split_member, (lambda name, _: cls[name])
-    if issubclass(cls, np.ndarray):
-        return _array_codec(cls)
-    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return _named_tuple_codec(cls)
-    if dataclasses.is_dataclass(cls) and _holds_only_attributes(cls):
-        return _dataclass_codec(cls)
-    raise TypeError(
-        f"{cls.__qualname__} is not a plain dataclass, a named tuple, an enum or an ndarray "
-        "subclass. Pass encode= and decode= functions"
-    )
-
-
-def _split_member(member: enum.Enum) -> tuple[object, Attributes]:
-    # Not `name`, which a class may override. `_missing_` can make values that no name finds.
-    if type(member).__members__.get(member._name_) is not member:
-        raise ValueError("it is not a declared member. Register the enum with encode and decode")
-    return member._name_, {}
-
-
-def _holds_only_attributes(cls: type) -> bool:
-    """False if a built-in base, such as list, has state that attributes don't show."""
-    makers = (vars(base).get("__new__") for base in cls.__mro__[:-1])
-    return not any(isinstance(new, types.BuiltinFunctionType) for new in makers)
-
-
-class _AttributeAccess:
-    """Reads and writes an instance's `__dict__` and slots, without running its methods."""
-
-    def __init__(self, cls: type) -> None:
-        self._slots = {
-            name: member
-            for base in reversed(cls.__mro__)
-            if "__slots__" in vars(base)
-            for name, member in vars(base).items()
-            if isinstance(member, types.MemberDescriptorType)
-        }
-
-    def read(self, obj: object) -> Attributes:
-        own = getattr(obj, "__dict__", ())
-        attributes = own.copy() if type(own) is dict else dict(own)
-        # `Box[int](...)` leaves this note for type checkers.
-        attributes.pop("__orig_class__", None)
-        for name, slot in self._slots.items():
-            try:
-                attributes[name] = slot.__get__(obj)
-            except AttributeError:
-                continue
-        return attributes
-
-    def write(self, obj: _T, attributes: Attributes) -> _T:
-        if attributes and not self._slots:
-            obj.__dict__.update(attributes)
-            return obj
-        for name, value in attributes.items():
-            if name in self._slots:
-                self._slots[name].__set__(obj, value)
-            else:
-                vars(obj)[name] = value
-        return obj
-
-
-def _check_fields(sent: Any, own: list[str]) -> None:
-    if sent != own and sorted(sent) != sorted(own):
-        raise ValueError(f"the sender's class has the fields {sent}, but this one has {own}")
-
-
-def _dataclass_codec(cls: type) -> tuple[_Split, _Join]:
-    access = _AttributeAccess(cls)
-    fields = [field.name for field in dataclasses.fields(cls)]
-
-    def join(sent_fields: Any, attributes: Attributes) -> object:
-        _check_fields(sent_fields, fields)
-        return access.write(object.__new__(cls), attributes)
-
-    return (lambda obj: (fields, access.read(obj))), join
-
-
-def _named_tuple_codec(cls: Any) -> tuple[_Split, _Join]:
-    access = _AttributeAccess(cls)
-    fields = list(cls._fields)
-
-    def split(obj: Any) -> tuple[object, Attributes]:
-        return fields, dict(zip(fields, obj, strict=True)) | access.read(obj)
-
-    def join(sent_fields: Any, attributes: Attributes) -> object:
-        _check_fields(sent_fields, fields)
-        values = [attributes.pop(name) for name in fields]
-        return access.write(tuple.__new__(cls, values), attributes)
-
-    return split, join
-
-
-def _array_codec(cls: Any) -> tuple[_Split, _Join]:
-    access = _AttributeAccess(cls)
-    base: Any = np.ndarray
-    inherited: set[str] = set()
-    if issubclass(cls, np.ma.MaskedArray):
-        base = np.ma.MaskedArray
-        inherited = set(vars(base([0])))
-
-    def split(array: Any) -> tuple[object, Attributes]:
-        own = {name: value for name, value in access.read(array).items() if name not in inherited}
-        return np.ndarray.view(array, base), own
-
-    def join(array: Any, attributes: Attributes) -> object:
-        return access.write(np.ndarray.view(array, cls), attributes)
-
-    return split, join
+def _full_name(cls: type) -> str:
+    # multiprocessing's children know the main module by another name.
+    module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
+    return f"{module}.{cls.__qualname__}"

@@ -9,19 +9,10 @@ import pytest
 
 import msgxfer
 from msgxfer import frames
-from msgxfer.codec import registry
 
 from .support import transfer
 
-
-@pytest.fixture(autouse=True)
-def _forget_registrations():
-    tables = registry.BY_TYPE, registry.BY_NAME, registry._bases
-    before = [dict(each) for each in tables]
-    yield
-    for table, content in zip(tables, before, strict=True):
-        table.clear()
-        table.update(content)
+pytestmark = pytest.mark.usefixtures("own_registry")
 
 
 def test_the_nearest_base_serves_and_an_own_registration_wins():
