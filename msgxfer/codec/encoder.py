@@ -12,7 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from msgxfer import header
-from msgxfer.arrays import base, foreign, torch
+from msgxfer.arrays import base, torch
 from msgxfer.arrays.base import LIBRARY_OF, Array, Exported, is_flat, order_of
 from msgxfer.arrays.blobs import FORM_OF
 from msgxfer.arrays.memory import (
@@ -30,7 +30,7 @@ from msgxfer.arrays.strided import flat_copy
 from msgxfer.codec import adapters, composites, libraries, pickling, registry
 from msgxfer.codec.nodes import FRAME_REFERENCE, MAX_KEPT, VALUE_REFERENCE, Marker
 from msgxfer.codec.registry import BY_TYPE
-from msgxfer.codec.times import SPLIT, with_standard_zone
+from msgxfer.codec.times import SPLIT
 from msgxfer.errors import MessageTooLarge
 from msgxfer.gpu.layout import DeviceArray
 from msgxfer.header import MAX_DEPTH, MOST_TWINS, NUMERIC, TWIN, Form, Shape, form_of
@@ -418,8 +418,6 @@ class Encoder:
             self._packer.literal(scalar_bytes(value))
         elif kind in SPLIT:
             marker, split = SPLIT[kind]
-            if self._has_adapters and not self._allow_pickle:
-                value = with_standard_zone(value)
             self.sequence(marker, split(value), ".tzinfo".format)
         elif (exported := libraries.export(value, False)) is not None:
             if exported.library != "torch" and not isinstance(value, ndarray):
@@ -462,15 +460,12 @@ class Encoder:
         raise_if_from_handler(reason)
         # With pickle allowed, what has an adapter is pickled too: that keeps more of it.
         if self._allow_pickle:
-            pickling.write_pickle(self, value, self._has_adapters)
+            pickling.write_pickle(self, adapters.trimmed(value), self._has_adapters)
             self._keep(value)
             return
         try:
             if type(value) is not ndarray:
                 _check_no_base_is_registered(type(value))
-            if (array := foreign.view_by_ml_dtypes(value)) is not None:
-                self.value(array)
-                return
             if (parts := adapters.split(value)) is not None and not self._has_adapters:
                 raise Unsupported(f"the peer's msgxfer is too old for a {parts[0]}")
         except Unsupported as better_reason:

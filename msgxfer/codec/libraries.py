@@ -62,7 +62,8 @@ def export(obj: Any, writable: bool) -> Exported | None:
     library = LIBRARY_OF.get(type(obj))
     if library is not None:
         return None if obj.dtype.hasobject else base.export(obj, library)
-    if isinstance(obj, _NO_FRAMES):
+    kind: type = type(obj)
+    if isinstance(obj, _NO_FRAMES) or (not writable and foreign.is_more_than_an_array(kind)):
         return None
     if (on_gpu := cupy.export(obj, writable)) is not None:
         return on_gpu

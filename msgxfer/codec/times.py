@@ -12,7 +12,6 @@ from msgxfer.errors import quote_peer
 from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message
 
 _ZONE_KEY = re.compile(r"[A-Za-z0-9_+-]{1,40}(/[A-Za-z0-9_+-]{1,40}){0,3}")
-_OTHER_ZONES = ("dateutil", "pytz")
 
 
 def _day(value: dt.date) -> tuple[object, ...]:
@@ -29,20 +28,13 @@ def _zone_key(zone: zoneinfo.ZoneInfo) -> tuple[object, ...]:
     return (zone.key,)
 
 
-def with_standard_zone(value: Any) -> Any:
-    """The same instant and offset, if it is a datetime in one of dateutil's or pytz's zones."""
-    if type(value) is dt.datetime and type(value.tzinfo).__module__.startswith(_OTHER_ZONES):
-        return value.replace(tzinfo=dt.timezone(value.utcoffset()), fold=0)  # type: ignore[arg-type]
-    return value
-
-
-def _load_zone(key: str) -> zoneinfo.ZoneInfo:
-    # For any other key, ZoneInfo would go on to import a package that is named after it.
+def known_zone(key: str) -> str:
+    """Check a key. For any other, a library may read a file or import a package of that name."""
     if _ZONE_KEY.fullmatch(key) and (
         any(os.path.isfile(os.path.join(folder, key)) for folder in zoneinfo.TZPATH)
         or _is_in_tzdata(key)
     ):
-        return zoneinfo.ZoneInfo(key)
+        return key
     raise cannot_rebuild(f"the time zone {quote_peer(key)} is not known here. Install tzdata")
 
 
@@ -66,5 +58,5 @@ JOIN: dict[Marker, Callable[..., object]] = {
     Marker.DATETIME: lambda *fields: dt.datetime(*fields[:-1], fold=fields[-1]),
     Marker.TIMEDELTA: dt.timedelta,
     Marker.TIMEZONE: dt.timezone,
-    Marker.ZONE: _load_zone,
+    Marker.ZONE: lambda key: zoneinfo.ZoneInfo(known_zone(key)),
 }

@@ -1,22 +1,22 @@
 """The standard library's values, what describes arrays, tables and sparse matrices."""
 
 import collections
-import datetime as dt
 import decimal
 import fractions
 import io
+import ipaddress
 import pathlib
 import subprocess
 import sys
 import uuid
 import zoneinfo
 
-import dateutil.tz
 import ml_dtypes
 import msgpack
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute
 import pytest
 import torch
 from scipy import sparse
@@ -27,14 +27,19 @@ from msgxfer.arrays.base import Library
 from msgxfer.errors import SerializationError
 
 from .support import through_serialize, transfer
+from .tables import assert_same_table
 
 both_ways = pytest.mark.parametrize("carry", [transfer, through_serialize])
 ONE, INDEX = np.ones(1), pd.RangeIndex(1)
+AT = np.array([5], np.int32)
 VLEN = np.dtype(object, metadata={"vlen": str})
 
 VALUES = [
     *[pathlib.Path("/a/b\udc80"), pathlib.PurePosixPath("a"), pathlib.PureWindowsPath("C:/a")],
     *[uuid.UUID(int=5), decimal.Decimal("-0.100"), decimal.Decimal("Infinity"), ...],
+    *[ipaddress.ip_address("fe80::1%eth0"), ipaddress.ip_network("10.0.0.0/8")],
+    *[ipaddress.ip_interface("10.1.2.3/8"), pd.Index([1], name="a").names],
+    *[pd.CategoricalDtype(), pd.IntervalDtype(), pd.SparseDtype("i1", 7), pd.ArrowDtype(pa.int8())],
     *[fractions.Fraction(-1, 3**50), range(2**70, 0, -3), slice(None, "b", (1, 2))],
     *[collections.deque([1, (2,)], 5), collections.Counter("abca"), collections.defaultdict()],
     *[collections.defaultdict(each, {(1,): 2}) for each in (list, int, collections.Counter)],
@@ -73,12 +78,11 @@ def test_they_can_be_keys_and_one_that_occurs_twice_arrives_once():
         (collections.defaultdict(lambda: 0), "default_factory"),
         (fractions.Fraction(1, 3**100_000), "bits"),
         (collections.deque([object()]), r"message<deque>\[0\]: its type, object"),
-        (pd.Series(pd.arrays.SparseArray([1, 0])), "SparseArray"),
-        (pd.bdate_range("2020", periods=3, freq="C", holidays=["2020-01-02"]), "frequency"),
-        (pd.date_range("2020", periods=3, freq=pd.DateOffset(months=1)), "frequency"),
-        (pa.table({"a": pa.array([123]).cast(pa.date64())}), "whole number of days"),
+        (pa.DictionaryArray.from_arrays([0], pa.array([1]).dictionary_encode()), "dictionary of"),
+        (pa.compute.field("a"), "not registered"),
         (sparse.csr_array((ONE, [5], [0, 1]), (1, 1)), "indices"),
-        (sparse.lil_array((2, 2)), "not registered"),
+        (type("Sub", (sparse.lil_array,), {})((2, 2)), "not registered"),
+        (type("Day", (pd.offsets.BusinessDay,), {})(), "not registered"),
         (type("Sub", (pd.DataFrame,), {})(), "not registered"),
     ],
     ids=lambda each: type(each).__name__,
@@ -108,25 +112,26 @@ def test_matrices_named_results_and_h5pys_strings():
     assert records.tolist() == [(1, "a")] and records.dtype["text"].metadata == {"vlen": str}
 
 
-def test_a_host_array_whose_dlpack_numpy_cant_read_arrives_by_ml_dtypes():
-    class LikeJax:
-        dtype = np.dtype(ml_dtypes.bfloat16)
-        __dlpack__ = torch.ones(2, dtype=torch.bfloat16).__dlpack__
-        __dlpack_device__ = torch.ones(2).__dlpack_device__
+@pytest.mark.parametrize("allow_pickle", [False, True])
+def test_jax_arrays_of_any_dtype_arrive_as_one_kind(allow_pickle):
+    # In a process of its own, since JAX starts threads and then warns of each fork.
+    code = f"""
+import jax.numpy as jnp, msgxfer, numpy as np
+sent = [jnp.arange(4).astype(each) for each in ("float32", "bfloat16", "float8_e4m3fn", "int4")]
+options = {{"allow_pickle": {allow_pickle}}}
+for got, array in zip(msgxfer.deserialize(*msgxfer.serialize(sent, **options), **options), sent):
+    assert type(got) is np.ndarray and (got.dtype, got.tolist()) == (array.dtype, [0, 1, 2, 3])
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
-        def __array__(self, dtype=None, copy=None):
-            return np.ones(2, self.dtype)
 
-    got = transfer(LikeJax())
-    assert got.dtype == ml_dtypes.bfloat16 and got.tolist() == [1, 1]
+def test_an_array_that_is_also_arrow_data_is_not_taken_for_its_memory():
+    class Column:
+        __arrow_c_array__ = pa.array([1, None]).__arrow_c_array__
+        __dlpack__, __dlpack_device__ = ONE.__dlpack__, ONE.__dlpack_device__
 
-
-@pytest.mark.parametrize("zone", [dateutil.tz.UTC, dateutil.tz.gettz("Europe/Oslo")], ids=str)
-@pytest.mark.parametrize("fold", [0, 1])
-def test_dateutils_zones_become_offsets(zone, fold):
-    sent = dt.datetime(2020, 10, 25, 2, 30, tzinfo=zone, fold=fold)
-    got = transfer(sent)
-    assert type(got.tzinfo) is dt.timezone and got.isoformat() == sent.isoformat()
+    with pytest.raises(SerializationError, match="Column, is not registered"):
+        frames.encode(Column(), False)
 
 
 def test_zones_that_come_only_from_tzdata():
@@ -269,14 +274,27 @@ def test_arrows_buffers_arent_copied():
 
 
 @both_ways
-@pytest.mark.parametrize("form", ["csr", "csc", "coo"])
+@pytest.mark.parametrize("form", ["csr", "csc", "coo", "bsr", "dia", "lil", "dok"])
 @pytest.mark.parametrize("kind", ["array", "matrix"])
 def test_sparse(carry, form, kind):
-    for dense in (np.eye(3, 5, dtype=np.complex64), np.zeros((2, 0))):
-        sent = getattr(sparse, f"{form}_{kind}")(dense)
-        got = carry(sent)
-        assert (type(got), got.dtype) == (type(sent), sent.dtype)
-        assert np.array_equal(got.toarray(), dense)
+    make = getattr(sparse, f"{form}_{kind}")
+    explicit_zero = sparse.coo_array(([0.0, np.nan], ([1, 0], [0, 1])))
+    for source in (np.eye(3, 5, dtype=np.complex64), np.zeros((2, 0)), np.eye(2, dtype=bool)):
+        got = carry(make(source))
+        assert_same_table(got, make(source))
+        assert np.array_equal(got.toarray(), source)
+    assert_same_table(carry(make(explicit_zero)), make(explicit_zero))
+
+
+def test_what_scipys_own_functions_make():
+    unordered = sparse.dok_array((10**12, 2))
+    unordered[10**11, 1], unordered[0, 0] = 1, 2
+    for sent in (
+        *[sparse.eye(4, k=1), sparse.diags([[1.0, 2], [3.0]], [0, -1]), unordered],
+        *[sparse.kron(sparse.eye(2), np.ones((2, 3))), sparse.dok_array(np.array([0, 1.5]))],
+        sparse.dia_array((np.ones((1, 2)), [7]), shape=(2, 2)),
+    ):
+        assert_same_table(transfer(sent), sent)
 
 
 def forged(name, *fields):
@@ -293,8 +311,8 @@ def stream_of(table, **options):
     return np.frombuffer(sink.getvalue(), np.uint8)
 
 
-def outside_its_dictionary():
-    column = pa.DictionaryArray.from_arrays(pa.array([9]), pa.array(["a"]), safe=False)
+def outside_its_dictionary(kind=None, value="a"):
+    column = pa.DictionaryArray.from_arrays(pa.array([9]), pa.array([value], kind), safe=False)
     return stream_of(pa.table({"x": column}))
 
 
@@ -319,10 +337,25 @@ LIES = {
     "a level outside": ("pandas.MultiIndex", [None], [INDEX], np.array([5])),
     "vast intervals": ("pandas.intervals", pd.RangeIndex(10**7), pd.RangeIndex(10**7), "left"),
     "a vast level": ("pandas.MultiIndex", [None], [pd.RangeIndex(10**7)], np.array([5])),
+    "an unpaid level": ("pandas.MultiIndex", [None], [(pd.RangeIndex(10**7), b"a")], np.array([5])),
+    "ragged codes": ("pandas.MultiIndex", [None] * 2, [INDEX] * 2, AT[:0], AT * 0),
+    "a function as an offset": ("pandas.offset", "cache_readonly", 1, False, {}),
+    "vast holidays": ("pandas.offset", "CustomBusinessDay", 1, False, {"holidays": range(10**12)}),
+    "a frequency of numbers": ("pandas.Index", None, pd.offsets.Day(), ONE),
+    "a sparse value outside": ("pandas.sparse", ONE, pd.SparseDtype(), 2, AT),
+    "a sparse block outside": ("pandas.sparse", ONE, pd.SparseDtype(), 2, -AT, AT // 5),
+    "too few sparse values": ("pandas.sparse", ONE[:0], pd.SparseDtype(), 9, AT),
+    "a block outside": ("scipy.bsr_array", (1, 1), np.ones((1, 1, 1)), AT, np.array([0, 1])),
+    "a key outside": ("scipy.dok_array", (1, 1), ONE, AT, AT),
+    "a list outside": ("scipy.lil_array", (1, 1), ONE, AT, np.array([0, 1])),
+    "a far diagonal": ("scipy.dia_array", (1, 1), np.ones((1, 1)), np.array([-(2**31)])),
+    "a path as dateutil's zone": ("dateutil.tzfile", "/etc/localtime"),
+    "a path as pytz's zone": ("pytz.zone", "../zoneinfo/UTC", None),
     "a short column": ("pandas.DataFrame", INDEX, pd.RangeIndex(9), {}, True, ONE),
     "a file as a zone": ("pandas.Timestamp", np.datetime64(0, "s"), "dateutil/UTC"),
     "no arrow": ("pyarrow.Table", np.ones(99, np.uint8), 0),
     "an arrow index outside": ("pyarrow.Table", outside_its_dictionary(), 0),
+    "a date's index outside": ("pyarrow.Table", outside_its_dictionary(pa.date64(), 1), 0),
     "compressed arrow": ("pyarrow.Table", stream_of(pa.table({"x": ONE}), compression="zstd"), 0),
     "a missing extension": ("pyarrow.Table", stream_of(pa.table({"x": ONE})), 1),
 }

@@ -1,4 +1,4 @@
-"""Dtypes, matrices, and arrays whose dtype has more metadata than a frame can hold, as h5py's."""
+"""Dtypes, matrices, calendars, and arrays whose dtype has more metadata than a frame can hold."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +15,8 @@ _TYPES = {"str": str, "bytes": bytes}
 def split(value: Any) -> Fields | None:
     if type(value) is np.matrix:
         return "matrix", np.asarray(value)
+    if type(value) is np.busdaycalendar:
+        return "busdaycalendar", value.weekmask, value.holidays
     if type(value) is np.ndarray and _has_metadata(value.dtype):
         return "view", value.view(_without_metadata(value.dtype)), value.dtype
     if not isinstance(value, np.dtype):
@@ -82,6 +84,9 @@ def _view(array: Any, dtype: Any) -> object:
 JOIN: dict[str, Callable[..., object]] = {
     "matrix": lambda array: exactly(np.ndarray, array).view(np.matrix),
     "view": _view,
+    "busdaycalendar": lambda days, holidays: np.busdaycalendar(
+        exactly(np.ndarray, days), exactly(np.ndarray, holidays)
+    ),
     "dtype_of": lambda array: exactly(np.ndarray, array).dtype,
     "dtype": lambda spec, metadata: _with_metadata(dtypes.resolve(spec), metadata),
 }

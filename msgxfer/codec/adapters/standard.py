@@ -1,5 +1,6 @@
 """The plain values of the standard library."""
 
+import ipaddress
 import pathlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -12,6 +13,12 @@ from msgxfer.codec.adapters import Fields, exactly
 from msgxfer.refusal import Unsupported
 
 _PATHS = pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath
+_ADDRESSES = [
+    getattr(ipaddress, f"IPv{version}{kind}")
+    for version in (4, 6)
+    for kind in ("Address", "Interface", "Network")
+]
+_WRITTEN_AS_TEXT = (*_PATHS, *_ADDRESSES, Decimal)
 _FACTORIES = {
     each.__name__: each
     for each in (
@@ -35,7 +42,7 @@ _MOST_BITS = 2**16
 
 def split(value: Any) -> Fields | None:
     kind = type(value)
-    if kind in _PATHS:
+    if kind in _WRITTEN_AS_TEXT:
         return kind.__name__, str(value)
     if kind is Counter and vars(value):
         raise Unsupported("it is a Counter with attributes")
@@ -55,13 +62,12 @@ def _split_defaultdict(value: defaultdict[Any, Any]) -> Fields:
     return factory and factory.__name__, dict(value)
 
 
-def _path(kind: type[pathlib.PurePath]) -> Callable[[str], object]:
+def _from_text(kind: Callable[[str], object]) -> Callable[[str], object]:
     return lambda text: kind(exactly(str, text))
 
 
 _SPLIT: dict[type, Callable[[Any], Fields]] = {
     UUID: lambda value: (value.bytes,),
-    Decimal: lambda value: (str(value),),
     Fraction: lambda value: _integers(*map(int, value.as_integer_ratio())),
     range: lambda value: _integers(value.start, value.stop, value.step),
     slice: lambda value: (value.start, value.stop, value.step),
@@ -72,9 +78,8 @@ _SPLIT: dict[type, Callable[[Any], Fields]] = {
 }
 
 JOIN: dict[str, Callable[..., object]] = {
-    **{kind.__name__: _path(kind) for kind in _PATHS},
+    **{kind.__name__: _from_text(kind) for kind in _WRITTEN_AS_TEXT},
     "UUID": lambda data: UUID(bytes=exactly(bytes, data)),
-    "Decimal": lambda text: Decimal(exactly(str, text)),
     "Fraction": lambda top, bottom: Fraction(*_integers(top, bottom)),
     "range": lambda start, stop, step: range(*_integers(start, stop, step)),
     "slice": lambda start, stop, step: slice(start, stop, step),
