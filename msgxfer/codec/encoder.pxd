@@ -13,7 +13,7 @@ from msgxfer.system.intrinsics cimport identity
 from msgxfer.system.packing cimport Packer
 
 cdef Py_ssize_t _LONG_BLOB, _SURVEY_AFTER, MAX_DEPTH, FRAME_REFERENCE
-cdef Py_ssize_t _ANY_LENGTH, MAX_KEPT, _TWINS_FROM
+cdef Py_ssize_t _ANY_LENGTH, MAX_KEPT
 cdef long long MAX_PAYLOAD_BYTES
 cdef list _NUMERIC_FORMS
 cdef dict _SCALAR_NAMES, BY_TYPE, SPLIT
@@ -28,7 +28,7 @@ cdef class Encoder:
     cdef header.Writer _header
     cdef Packer _packer, _copies
     cdef list _contents, _alive, _ancestors
-    cdef dict _references, _originals
+    cdef dict _references, _views
 
     @cython.locals(packed=bytes)
     cpdef tuple encode(self, message, bint allow_pickle, bint has_adapters)
@@ -52,8 +52,9 @@ cdef class Encoder:
     cdef _inner_array(self, array)
     @cython.locals(form=Form, nbytes=Py_ssize_t, is_on_host=bint, is_copyable=bint)
     cdef _exported(self, value, Exported exported)
-    @cython.locals(may_be_twin=bint)
     cdef _frame(self, value, Form form, tuple shape, Py_ssize_t nbytes, content, bint can_copy)
+    @cython.locals(view=tuple, first=tuple)
+    cdef bint _refer_to_tied(self, place, Form form, tuple shape)
     cdef _add_content(self, content, bint is_copied)
     cdef _end_copies(self)
     cdef bint _refer(self, value)
@@ -61,6 +62,7 @@ cdef class Encoder:
     cdef _other(self, value)
     cdef _registered(self, registration, value)
 
+cdef _place_of(array)
 cdef _check_no_base_is_registered(kind)
 cdef bint _has_native_keys(mapping)
 cdef _expanded_size(value, dict sizes, int depth)

@@ -33,7 +33,7 @@ from msgxfer.codec.registry import BY_TYPE
 from msgxfer.codec.times import SPLIT
 from msgxfer.errors import MessageTooLarge
 from msgxfer.gpu.layout import DeviceArray
-from msgxfer.header import MAX_DEPTH, MOST_TWINS, NUMERIC, TWIN, Form, Shape, form_of
+from msgxfer.header import MAX_DEPTH, NUMERIC, Form, Shape, form_of
 from msgxfer.payload import MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES
 from msgxfer.refusal import Refusal, Unsupported, type_name
 from msgxfer.system.interrupts import raise_if_from_handler
@@ -47,8 +47,7 @@ Content: TypeAlias = bytes | memoryview | Array | DeviceArray
 _LONG_BLOB = 1024
 _ANY_LENGTH = sys.maxsize
 _SURVEY_AFTER = 2**20
-_TWINS_FROM = 4096
-_TWIN_FORM = form_of(TWIN, "|u1", "C", "cpu")
+_INNER_LIBRARIES = libraries.INNER, libraries.INNER_TENSOR
 _OTHER_NATIVE_KEYS = frozenset({int, float, bool, bytes, type(None)})
 _CONTAINERS = frozenset({list, tuple, set, frozenset, dict, OrderedDict})
 _NAME_OF_CODE: dict[int, header.DtypeSpec] = {dtype.num: name for name, dtype in NUMERIC.items()}
@@ -97,8 +96,8 @@ class Encoder:
         self._ancestors: list[object] = []
         self._contents: list[Content] = []
         self._message: object = None
-        # By where and how its bytes lie: a frame's index, and how many twins it has.
-        self._originals: dict[object, tuple[int, int]] = {}
+        # By where its bytes lie: a frame's index, form and shape.
+        self._views: dict[object, tuple[int, bytes, Shape]] = {}
 
     def encode(
         self, message: object, allow_pickle: bool, has_adapters: bool
@@ -132,7 +131,7 @@ class Encoder:
         self._header.clear()
         if self._alive:
             self._references.clear()
-            self._originals.clear()
+            self._views.clear()
             self._alive = []
         return packed, contents, self._nbytes
 
@@ -293,7 +292,9 @@ class Encoder:
         if code < 0 or not is_contiguous(array):
             self._nested(array, False)
         elif not self._refer(array):
-            self._frame(array, _NUMERIC_FORMS[code], shape_of(array), size_of(array), array, True)
+            form, shape = _NUMERIC_FORMS[code], shape_of(array)
+            if array is self._message or not self._refer_to_tied(address_of(array), form, shape):
+                self._frame(array, form, shape, size_of(array), array, True)
 
     def _tensor(self, tensor: Any) -> None:
         flat = None if type(tensor) in BY_TYPE else torch.export_flat(tensor, self._copy_below)
@@ -303,11 +304,12 @@ class Encoder:
             form, shape, memory = flat
             nbytes = size_of(memory)
             content = memory if nbytes < self._copy_below else flat_view(memory)
-            self._frame(tensor, form, shape, nbytes, content, True)
+            if tensor is self._message or not self._refer_to_tied(address_of(memory), form, shape):
+                self._frame(tensor, form, shape, nbytes, content, True)
 
     def _inner_array(self, array: Array) -> None:
         index = self._references.get(identity(array), -1)
-        if (index >= 0 and self._header.forms[index] is _TWIN_FORM) or not self._refer(array):
+        if not self._refer(array):
             self._exported(array, base.export(array, libraries.INNER))
         elif index >= 0:
             # It came up earlier as a value of its own, which `device=` could move.
@@ -332,6 +334,12 @@ class Encoder:
         form = form_of(exported.library, exported.dtype, order, exported.device)
         # A content's C order is the order on the wire.
         content = data.T if form.is_fortran else data
+        if value is not self._message and form.library not in _INNER_LIBRARIES:
+            if self._refer_to_tied(_place_of(content), form, data.shape):
+                return
+            self._alive.append(
+                data
+            )  # It may be a temporary one, whose address would be used again.
         nbytes = data.nbytes
         is_copyable = is_on_host and nbytes < self._copy_below
         if is_copyable and not is_flat(content):
@@ -342,12 +350,6 @@ class Encoder:
         self, value: object, form: Form, shape: Shape, nbytes: int, content: Any, can_copy: bool
     ) -> None:
         index = len(self._header.forms)
-        # Where each frame has to be one content, its memory is passed on and not copied.
-        may_be_twin = nbytes >= _TWINS_FROM and self._has_adapters and self._copy_below > 0
-        if may_be_twin and value is not self._message and type(content) is not bytes:
-            original = self._original_of(index, form, shape, content)
-            if original != index:
-                form, shape, nbytes, content, can_copy = _TWIN_FORM, (original,), 0, b"", True
         self._header.add_frame(form, shape, nbytes)
         self._packer.reference(FRAME_REFERENCE, index)
         if nbytes > MAX_PAYLOAD_BYTES - self._nbytes:
@@ -360,19 +362,21 @@ class Encoder:
             self._alive.append(value)
             self._references[identity(value)] = index
 
-    def _original_of(self, index: int, form: Form, shape: Shape, content: Any) -> int:
-        """The frame that has exactly this one's memory, which is itself if it is the first."""
-        place: object
-        if type(content) is DeviceArray:
-            place = content.address, content.strides, content.stream
-        elif type(content) is memoryview or is_contiguous(content):
-            place = address_of(content)
-        else:
-            place = content.__array_interface__["data"][0], content.strides
-        key = place, form, shape
-        original, twins = self._originals.get(key, (index, MOST_TWINS))
-        self._originals[key] = (index, 0) if twins == MOST_TWINS else (original, twins + 1)
-        return index if twins == MOST_TWINS else original
+    def _refer_to_tied(self, place: object, form: Form, shape: Shape) -> bool:
+        """Write a reference, if an earlier frame is the same view of the same memory.
+
+        Otherwise the next frame is the one for that view. Arrays that other values are made from
+        don't come here: their library may share memory only until the first write.
+        """
+        if 0 in shape:
+            return False
+        view = len(self._header.forms), form.packed, shape
+        first = self._views.setdefault(place, view)
+        if first is not view and (first[1] != form.packed or first[2] != shape):
+            first = self._views.setdefault((place, form.packed, shape), view)
+        if first is not view:
+            self._packer.reference(FRAME_REFERENCE, first[0])
+        return first is not view
 
     def _add_content(self, content: Any, is_copied: bool) -> None:
         if is_copied:
@@ -488,6 +492,14 @@ class Encoder:
         except Refusal as refusal:
             refusal.inside(f"<{name.rpartition('.')[2]}>")
             raise
+
+
+def _place_of(array: Any) -> object:
+    if type(array) is DeviceArray:
+        return array.address, array.strides, array.stream
+    if is_contiguous(array):
+        return address_of(array)
+    return array.__array_interface__["data"][0], array.strides
 
 
 def _check_no_base_is_registered(kind: type) -> None:

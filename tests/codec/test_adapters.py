@@ -95,8 +95,6 @@ def test_what_would_arrive_changed_is_refused(value, words):
 def test_an_earlier_release_gets_what_it_got_before():
     with pytest.raises(SerializationError, match=r"too old for a torch\.Size"):
         frames.encode(torch.Size([1]), False, False)
-    tied = np.ones(10_000)
-    assert frames.encode([tied, tied[:]], False, False)[2] == 2 * tied.nbytes
     assert b"standard" not in frames.encode(range(3), True)[0]
 
 

@@ -79,13 +79,13 @@ async def test_a_path_that_doesnt_fit_is_named_before_anything_is_written(delive
 
 @sizes
 @pytest.mark.parametrize("step", [1, 2])
-async def test_tied_arrays_travel_once_and_arrive_apart(deliver, pair, size, step):
+async def test_tied_arrays_travel_once_and_arrive_tied(deliver, pair, size, step):
     memory = pattern(size * step)
     sent = [memory[::step] for _ in range(12)] + [memory[::step].view(np.int8)]
     got = await deliver(sent, lambda ep: ep.recv())
-    assert pair[0].stats.bytes_sent == size * (3 if size > 4 * KiB else 13)
+    assert pair[0].stats.bytes_sent == 2 * size
     assert_same(got, sent)
-    assert not any(np.shares_memory(got[0], each) for each in got[1:])
+    assert all(each is got[0] for each in got[:-1]) and not np.shares_memory(got[0], got[-1])
     assert size < 4 * KiB or all(each.ctypes.data % 64 == 0 for each in got)
 
 

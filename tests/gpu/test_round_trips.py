@@ -292,7 +292,7 @@ async def test_a_request_that_the_device_has_no_room_for_is_refused(gpu, pair, n
 @only("shm", "ucx")
 @pytest.mark.parametrize("receive_first", [True, False])
 @pytest.mark.parametrize("nbytes", [100, 8192, 3 * MiB])
-async def test_a_tree_fills_host_and_gpu_arrays_and_twins_arrive_apart(
+async def test_a_tree_fills_host_and_gpu_arrays_and_tied_ones_arrive(
     gpu, pair, nbytes, receive_first
 ):
     hosts = [pattern(nbytes, seed) for seed in range(12)]
@@ -305,6 +305,7 @@ async def test_a_tree_fills_host_and_gpu_arrays_and_twins_arrive_apart(
         got = await exchange(pair, sent, receive, receive_first)
         assert_same([each if type(each) is np.ndarray else gpu.peek(each) for each in got], hosts)
         assert type(got[13]) is gpu.cupy.ndarray and got[13].data.ptr != got[2].data.ptr
+    assert got[14] is got[2]
     assert_same([gpu.peek(out[12]), out[1]], hosts[:2])
 
 
