@@ -1,0 +1,36 @@
+cimport cython
+
+from msgxfer cimport frames
+from msgxfer.arrays cimport torch
+from msgxfer.arrays.memory cimport dtype_of, numeric_code
+from msgxfer.system.intrinsics cimport identity
+
+cdef Py_ssize_t _MOST_VALUES, _DEEPEST, _LONGEST_REPEATED
+cdef frozenset _SCALARS
+cdef dict _REDUCERS, _COPYREG, BY_TYPE
+cdef list _idle_picklers
+cdef object ndarray
+
+@cython.locals(
+    parts=list, values=list, payload=list, header=bytes, pickle_size=cython.longlong,
+    payload_size=cython.longlong, is_flat=bint, is_encoded=bint
+)
+cpdef bint put(port, obj, timeout, label=*, long long most=*, bint pickles=*) except -1
+cdef _decode(bytes header, bytes payload)
+@cython.locals(survey=_Survey)
+cdef bint _is_plain(obj) except -1
+
+@cython.final
+@cython.freelist(2)
+cdef class _Survey:
+    cdef Py_ssize_t left
+    cdef object first
+    cdef set seen
+
+    @cython.locals(mapping=dict)
+    cdef bint visit(self, value, Py_ssize_t depth) except -1
+    cdef bint is_new(self, value) except -1
+
+cdef bint _is_frame(value) except -1
+cdef bint _is_torchs(reducer) except -1
+cdef tuple _pickled(obj)

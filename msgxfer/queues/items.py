@@ -1,0 +1,247 @@
+"""Objects to and from a queue's items. This is where queues meet the codec.
+
+An item is a header, a pickle and a payload, of which any may be empty. An object that the codec
+reproduces exactly has no pickle. Any other is pickled whole, so that its parts keep their identity,
+and the header and payload are then those of the arrays that were set aside. Bare bytes count as a
+pickle, as they do on multiprocessing's connections.
+"""
+
+import copyreg
+import pickle
+from collections.abc import Iterator
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any
+
+from numpy import ndarray
+
+from msgxfer import frames
+from msgxfer.arrays import torch
+from msgxfer.arrays.memory import dtype_of, numeric_code
+from msgxfer.codec import pickling
+from msgxfer.codec.registry import BY_TYPE
+from msgxfer.errors import MessageTooLarge
+from msgxfer.header import NUMERIC
+from msgxfer.payload import block_on
+from msgxfer.queues import tensors
+from msgxfer.system.intrinsics import identity
+
+# Beyond these, pickle is as quick. They also end the survey of an object that has a cycle.
+_MOST_VALUES = 1024
+_DEEPEST = 32
+# The codec repeats a string for each occurrence, where pickle refers to the first.
+_LONGEST_REPEATED = 64
+_SCALARS = frozenset({dtype.type for dtype in NUMERIC.values()})
+
+# Those of `multiprocessing.reduction.register` and of `copyreg.pickle`.
+_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+_COPYREG: dict[type, Any] = copyreg.dispatch_table  # type: ignore[assignment]
+
+_idle_picklers: list["_Pickler"] = []
+
+
+def put(
+    port: Any, obj: Any, timeout: float | None, label: int = 0, most: int = -1, pickles: bool = True
+) -> bool:
+    """Return False if there was no room in time. `most` limits the item's size."""
+    parts: list[Any] = []
+    header, pickle_size, payload_size, is_flat = b"", 0, 0, True
+    is_encoded = not pickles or _is_plain(obj)
+    if not is_encoded:
+        parts, values = _pickled(obj)
+        for chunk in parts:
+            pickle_size += len(chunk)
+        if values:
+            # One array alone is the codec's quickest case.
+            obj, is_encoded = values[0] if len(values) == 1 else values, True
+    if is_encoded:
+        header, payload, payload_size = frames.encode(obj, False)
+        parts.insert(0, header)
+        for part in payload:
+            is_flat = is_flat and (type(part) is bytes or type(part) is memoryview)
+            parts.append(part)
+    try:
+        if 0 <= most < len(header) + pickle_size + payload_size:
+            raise too_large(len(header) + pickle_size + payload_size, most)
+        pieces = parts if is_flat else _pieces(parts)
+        return port.put(pieces, len(header), pickle_size, payload_size, label, timeout)  # type: ignore[no-any-return]
+    finally:
+        if not is_flat:
+            _close_sources(parts)
+
+
+def too_large(size: int, most: int) -> MessageTooLarge:
+    return MessageTooLarge(f"the message takes {size} bytes, and max_message_size is {most}")
+
+
+def rebuild(item: tuple[bytes, bytes, Any]) -> Any:
+    """The object, from what `Port.get` returned."""
+    header, stream, payload = item
+    if not header:
+        return pickle.loads(stream)
+    if type(payload) is bytes:
+        payload = _decode(header, payload)
+    else:
+        payload = payload.build()
+    if not stream:
+        return payload
+    return pickle.loads(stream, buffers=payload if type(payload) is list else (payload,))
+
+
+class Landing:
+    """The memory that a long payload fills, which is then the received arrays' own."""
+
+    def __init__(self, header: bytes) -> None:
+        self._plan = frames.read_plan(header)
+        is_on_host = self._plan.foreign_device is None
+        self._sink = self._plan.new_sink(None if is_on_host else frames.make_target(None, None))
+
+    def __iter__(self) -> Iterator[memoryview]:
+        left = self._plan.nbytes
+        while left:
+            window = self._sink.window()
+            if window is None:
+                block_on(self._sink.notify)
+                continue
+            yield window
+            self._sink.advance(len(window))
+            left -= len(window)
+
+    def build(self) -> Any:
+        try:
+            while not self._sink.settled():
+                block_on(self._sink.notify)
+            return self._sink.build(False)
+        finally:
+            self._sink.close()
+
+
+def _decode(header: bytes, payload: bytes) -> Any:
+    plan = frames.read_plan(header)
+    if plan.foreign_device is None:
+        return plan.from_bytes(payload, 0, False)
+    landing, start = Landing(header), 0
+    for window in landing:
+        window[:] = payload[start : start + len(window)]
+        start += len(window)
+    return landing.build()
+
+
+def _pieces(parts: list[Any]) -> Iterator[Any]:
+    for part in parts:
+        if not hasattr(part, "read"):
+            yield part
+            continue
+        while True:
+            piece = part.read()
+            if piece is None:
+                block_on(part.notify)
+            elif piece:
+                yield piece
+            else:
+                break
+
+
+def _close_sources(parts: list[Any]) -> None:
+    for part in parts:
+        if hasattr(part, "read"):
+            part.close()
+
+
+# Which objects skip pickle.
+
+
+def _is_plain(obj: Any) -> bool:
+    survey = _Survey.__new__(_Survey)
+    survey.left, survey.first, survey.seen = _MOST_VALUES, None, None
+    return survey.visit(obj, 0)
+
+
+class _Survey:
+    left: int
+    first: Any
+    seen: set[int] | None
+
+    def visit(self, value: Any, depth: int) -> bool:
+        kind = type(value)
+        if kind is int or kind is float or kind is bool or value is None:
+            return True
+        if kind is str or kind is bytes:
+            return len(value) <= _LONGEST_REPEATED or self.is_new(value)
+        if kind is not dict and kind is not tuple and kind is not list:
+            return kind is bytearray or _is_frame(value)
+        self.left -= len(value)
+        if self.left < 0 or depth == _DEEPEST:
+            return False
+        if depth and (value or kind is not tuple) and not self.is_new(value):
+            return False
+        if kind is dict:
+            mapping: dict[Any, Any] = value
+            for key, item in mapping.items():
+                if not (self.visit(key, depth + 1) and self.visit(item, depth + 1)):
+                    return False
+            return True
+        for item in value:  # noqa: SIM110, since a generator costs more than the survey
+            if not self.visit(item, depth + 1):
+                return False
+        return True
+
+    def is_new(self, value: object) -> bool:
+        """The codec would make two of what occurs twice."""
+        if self.first is None:  # Most objects need no set.
+            self.first = value
+            return True
+        if self.seen is None:
+            self.seen = set()
+        if value is self.first or identity(value) in self.seen:
+            return False
+        self.seen.add(identity(value))
+        return True
+
+
+def _is_frame(value: Any) -> bool:
+    kind = type(value)
+    if kind is ndarray:
+        if kind in _REDUCERS or kind in _COPYREG:
+            return False
+        # Pickle makes a foreign byte order native.
+        dtype = dtype_of(value)
+        return numeric_code(dtype) >= 0 or (dtype.isnative and pickling.fits_a_frame(value))
+    if kind in _SCALARS:
+        return not (kind in _REDUCERS or kind in _COPYREG or kind in BY_TYPE)
+    if not (torch.is_tensor(value) and tensors.is_frame(value)):
+        return False
+    return kind not in _REDUCERS or _is_torchs(_REDUCERS[kind])
+
+
+def _is_torchs(reducer: Any) -> bool:
+    return type(reducer) is FunctionType and reducer.__module__ == tensors.REDUCERS_MODULE
+
+
+# The rest.
+
+
+def _pickled(obj: Any) -> tuple[list[Any], list[Any]]:
+    try:
+        pickler = _idle_picklers.pop()
+    except IndexError:
+        pickler = _Pickler()
+    pickled = pickler.split(obj)
+    # A pickler keeps a table as large as the most objects that it has seen.
+    if len(pickled[0]) == 1 and len(pickled[0][0]) < 4096:
+        _idle_picklers.append(pickler)
+    return pickled
+
+
+class _Pickler(pickling.Pickler):
+    """Also does what multiprocessing's pickler does."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if _is_frame(obj):
+            return self.set_aside(obj)
+        reducer = _REDUCERS.get(type(obj))
+        if reducer is not None:
+            return tensors.reduce(obj, reducer) if _is_torchs(reducer) else reducer(obj)
+        if type(obj) is ndarray and ndarray not in _COPYREG:
+            return obj.__reduce__()  # At protocol 5, a read-only array would arrive so.
+        return NotImplemented
