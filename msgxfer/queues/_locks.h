@@ -24,6 +24,12 @@
 #define relax() ((void)0)
 #endif
 
+#if defined(__x86_64__)
+#define prefetch_to_write(place) __asm__ __volatile__("prefetchw (%0)" : : "r"(place))
+#else
+#define prefetch_to_write(place) __builtin_prefetch(place, 1)
+#endif
+
 /* A process can die between being woken and acting on it, so no sleep is longer than this. */
 #define LONGEST_SLEEP 0.25
 
@@ -103,6 +109,8 @@ typedef struct {
     uint32_t has_sleepers;
 } Event;
 
+static inline uint32_t count_of(Event *event) { return LOAD(event->count); }
+
 /* Sleep unless the count has moved on from `seen`. */
 static void event_wait(Event *event, uint32_t seen, double deadline)
 {
@@ -111,16 +119,12 @@ static void event_wait(Event *event, uint32_t seen, double deadline)
     syscall(SYS_futex, &event->count, FUTEX_WAIT, seen, &length, NULL, 0);
 }
 
-/* Returns whether `event_wake` has to follow. */
-static inline bool event_advance(Event *event)
+/* Wakes up to `most` sleepers. Once it finds fewer, later events need no system call. */
+static void event_signal(Event *event, int most)
 {
     __atomic_add_fetch(&event->count, 1, __ATOMIC_SEQ_CST);
-    return __atomic_load_n(&event->has_sleepers, __ATOMIC_SEQ_CST);
-}
-
-/* Wakes up to `most` sleepers. Once it finds fewer, later events need no system call. */
-static void event_wake(Event *event, int most)
-{
+    if (!__atomic_load_n(&event->has_sleepers, __ATOMIC_SEQ_CST))
+        return;
     if (syscall(SYS_futex, &event->count, FUTEX_WAKE, most, NULL, NULL, 0) >= most)
         return;
     /* Whoever has announced a sleep by now either finds the count changed, or is woken here. */
@@ -155,7 +159,7 @@ static bool event_spin(Event *event, uint32_t seen, Spinner *spinner, double ext
     double end = now() + extra + spinner->seconds * (penalty ? TRIAL_FACTOR : 1);
     for (;;) {
         for (int polls = LOAD(spinner->shares_core) ? 1 : POLLS_PER_YIELD; polls; polls--) {
-            if (LOAD(event->count) != seen) {
+            if (count_of(event) != seen) {
                 PUBLISH(spinner->penalty, penalty / 2);
                 return true;
             }

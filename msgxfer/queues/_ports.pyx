@@ -24,7 +24,7 @@ cdef extern from "_transfers.h" nogil:
     ctypedef enum EventKind:
         ARRIVAL, ROOM, ALL_DONE
     ctypedef struct Event:
-        uint32_t count
+        pass
     ctypedef struct Spinner:
         double seconds
     ctypedef struct Item:
@@ -34,7 +34,7 @@ cdef extern from "_transfers.h" nogil:
     ctypedef struct LargeNode:
         pass
     ctypedef struct Lane:
-        uint64_t ready, most_items, most_bytes, least_items, readers_closed, times_all_done
+        uint64_t items, ready, most_items, most_bytes, least_items, readers_closed, times_all_done
         int64_t undone
         bint is_watched, is_cut_off
         Event events[3]
@@ -54,6 +54,7 @@ cdef extern from "_transfers.h" nogil:
         uint64_t room, done
 
     double now()
+    uint32_t count_of(Event *)
     void event_wait(Event *, uint32_t, double)
     bint event_spin(Event *, uint32_t, Spinner *, double, double)
     void unmap(Mapping *)
@@ -70,6 +71,7 @@ cdef extern from "_transfers.h" nogil:
     bint wait_for_bell(int, double)
     Outcome store_open(Store *, int)
     int store_format(Store *, uint64_t)
+    void prefetch_lane(Store *, Lane *)
     Outcome store_try_lock(Store *)
     Outcome store_lock_briefly(Store *)
     void store_unlock(Store *)
@@ -285,6 +287,7 @@ cdef class Port:
         cdef Transfer transfer
         cdef Outcome outcome
         cdef char *place
+        prefetch_lane(self.store, self.outward)
         if size <= MOST_SMALL:
             parts = flat_parts(parts, size)
         while True:
@@ -322,10 +325,10 @@ cdef class Port:
             if has_room(self.outward):
                 return True
             # A process that died in mid-item may be holding a place.
-            sweep(self.store, self.outward, not deadline or (has_waited and seen == room.count))
+            sweep(self.store, self.outward, not deadline or (has_waited and seen == count_of(room)))
             if has_room(self.outward):
                 return True
-            seen = room.count
+            seen = count_of(room)
             self.memory.unlock()
             if now() >= deadline:
                 return False
@@ -419,7 +422,14 @@ cdef class Port:
         cdef uint64_t offset
         cdef uint32_t seen
         cdef Node *node
+        # Taking the lock to find nothing would only hold up the other side.
+        seen = count_of(arrival)
+        if deadline and not self.inward.items:
+            has_spun = True
+            with nogil:
+                self.spin_for_item(seen, deadline)
         while True:
+            prefetch_lane(self.store, self.inward)
             PyErr_CheckSignals()
             self.check_open()
             self.memory.report_growth()
@@ -440,7 +450,7 @@ cdef class Port:
                 if not takes:
                     return NULL
                 raise OSError("got end of file during message") if was_cut_off else EOFError()
-            seen = arrival.count
+            seen = count_of(arrival)
             if waits_on_socket and has_spun:
                 silence_if_empty(self.inward, self.socket)
             self.memory.unlock()
@@ -448,14 +458,19 @@ cdef class Port:
                 return NULL
             with nogil:
                 if not has_spun:
-                    event_spin(arrival, seen, &self.for_items, self.reading_time, deadline)
-                    has_spun, self.reading_time = True, 0
+                    has_spun = True
+                    self.spin_for_item(seen, deadline)
                 elif waits_on_socket:
                     is_over = wait_for_bell(self.socket, deadline)
                 else:
                     is_over = has_hung_up(self.socket)
                     if not is_over:
                         event_wait(arrival, seen, deadline)
+
+    cdef void spin_for_item(self, uint32_t seen, double deadline) noexcept nogil:
+        cdef Event *arrival = &self.inward.events[<int>ARRIVAL]
+        event_spin(arrival, seen, &self.for_items, self.reading_time, deadline)
+        self.reading_time = 0
 
     cdef tuple take_small(self, Node *batch):
         """Releases the lock."""
@@ -578,7 +593,7 @@ cdef class Port:
             self.memory.lock(INFINITY)
             sweep(self.store, self.inward, False)
             is_done = unfinished(self.inward) <= 0 or self.inward.times_all_done != first_seen
-            seen = all_done.count
+            seen = count_of(all_done)
             self.memory.unlock()
             if is_done:
                 return

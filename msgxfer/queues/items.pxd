@@ -12,7 +12,7 @@ cdef list _idle_picklers
 cdef object ndarray
 
 @cython.locals(
-    parts=list, values=list, payload=list, header=bytes, pickle_size=cython.longlong,
+    parts=list, values=list, payload=list, header=bytes, name=bytes, pickle_size=cython.longlong,
     payload_size=cython.longlong, is_flat=bint, is_encoded=bint
 )
 cpdef bint put(port, obj, timeout, label=*, long long most=*, bint pickles=*) except -1
@@ -31,6 +31,7 @@ cdef class _Survey:
     cdef bint visit(self, value, Py_ssize_t depth) except -1
     cdef bint is_new(self, value) except -1
 
+cdef bytes _record_name(obj)
 cdef bint _is_frame(value) except -1
 cdef bint _is_torchs(reducer) except -1
 cdef tuple _pickled(obj)

@@ -1,9 +1,9 @@
 """Objects to and from a queue's items. This is where queues meet the codec.
 
 An item is a header, a pickle and a payload, of which any may be empty. An object that the codec
-reproduces exactly has no pickle. Any other is pickled whole, so that its parts keep their identity,
-and the header and payload are then those of the arrays that were set aside. Bare bytes count as a
-pickle, as they do on multiprocessing's connections.
+reproduces exactly has no pickle, and a dataclass of such values has its name in place of one. Any
+other is pickled whole, so that its parts keep their identity, and the header and payload are then
+those of the arrays that were set aside. Bare bytes count as a pickle, as in multiprocessing.
 """
 
 import copyreg
@@ -23,7 +23,7 @@ from msgxfer.codec.registry import BY_TYPE
 from msgxfer.errors import MessageTooLarge
 from msgxfer.header import NUMERIC
 from msgxfer.payload import block_on
-from msgxfer.queues import tensors
+from msgxfer.queues import records, tensors
 from msgxfer.system.intrinsics import identity
 
 # Beyond these, pickle is as quick. They also end the survey of an object that has a cycle.
@@ -47,6 +47,8 @@ def put(
     parts: list[Any] = []
     header, pickle_size, payload_size, is_flat = b"", 0, 0, True
     is_encoded = not pickles or _is_plain(obj)
+    if not is_encoded and (name := _record_name(obj)) is not None:
+        parts, pickle_size, obj, is_encoded = [name], len(name), vars(obj), True
     if not is_encoded:
         parts, values = _pickled(obj)
         for chunk in parts:
@@ -85,6 +87,8 @@ def rebuild(item: tuple[bytes, bytes, Any]) -> Any:
         payload = payload.build()
     if not stream:
         return payload
+    if stream[0] == records.MARK:
+        return records.rebuild(stream, payload)
     return pickle.loads(stream, buffers=payload if type(payload) is list else (payload,))
 
 
@@ -155,6 +159,14 @@ def _is_plain(obj: Any) -> bool:
     survey = _Survey.__new__(_Survey)
     survey.left, survey.first, survey.seen = _MOST_VALUES, None, None
     return survey.visit(obj, 0)
+
+
+def _record_name(obj: Any) -> bytes | None:
+    kind = type(obj)
+    if kind is tuple or kind is dict or kind is list or kind in _REDUCERS or kind in _COPYREG:
+        return None
+    name = records.name_of(kind)
+    return name if name is not None and _is_plain(vars(obj)) else None
 
 
 class _Survey:
