@@ -90,11 +90,21 @@ def _produce(queue: Any, item_at: Callable[[int], Any], batch: int, barrier: Any
         barrier.wait()
 
 
+def _take(queue: Any, count: int) -> Iterator[Any]:
+    """faster-fifo is quickest when it hands over all that it has."""
+    while count and hasattr(queue, "get_many"):
+        taken = queue.get_many(timeout=TIME_LIMIT, max_messages_to_get=count)
+        count -= len(taken)
+        yield from taken
+    for _ in range(count):
+        yield queue.get(timeout=TIME_LIMIT)
+
+
 def _consume(queue: Any, batch: int, barrier: Any) -> None:
     while True:
         barrier.wait()
-        for _ in range(batch):
-            _use(queue.get(timeout=TIME_LIMIT))
+        for item in _take(queue, batch):
+            _use(item)
         barrier.wait()
 
 
@@ -164,7 +174,10 @@ def standard_pool() -> Any:
 def frame_map_rate(make_pool: Callable[[], Any], seconds: float) -> float:
     work = list(map(frames(), range(16)))
     with make_pool() as pool:
-        return rate_of(lambda: sum(int(each[0, 0, 0]) for each in pool.map(mark, work)), seconds)
+        rate = rate_of(lambda: sum(int(each[0, 0, 0]) for each in pool.map(mark, work)), seconds)
+        for got, sent in zip(pool.map(mark, work), work, strict=True):
+            assert np.array_equal(got[1:], sent[1:])
+    return rate
 
 
 def tiny_task_rate(make_pool: Callable[[], Any], seconds: float) -> float:
@@ -210,7 +223,10 @@ def _comparisons() -> Iterator[tuple[str, Any, dict[str, tuple[Any, float | None
     for processes in (1, 4):
         traffic = Traffic(dicts, 20_000 // processes, processes=processes)
         trial = partial(_queue_trial, traffic)
-        peers: Any = {"Queue": (trial(standard_queue), 5), "faster-fifo": (trial(faster_fifo_queue), 1)}
+        peers: Any = {
+            "Queue": (trial(standard_queue), 5),
+            "faster-fifo": (trial(faster_fifo_queue), 1),
+        }
         yield f"Queue: dicts, {processes} to {processes}", trial(our_queue), peers
     for work, stock, peer, target in [
         ("1080p frames", frames, "Queue", 10),
@@ -227,7 +243,11 @@ def _comparisons() -> Iterator[tuple[str, Any, dict[str, tuple[Any, float | None
     for work, samples, collate in [("tokens", tokens, None), ("images", images, ours.collate)]:
         options = {"multiprocessing_context": ours.get_context("fork"), "collate_fn": collate}
         theirs = partial(loader_rate, samples, {"multiprocessing_context": "fork"})
-        yield f"DataLoader: {work}", partial(loader_rate, samples, options), {"torch's": (theirs, 2)}
+        yield (
+            f"DataLoader: {work}",
+            partial(loader_rate, samples, options),
+            {"torch's": (theirs, 2)},
+        )
 
 
 def _queue_trial(traffic: Traffic, make_queue: Callable[[int], Any]) -> Callable[[float], float]:
@@ -240,7 +260,10 @@ def _run(prefixes: tuple[str, ...], settings: Settings) -> Iterator[Row]:
             continue
         trials = {"ours": our_trial} | {name: trial for name, (trial, _) in peers.items()}
         rates = settings.interleave(
-            {name: partial(in_fresh_process, each, settings.seconds) for name, each in trials.items()}
+            {
+                name: partial(in_fresh_process, each, settings.seconds)
+                for name, each in trials.items()
+            }
         )
         for name, (_, target) in peers.items():
             yield Row(work, "/s", rates["ours"][0], name, rates[name][0], "at least", target)

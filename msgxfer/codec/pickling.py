@@ -19,7 +19,6 @@ from msgxfer.refusal import Refusal, Unsupported, cannot_rebuild, type_name
 # Loading pushes whatever it was given for an out-of-band buffer, so this can stand for any value.
 # Persistent ids would do too, but they cost a call for every number and string in the message.
 _PLACEHOLDER = pickle.PickleBuffer(bytearray(1))
-_SET_ASIDE = getitem, ((_PLACEHOLDER,), 0)
 
 
 class Pickler(pickle.Pickler):
@@ -50,7 +49,7 @@ class Pickler(pickle.Pickler):
     def set_aside(self, value: object) -> Any:
         """For `reducer_override` to return."""
         self._values.append(value)
-        return _SET_ASIDE
+        return getitem, ((_PLACEHOLDER,), 0)  # New tuples, which pickle hasn't seen.
 
     def reducer_override(self, obj: Any) -> Any:
         # NumPy would copy strided arrays, and keep read-only ones read-only.

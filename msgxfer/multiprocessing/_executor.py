@@ -45,7 +45,13 @@ class _Calls(Queue[Any]):
             process._sendback_result(self._results, obj.work_id, exception=failure)  # type: ignore[arg-type]
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        return _item_from(super().get(block, timeout))
+        """A worker also stops if the executor's process has died."""
+        self._writer.close()
+        try:
+            item: Any = self._reader._for_reading().get(None, False, items.Landing, MAX_SIZE)
+        except EOFError:
+            return None
+        return _item_from(items.rebuild(item))
 
     def _terminate_broken(self) -> None:
         """There is no feeder thread to release."""

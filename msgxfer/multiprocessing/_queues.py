@@ -26,9 +26,6 @@ class _Ends:
     _reader: PipeEnd
     _writer: PipeEnd
 
-    def empty(self) -> bool:
-        return not self._reader._for_reading().ready()
-
     def close(self) -> None:
         """Close this process's handle. What it put stays for the others."""
         self._reader.close()
@@ -49,6 +46,9 @@ class SimpleQueue(_Ends, queues.SimpleQueue, Generic[_T]):  # type: ignore[type-
     def put(self, obj: _T) -> None:
         items.put(self._writer._for_writing(), obj, None)
 
+    def empty(self) -> bool:
+        return not self._reader._for_reading().ready()
+
     def get(self) -> _T:
         item: Any = self._reader._for_reading().get(None, False, items.Landing, MAX_SIZE)
         return items.rebuild(item)  # type: ignore[no-any-return]
@@ -58,6 +58,8 @@ class Queue(_Ends, queues.Queue, Generic[_T]):  # type: ignore[type-arg]
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
         self._maxsize = operator.index(maxsize) if maxsize > 0 else MAX_SIZE
         self._reader, self._writer = one_way_pipe(most_items=self._maxsize)
+        # Counting and joining work after `close` too.
+        self._counts = self._reader._for_reading()
 
     def put(self, obj: _T, block: bool = True, timeout: float | None = None) -> None:
         """Copy `obj` into the queue. Only `maxsize` makes it wait."""
@@ -83,10 +85,13 @@ class Queue(_Ends, queues.Queue, Generic[_T]):  # type: ignore[type-arg]
         return self.get(False)
 
     def qsize(self) -> int:
-        return self._reader._for_reading().ready()
+        return self._counts.ready()
+
+    def empty(self) -> bool:
+        return not self._counts.ready()
 
     def full(self) -> bool:
-        return self._reader._for_reading().is_full()
+        return self._counts.is_full()
 
     def join_thread(self) -> None:
         """There is no thread to wait for."""
@@ -100,8 +105,8 @@ class Queue(_Ends, queues.Queue, Generic[_T]):  # type: ignore[type-arg]
 
 class JoinableQueue(Queue[_T], queues.JoinableQueue):  # type: ignore[type-arg]
     def task_done(self) -> None:
-        if not self._reader._for_reading().finish_task():
+        if not self._counts.finish_task():
             raise ValueError("task_done() called too many times")
 
     def join(self) -> None:
-        self._reader._for_reading().wait_for_tasks()
+        self._counts.wait_for_tasks()

@@ -13,6 +13,7 @@
 #include "_heap.h"
 
 #define MOST_SMALL (BLOCK / 2)
+#define MOST_COMPACTED 256
 #define RECEIPTS 8000
 /* Memory that wasn't needed for so long is given back. */
 #define IDLE_SECONDS 0.25
@@ -480,6 +481,25 @@ static inline bool holds_extra_memory(Store *store)
     return LOAD(store->shared->heap.touched) > KEPT;
 }
 
+/* Needs the lock. Without it, a sentinel that is left over would keep all the memory below it. */
+static void compact(Store *store, Lane *lane, uint64_t end)
+{
+    bool is_short = lane->items <= MOST_COMPACTED;
+    sweep(store, lane, is_short);
+    for (uint64_t *link = &lane->head; is_short && *link; link = &node_at(store, *link)->next) {
+        uint64_t from = *link, to;
+        Node *batch = node_at(store, from);
+        if (from < end || !batch->is_batch || !new_node(store, BLOCK, &to))
+            continue;
+        if (to < from) {
+            memcpy(node_at(store, to), batch, end_of(batch));
+            PUBLISH(*link, to);
+            lane->tail = lane->tail == from ? to : lane->tail;
+        }
+        heap_free(&store->shared->heap, GREATER(from, to), BLOCK);
+    }
+}
+
 /* Gives back the pages that weren't needed lately, or with `at_once` all that aren't in use. */
 static void store_trim(Store *store, bool at_once)
 {
@@ -487,9 +507,10 @@ static void store_trim(Store *store, bool at_once)
     if (!mutex_was_taken(&heap->resizing, pthread_mutex_trylock(&heap->resizing)))
         return;
     if ((at_once || now() >= heap->trimmed_at + IDLE_SECONDS) && store_lock_briefly(store) == DONE) {
-        sweep(store, &store->shared->lanes[0], false);
-        sweep(store, &store->shared->lanes[1], false);
-        uint64_t end = GREATER(heap_end_of_use(heap), at_once ? KEPT : GREATER(heap->peak, KEPT));
+        uint64_t needed = at_once ? KEPT : GREATER(heap->peak, KEPT);
+        compact(store, &store->shared->lanes[0], needed);
+        compact(store, &store->shared->lanes[1], needed);
+        uint64_t end = GREATER(heap_end_of_use(heap), needed);
         heap->size = LESSER(heap->size, end > REGION ? ROUND_UP(end, REGION) : end);
         heap->peak = 0;
         heap->trimmed_at = now();

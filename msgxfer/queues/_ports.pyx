@@ -8,6 +8,7 @@ cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy
@@ -603,16 +604,28 @@ cdef class Port:
 
 
 cdef list flat_parts(parts, uint64_t size):
-    """The parts as bytes, whose copying can't fail or run Python code."""
-    cdef list flat = [part if type(part) is bytes else bytes(part) for part in parts]
-    for part in flat:
-        size -= len(<bytes>part)
+    """The parts as objects whose copying can't fail or run Python code."""
+    cdef list flat = []
+    for part in parts:
+        # An iterator may reuse the memory of its last part.
+        if type(part) is memoryview and type(parts) is list and part.c_contiguous:
+            size -= PyMemoryView_GET_BUFFER(part).len
+        else:
+            part = part if type(part) is bytes else bytes(part)
+            size -= len(<bytes>part)
+        flat.append(part)
     if size:
         raise RuntimeError("the item changed size while it was being put")
     return flat
 
 
 cdef inline void gather(char *place, list parts) noexcept:
+    cdef Py_buffer *view
     for part in parts:
-        memcpy(place, PyBytes_AS_STRING(part), len(<bytes>part))
-        place += len(<bytes>part)
+        if type(part) is bytes:
+            memcpy(place, PyBytes_AS_STRING(part), len(<bytes>part))
+            place += len(<bytes>part)
+        else:
+            view = PyMemoryView_GET_BUFFER(part)
+            memcpy(place, view.buf, view.len)
+            place += view.len

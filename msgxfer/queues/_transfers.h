@@ -80,7 +80,7 @@ static void end_writing(Store *store, Lane *lane, LargeNode *large, bool commits
     pthread_mutex_unlock(&large->writer);
     PUBLISH(large->node.has_writer, false);
     if (large->node.is_dropped)
-        sweep(store, lane, false);
+        sweep(store, lane, !commits);
 }
 
 static void begin_reading(Lane *lane, Node *node, Transfer *transfer)

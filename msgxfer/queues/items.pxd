@@ -5,7 +5,7 @@ from msgxfer.arrays cimport torch
 from msgxfer.arrays.memory cimport dtype_of, numeric_code
 from msgxfer.system.intrinsics cimport identity
 
-cdef Py_ssize_t _MOST_VALUES, _DEEPEST, _LONGEST_REPEATED
+cdef Py_ssize_t _MOST_VALUES, _DEEPEST, _LONGEST_REPEATED, _MOST_SET_ASIDE
 cdef frozenset _SCALARS
 cdef dict _REDUCERS, _COPYREG, BY_TYPE
 cdef list _idle_picklers

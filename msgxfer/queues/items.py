@@ -31,6 +31,8 @@ _MOST_VALUES = 1024
 _DEEPEST = 32
 # The codec repeats a string for each occurrence, where pickle refers to the first.
 _LONGEST_REPEATED = 64
+# So that the header stays far below its limit.
+_MOST_SET_ASIDE = 2**20
 _SCALARS = frozenset({dtype.type for dtype in NUMERIC.values()})
 
 # Those of `multiprocessing.reduction.register` and of `copyreg.pickle`.
@@ -65,7 +67,7 @@ def put(
     try:
         if 0 <= most < len(header) + pickle_size + payload_size:
             raise too_large(len(header) + pickle_size + payload_size, most)
-        pieces = parts if is_flat else _pieces(parts)
+        pieces = parts if is_flat else pieces_of(parts)
         return port.put(pieces, len(header), pickle_size, payload_size, label, timeout)  # type: ignore[no-any-return]
     finally:
         if not is_flat:
@@ -107,7 +109,11 @@ class Landing:
             if window is None:
                 block_on(self._sink.notify)
                 continue
-            yield window
+            try:
+                yield window
+            except GeneratorExit:
+                self._sink.close()
+                raise
             self._sink.advance(len(window))
             left -= len(window)
 
@@ -131,7 +137,7 @@ def _decode(header: bytes, payload: bytes) -> Any:
     return landing.build()
 
 
-def _pieces(parts: list[Any]) -> Iterator[Any]:
+def pieces_of(parts: list[Any]) -> Iterator[Any]:
     for part in parts:
         if not hasattr(part, "read"):
             yield part
@@ -249,7 +255,7 @@ class _Pickler(pickling.Pickler):
     """Also does what multiprocessing's pickler does."""
 
     def reducer_override(self, obj: Any) -> Any:
-        if _is_frame(obj):
+        if _is_frame(obj) and (len(self._values) < _MOST_SET_ASIDE or torch.is_tensor(obj)):
             return self.set_aside(obj)
         reducer = _REDUCERS.get(type(obj))
         if reducer is not None:

@@ -4,13 +4,12 @@ import errno
 import os
 import resource
 import socket
-import weakref
 from multiprocessing import reduction
 from typing import Any
 
 from msgxfer.errors import describe_os_error, unavailable
 from msgxfer.options import MAX_SIZE
-from msgxfer.system import buffers, memfd
+from msgxfer.system import memfd
 
 try:
     from msgxfer.queues import _ports, trimming
@@ -31,7 +30,7 @@ def port_pair(
         )
     size = _file_size()
     try:
-        memory = _open_memory(memfd.create("msgxfer-queue", size), size)
+        memory = _ports.Memory(memfd.create("msgxfer-queue", size), trimming.watch, size)
         first, second = socket.socketpair()
     except OSError as error:
         raise OSError(error.errno, f"can't make a queue: {describe_os_error(error)}") from None
@@ -57,14 +56,6 @@ def _file_size() -> int:
     return limit
 
 
-def _open_memory(descriptor: int, new_size: int = 0) -> "_ports.Memory":
-    memory = _ports.Memory(descriptor, trimming.watch, new_size)
-    # Received arrays reuse each other's memory for as long as there is a queue.
-    buffers.add_user()
-    weakref.finalize(memory, buffers.remove_user)
-    return memory
-
-
 def _detach(copy: Any) -> int:
     descriptor: int = copy.detach()
     os.set_inheritable(descriptor, False)
@@ -76,7 +67,7 @@ def _reduce_memory(memory: "_ports.Memory") -> tuple[Any, ...]:
 
 
 def _rebuild_memory(copy: Any) -> "_ports.Memory":
-    return _open_memory(_detach(copy))
+    return _ports.Memory(_detach(copy), trimming.watch)
 
 
 def _reduce_port(port: "_ports.Port") -> tuple[Any, ...]:

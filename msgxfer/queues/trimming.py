@@ -1,7 +1,8 @@
 """Gives back the memory that queues no longer use.
 
 Fresh shared pages cost several times a copy, so a queue keeps its own while they are reused. A
-thread frees them once they have been idle. It runs only while some queue has pages to spare.
+thread frees them once they have been idle. It runs only while some queue has pages to spare,
+and for just that long, received arrays reuse each other's memory too.
 """
 
 import contextlib
@@ -12,12 +13,13 @@ import weakref
 from multiprocessing import util
 
 from msgxfer.queues._ports import TRIM_SECONDS, Memory
+from msgxfer.system import buffers
 
 
 class _Trimmer:
     def __init__(self) -> None:
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        os.register_at_fork(after_in_child=self._forget_parent)
         # A process of multiprocessing's drops the finalizers that it inherits, and runs no others.
         self._trim_at_exit()
         util.register_after_fork(self, _Trimmer._trim_at_exit)
@@ -27,6 +29,8 @@ class _Trimmer:
             self._memories.add(weakref.ref(memory))
             self._reports += 1
             if self._thread is None or not self._thread.is_alive():
+                self._retire()
+                buffers.add_user()
                 self._thread = threading.Thread(None, self._run, "msgxfer-trim", daemon=True)
                 # Where no thread can be had, closing the queue or exiting frees the memory.
                 with contextlib.suppress(RuntimeError):
@@ -38,6 +42,15 @@ class _Trimmer:
         self._reports = 0
         self._thread: threading.Thread | None = None
 
+    def _forget_parent(self) -> None:
+        self._retire()
+        self._reset()
+
+    def _retire(self) -> None:
+        if self._thread is not None:
+            self._thread = None
+            buffers.remove_user()
+
     def _trim_at_exit(self) -> None:
         util.Finalize(None, self._trim, (True,), exitpriority=-100)
 
@@ -47,7 +60,7 @@ class _Trimmer:
             self._trim(False)
             with self._lock:
                 if not self._memories:
-                    self._thread = None
+                    self._retire()
                     return
 
     def _trim(self, at_once: bool) -> None:

@@ -1,0 +1,21 @@
+"""CPython's own tests of queues, pipes, pools and executors, where the interpreter ships them."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.support import commands
+
+METHODS = ["fork", "spawn", "forkserver"] if os.environ.get("MSGXFER_TEST_EVERYTHING") else ["fork"]
+
+
+@pytest.mark.skipif(
+    not (find_spec("test") and find_spec("test._test_multiprocessing")),
+    reason="this Python comes without its tests",
+)
+@pytest.mark.parametrize("method", METHODS)
+def test_they_pass_on_our_classes(method):
+    done = commands.run(Path(__file__).with_name("cpython_suite.py"), method)
+    assert done.returncode == 0, done.stdout + done.stderr
