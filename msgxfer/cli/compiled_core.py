@@ -27,6 +27,6 @@ def explain_if_missing(*, has_shared_memory: bool) -> list[str]:
         for end in sync.Pipe():
             end.close()
     except msgxfer.Error:
-        costs.append("sync.Pipe() can't be used.")
+        costs.append("sync.Pipe() can't be used, nor can msgxfer.multiprocessing's queues.")
     missing = "msgxfer's compiled core is missing, as after an install without a C compiler."
     return [missing, *costs, _FIX]

@@ -5,26 +5,34 @@ Every other name is the standard module's own. docs/multiprocessing.md describes
 
 import importlib.util
 import multiprocessing as _standard
-from multiprocessing import *  # noqa: F403
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgxfer.multiprocessing._collate import collate
-from msgxfer.multiprocessing._context import DefaultContext, get_context  # type: ignore[assignment]
+from msgxfer.multiprocessing._context import DefaultContext, get_context
 from msgxfer.multiprocessing._executor import ProcessPoolExecutor
 
 _default = DefaultContext()
-JoinableQueue = _default.JoinableQueue
-Pipe = _default.Pipe
-Pool = _default.Pool
-Queue = _default.Queue
-SimpleQueue = _default.SimpleQueue
+Pipe, Pool = _default.Pipe, _default.Pool
+if TYPE_CHECKING:  # Type checkers take the standard ones for classes too.
+    from msgxfer.multiprocessing._queues import JoinableQueue, Queue, SimpleQueue
+else:
+    JoinableQueue, Queue, SimpleQueue = _default.JoinableQueue, _default.Queue, _default.SimpleQueue
 
-__all__ = ["ProcessPoolExecutor", "collate", "get_context"]
+__all__ = [
+    "JoinableQueue",
+    "Pipe",
+    "Pool",
+    "ProcessPoolExecutor",
+    "Queue",
+    "SimpleQueue",
+    "collate",
+    "get_context",
+]
 __all__ += [name for name in _standard.__all__ if name not in __all__]
 
 
 def __getattr__(name: str) -> Any:
-    """The standard module's submodules, such as `connection` and `shared_memory`."""
+    """The standard module's other names, and its submodules such as `connection`."""
     if not name.startswith("_"):
         if hasattr(_standard, name):
             return getattr(_standard, name)

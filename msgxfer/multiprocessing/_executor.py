@@ -117,4 +117,4 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
         manager = self._executor_manager_thread = _Manager(self)
         manager.start()
         # This is how the interpreter's exit ends it.
-        process._threads_wakeups[manager] = self._executor_manager_thread_wakeup  # type: ignore[index]
+        process._threads_wakeups[manager] = self._executor_manager_thread_wakeup

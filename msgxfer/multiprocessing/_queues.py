@@ -31,11 +31,11 @@ class _Ends:
         self._reader.close()
         self._writer.close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Any:
         context.assert_spawning(self)
         return vars(self)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Any) -> None:
         vars(self).update(state)
 
 

@@ -37,7 +37,7 @@ _SCALARS = frozenset({dtype.type for dtype in NUMERIC.values()})
 
 # Those of `multiprocessing.reduction.register` and of `copyreg.pickle`.
 _REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-_COPYREG: dict[type, Any] = copyreg.dispatch_table  # type: ignore[assignment]
+_COPYREG: dict[type, Any] = copyreg.dispatch_table
 
 _idle_picklers: list["_Pickler"] = []
 
@@ -83,10 +83,7 @@ def rebuild(item: tuple[bytes, bytes, Any]) -> Any:
     header, stream, payload = item
     if not header:
         return pickle.loads(stream)
-    if type(payload) is bytes:
-        payload = _decode(header, payload)
-    else:
-        payload = payload.build()
+    payload = _decode(header, payload) if type(payload) is bytes else payload.build()
     if not stream:
         return payload
     if stream[0] == records.MARK:

@@ -4,9 +4,12 @@ Any number of threads and processes can use an end at once. As with a socket, an
 its last copy is closed.
 """
 
+import contextlib
 import pickle
+import select
 from multiprocessing import BufferTooShort, reduction
 from multiprocessing.connection import Connection
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
 from msgxfer.errors import SerializationError
@@ -14,10 +17,12 @@ from msgxfer.options import MAX_SIZE, parse_options
 from msgxfer.queues import items, ports
 
 if TYPE_CHECKING:
-    from msgxfer.queues._ports import Port
+    from msgxfer.queues import _ports
 
 _OPTIONS = ("allow_pickle", "max_buffered", "max_message_size", "spin")
 _CLOSED = "handle is closed"
+# Closing a descriptor doesn't wake a thread that is polling it.
+_CLOSE_CHECK_SECONDS = 0.25
 
 
 def Pipe(duplex: bool = True, **options: Any) -> tuple["PipeEnd", "PipeEnd"]:
@@ -37,13 +42,13 @@ class PipeEnd(Connection):
 
     def __init__(
         self,
-        port: "Port",
+        port: "_ports.Port",
         is_readable: bool,
         is_writable: bool,
         allows_pickle: bool = True,
         max_message_size: int = MAX_SIZE,
     ) -> None:
-        self._port: Port | None = port
+        self._port: _ports.Port | None = port
         self._is_readable, self._is_writable = is_readable, is_writable
         self._allows_pickle, self._max_message_size = allows_pickle, max_message_size
 
@@ -118,7 +123,13 @@ class PipeEnd(Connection):
 
     def poll(self, timeout: float | None = 0.0) -> bool:
         """Whether a message has arrived, or the other end is over."""
-        return self._for_reading().poll(timeout)
+        port = self._for_reading()
+        try:
+            return port.poll(timeout)
+        except OSError:
+            if self.closed:  # By another thread, meanwhile.
+                return True
+            raise
 
     def fileno(self) -> int:
         """A descriptor that is readable when `poll` is true. It is only for waiting on."""
@@ -139,19 +150,30 @@ class PipeEnd(Connection):
     def __reduce__(self) -> Any:
         raise TypeError("an end of a pipe can travel only through multiprocessing or another Pipe")
 
-    def _for_reading(self) -> "Port":
+    def _observe(self, waker: object, has_events: bool) -> tuple[bool, dict[int, int], float]:
+        """For `sync.wait`: whether it is ready, what to poll, and when to ask again."""
+        port, due = self._port, monotonic() + _CLOSE_CHECK_SECONDS
+        with contextlib.suppress(OSError):  # Another thread has just closed it.
+            if port is not None and not port.poll(0):
+                return False, {port.watch(): select.POLLIN}, due
+        return True, {}, due
+
+    def _ignore(self, waker: object) -> None:
+        pass
+
+    def _for_reading(self) -> "_ports.Port":
         port = self._port
         if port is None or not self._is_readable:
             raise OSError(_CLOSED if port is None else "connection is write-only")
         return port
 
-    def _for_writing(self) -> "Port":
+    def _for_writing(self) -> "_ports.Port":
         port = self._port
         if port is None or not self._is_writable:
             raise OSError(_CLOSED if port is None else "connection is read-only")
         return port
 
-    def _open_port(self) -> "Port":
+    def _open_port(self) -> "_ports.Port":
         port = self._port
         if port is None:
             raise OSError(_CLOSED)

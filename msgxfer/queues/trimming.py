@@ -12,11 +12,13 @@ import time
 import weakref
 from multiprocessing import util
 
-from msgxfer.queues._ports import TRIM_SECONDS, Memory
+from msgxfer.queues import _ports
 from msgxfer.system import buffers
 
 
 class _Trimmer:
+    _thread: threading.Thread | None
+
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._forget_parent)
@@ -24,7 +26,7 @@ class _Trimmer:
         self._trim_at_exit()
         util.register_after_fork(self, _Trimmer._trim_at_exit)
 
-    def watch(self, memory: Memory) -> None:
+    def watch(self, memory: _ports.Memory) -> None:
         with self._lock:
             self._memories.add(weakref.ref(memory))
             self._reports += 1
@@ -38,9 +40,9 @@ class _Trimmer:
 
     def _reset(self) -> None:
         self._lock = threading.RLock()  # A signal handler may use a queue.
-        self._memories: set[weakref.ref[Memory]] = set()
+        self._memories: set[weakref.ref[_ports.Memory]] = set()
         self._reports = 0
-        self._thread: threading.Thread | None = None
+        self._thread = None
 
     def _forget_parent(self) -> None:
         self._retire()
@@ -56,7 +58,7 @@ class _Trimmer:
 
     def _run(self) -> None:
         while True:
-            time.sleep(TRIM_SECONDS)
+            time.sleep(_ports.TRIM_SECONDS)
             self._trim(False)
             with self._lock:
                 if not self._memories:
@@ -72,7 +74,7 @@ class _Trimmer:
                 self._memories.difference_update(spent)
 
 
-def _trim_one(memory: Memory | None, at_once: bool) -> bool:
+def _trim_one(memory: _ports.Memory | None, at_once: bool) -> bool:
     return memory is not None and memory.trim(at_once)
 
 

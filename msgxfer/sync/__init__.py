@@ -1,9 +1,9 @@
 """msgxfer for code that has no event loop. docs/api.md describes it."""
 
+from msgxfer.queues.pipe import Pipe, PipeEnd
 from msgxfer.sync.connector import connect
 from msgxfer.sync.endpoint import Endpoint
 from msgxfer.sync.listener import Listener, listen
-from msgxfer.sync.pipe import Pipe
 from msgxfer.sync.waiting import wait
 
-__all__ = ["Endpoint", "Listener", "Pipe", "connect", "listen", "wait"]
+__all__ = ["Endpoint", "Listener", "Pipe", "PipeEnd", "connect", "listen", "wait"]

@@ -1,17 +1,20 @@
 """`sync.Pipe` within one process. What takes `Pipe` is run on multiprocessing's too."""
 
 import array
+import datetime
 import multiprocessing
 import pickle
 import select
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 
 import numpy as np
 import pytest
 
 import msgxfer
 from msgxfer import sync
-from tests.support.data import CLOG, MiB, assert_same, pattern
+from tests.faults.shortages import memory_left
+from tests.multiprocessing.support import eventually, held_by
+from tests.support.data import CLOG, KiB, MiB, assert_same, pattern
 from tests.sync.support import assert_uses_no_cpu, waiting
 
 
@@ -41,7 +44,7 @@ def test_a_one_way_pipe(Pipe):
     for call in (reader.send, reader.send_bytes):
         with pytest.raises(OSError, match="read-only"):
             call(b"")
-    for number in range(70_000):  # More than one window of credit.
+    for number in range(70_000):
         writer.send(number)
         assert reader.recv() == number
 
@@ -137,11 +140,11 @@ def test_a_descriptor_that_was_taken_once_is_readable_just_while_a_message_waits
             pending -= 1
 
 
-def test_credit_and_room_dont_make_an_end_ready(Pipe, threads):
+def test_a_large_message_leaves_neither_end_ready(Pipe, threads):
     a, b = Pipe()
-    assert not a.poll() and not a.poll(0.01) and not a.poll(-1)
+    assert not a.poll() and not a.poll(0.01) and not a.poll(-1) and not a.poll(False)
     sending = threads.submit(a.send, pattern(CLOG))
-    assert b.poll(20)
+    assert b.poll(20) and b.poll(True)
     assert_same(b.recv(), pattern(CLOG))
     sending.result()
     assert wait([a, b], 0) == []
@@ -171,6 +174,45 @@ def test_waiting_uses_no_cpu_and_closing_wakes_it(threads):
         receiving.result(20)
     with pytest.raises(EOFError):
         b.recv()
+
+
+def test_a_long_message_is_refused_without_being_taken_in():
+    a, b = sync.Pipe()
+    a.send_bytes(bytes(80 * MiB))
+    with memory_left(20 * MiB), pytest.raises(OSError, match="bad message length"):
+        b.recv_bytes(10)
+
+
+def test_an_idle_pipe_gives_its_memory_back():
+    a, b = sync.Pipe()
+    for sender, receiver in [(a, b), (b, a)]:
+        sender.send(pattern(2_400_000))
+        assert held_by(sender) > 2 * MiB
+        receiver.recv()
+    eventually(lambda: held_by(a) < 256 * KiB)
+
+
+def test_a_sender_waits_at_max_buffered_and_each_direction_has_its_own(threads):
+    a, b = sync.Pipe(max_buffered=MiB)
+    for end in (a, b):
+        end.send(pattern(MiB // 2))
+        end.send(pattern(CLOG))
+    sending = waiting(threads.submit(a.send, "next"))
+    b.recv()
+    waiting(sending)
+    assert_same([b.recv(), b.recv()], [pattern(CLOG), "next"])
+    sending.result()
+
+
+def test_an_end_is_a_connection():
+    assert all(type(end) is sync.PipeEnd and isinstance(end, Connection) for end in sync.Pipe())
+
+
+def test_without_pickle_it_carries_what_an_endpoint_does():
+    a, b = sync.Pipe(allow_pickle=False)
+    for message in ({1, 2}, {"a": pattern(MiB)[::2], "b": datetime.date(2000, 1, 1)}):
+        a.send(message)
+        assert_same(b.recv(), message)
 
 
 def test_options():

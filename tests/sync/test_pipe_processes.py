@@ -8,10 +8,11 @@ import pickle
 import time
 from multiprocessing.connection import wait
 
-import numpy as np
+import psutil
 import pytest
 
 from msgxfer import sync
+from tests.multiprocessing.support import eventually, in_pieces, kill, stop_in_mid_item
 from tests.support.data import CLOG, KiB, MiB, assert_same, pattern
 from tests.sync.support import waiting
 
@@ -98,26 +99,37 @@ def test_multiprocessings_wait_serves_several_workers(start):
     assert sorted(got, key=lambda pair: pair[0]) == [(w, n) for w in range(3) for n in range(500)]
 
 
-def try_every_call(end, report):
-    outcomes = []
-    for call in (end.recv, end.poll, lambda: end.send(1)):
-        with pytest.raises(RuntimeError) as caught:
-            call()
-        outcomes.append(str(caught.value))
-    end.close()
-    report.send(outcomes)
+def test_children_in_turn_send_on_one_end(start):
+    reader, writer = sync.Pipe(False)
+    writer.send("first")
+    for number in range(3):
+        start(send_and_exit, writer, [number]).join(30)
+    writer.send("last")
+    assert [reader.recv() for _ in range(5)] == ["first", 0, 1, 2, "last"]
 
 
-def test_an_end_belongs_to_the_first_process_that_uses_it(start):
-    (a, b), (outcomes, report) = sync.Pipe(), sync.Pipe(False)
-    a.send("mine")
-    start(try_every_call, a, report)
-    assert outcomes.poll(30)
-    assert ["belongs to the first process" in each for each in outcomes.recv()] == [True] * 3
-    with pytest.raises(RuntimeError, match="belongs to the first process"):
-        report.send("the child has used this one")
-    a.send("still mine")
-    assert [b.recv(), b.recv()] == ["mine", "still mine"]
+def answer_once(end):
+    end.send(-end.recv())
+
+
+def test_children_share_an_end_at_once(start):
+    ours, theirs = sync.Pipe()
+    for _ in range(3):
+        start(answer_once, theirs)
+    for number in range(3):
+        ours.send(number)
+    assert sorted(ours.recv() for _ in range(3)) == [-2, -1, 0]
+
+
+def number_them(ends):
+    for number, end in enumerate(ends):
+        end.send(number)
+
+
+def test_a_child_takes_a_hundred_ends(start):
+    ours, theirs = zip(*(sync.Pipe() for _ in range(100)), strict=True)
+    start(number_them, theirs)
+    assert [end.recv() for end in ours] == list(range(100))
 
 
 def stall(end):
@@ -130,18 +142,36 @@ def test_a_kill_ends_a_receive_and_a_send(start, threads):
     process = start(stall, theirs)
     theirs.close()
     assert ours.recv() == "ready"
-    calls = [waiting(threads.submit(ours.recv)), waiting(threads.submit(ours.send, pattern(CLOG)))]
+    ours.send(pattern(2 * CLOG))
+    calls = [waiting(threads.submit(ours.recv)), waiting(threads.submit(ours.send, None))]
     process.kill()
     assert [type(each.exception(20)) for each in calls] == [EOFError, BrokenPipeError]
 
 
+def test_a_send_after_a_kill_fails(start):
+    ours, theirs = sync.Pipe()
+    process = start(stall, theirs)
+    theirs.close()
+    ours.send(ours.recv())
+    kill(process)
+    with pytest.raises(BrokenPipeError):
+        ours.send(None)
+
+
+def send_half(end):
+    stop_in_mid_item(end.send, in_pieces())
+
+
 def test_a_kill_in_the_middle_of_a_message_delivers_none_of_it(start):
     ours, theirs = sync.Pipe()
-    process = start(send_and_exit, theirs, [np.ones(CLOG, np.uint8)])
+    process = start(send_half, theirs)
     theirs.close()
-    assert ours.poll(30)
+    eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+    assert not ours.poll()
     process.kill()
-    process.join()
+    assert ours.poll(30)
+    with pytest.raises(OSError, match="end of file during message"):
+        ours.recv()
     with pytest.raises(EOFError):
         ours.recv()
 

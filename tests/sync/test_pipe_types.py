@@ -7,6 +7,7 @@ import datetime
 import enum
 import fractions
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pandas as pd
@@ -50,6 +51,7 @@ VALUES = [
     *[datetime.datetime(2000, 1, 1), {(1, 2): 3}, np.float32(1), np.str_("a"), np.dtype("f4")],
     *[np.arange(6).reshape(2, 3).T, np.array([None, Point(1, 2)], object), np.array(["a", "bc"])],
     *[np.arange(3).astype(">i4"), np.ma.array([1, 2], mask=[0, 1]), np.arange(9)[::2]],
+    *[np.arange(3).astype("M8[s]"), np.zeros(2, "i1, f8"), np.zeros(2, "i1, >f8"), np.array(5)],
 ]
 
 
@@ -82,6 +84,74 @@ def test_identity_cycles_and_depth_are_kept():
     assert through(deep) == deep
     got = through(doubled)
     assert got[0] is got[1]
+
+
+def test_what_repeats_travels_once():
+    for message in (["x" * 1000] * 100_000, ["x" * 1000] * 900, [(1.5, 2.5)] * 2):
+        a, b = sync.Pipe(max_message_size=len(pickle.dumps(message)))
+        a.send(message)
+        got = b.recv()
+        assert got == message and got[0] is got[-1]
+
+
+def test_many_arrays_in_a_pickle_each_arrive_in_their_place():
+    large = np.arange(100_000.0)
+    message = Batch(
+        {1}, [np.arange(3), large, pickle.PickleBuffer(b"raw"), large[:], torch.ones(2)]
+    )
+    first, second, raw, third, tensor = through(message).labels
+    assert_same([first, second, third], [np.arange(3), large, large])
+    assert bytes(raw) == b"raw" and torch.equal(tensor, torch.ones(2))
+    assert not np.shares_memory(second, third) and not np.shares_memory(*through([large, large[:]]))
+
+
+@pytest.mark.parametrize("value", [np.ones(2), np.float32(1), torch.ones(2), Batch(1, 2)])
+def test_a_reducer_of_multiprocessings_is_used(value, monkeypatch):
+    monkeypatch.setitem(ForkingPickler._extra_reducers, type(value), lambda _: (str, ("reduced",)))
+    assert [through(value), *through([value]), *through({1: value}).values()] == ["reduced"] * 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    value: object
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: object
+
+
+@dataclasses.dataclass
+class Forgetful:
+    value: object
+
+    def __getstate__(self):
+        return {"value": "forgotten"}
+
+
+@dataclasses.dataclass
+class Heir(Forgetful):
+    pass
+
+
+@dataclasses.dataclass
+class Listed(list):
+    value: object
+
+
+@pytest.mark.parametrize("cls", [Frozen, Slotted, Forgetful, Heir, Listed, Registered])
+def test_a_dataclass_arrives_as_its_own_pickling_has_it(cls):
+    sent = cls([1, "two"])
+    if cls is Listed:
+        sent.append("item")
+    got, expected = through(sent), pickle.loads(pickle.dumps(sent))
+    assert (type(got), got.value) == (cls, expected.value)
+    assert cls is not Listed or list(got) == ["item"]
+
+
+def test_a_dataclass_that_pickle_cant_find_is_refused():
+    with pytest.raises(pickle.PicklingError):
+        through(dataclasses.make_dataclass("Batch", ["x"], namespace={"__module__": __name__})(1))
 
 
 def test_a_read_only_array_arrives_writable():

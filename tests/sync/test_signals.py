@@ -127,9 +127,11 @@ def test_a_handler_can_send_and_close_while_its_thread_waits(links, maybe_compan
 def test_ctrl_c_ends_a_pipes_waits(threads):
     near, far = sync.Pipe()
     with near, far:
+        near.send(pattern(2 * CLOG))
         for call in (near.recv, lambda: near.poll(None), lambda: near.send(pattern(CLOG))):
             with pytest.raises(KeyboardInterrupt), signalled():
                 call()
+        assert len(far.recv()) == 2 * CLOG and not far.poll()
         receiving = threads.submit(far.recv)
         near.send("next")
         assert receiving.result() == "next"
