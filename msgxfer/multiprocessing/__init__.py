@@ -31,6 +31,10 @@ __all__ = [
 __all__ += [name for name in _standard.__all__ if name not in __all__]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> Any:
     """The standard module's other names, and its submodules such as `connection`."""
     if not name.startswith("_"):

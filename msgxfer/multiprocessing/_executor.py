@@ -84,9 +84,9 @@ class _Manager(process._ExecutorManagerThread):
             item = results._reader._for_reading().get(0, False, items.Landing, MAX_SIZE)
             if item is not None:
                 return _item_from(items.rebuild(item)), False, None
+            fields, is_broken, cause = super().wait_result_broken_or_wakeup()
         except BaseException as error:
             return None, True, format_exception(error)
-        fields, is_broken, cause = super().wait_result_broken_or_wakeup()
         return _item_from(fields), is_broken, cause
 
 

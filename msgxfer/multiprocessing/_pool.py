@@ -8,6 +8,7 @@ the pool knows which it was.
 import contextlib
 import itertools
 import signal
+import time
 from collections.abc import Callable
 from multiprocessing import ProcessError, pool
 from multiprocessing.pool import ExceptionWithTraceback  # type: ignore[attr-defined]
@@ -22,6 +23,7 @@ from msgxfer.queues.pipe import PipeEnd
 # So that `imap` reads its input only a little ahead of the workers, as it does through a pipe.
 _BYTES_AHEAD = 64 * 2**10
 _TASKS_AHEAD = 3
+_RETRY_SECONDS = 0.05
 
 
 def _failure(error: object) -> tuple[None, None, tuple[bool, object]]:
@@ -83,11 +85,21 @@ class _Results:
         self.awaited: dict[int, tuple[int, int]] = {}
 
     def put(self, result: object, ticket: int = 0) -> None:
-        items.put(self.writer._for_writing(), result, None, ticket)
+        try:
+            items.put(self.writer._for_writing(), result, None, ticket)
+        except MemoryError:
+            if result is None:  # This ends the reading thread just as well.
+                self.reader.close()
 
     def get(self) -> Any:
         while True:
-            ticket, result, error = self._inbox.take()
+            try:
+                ticket, result, error = self._inbox.take()
+            except MemoryError as shortage:  # This process can't even map the queue.
+                if self.awaited:
+                    return *self.awaited.popitem()[1], (False, shortage)
+                time.sleep(_RETRY_SECONDS)
+                continue
             if not ticket:
                 return None
             # The last task of a worker that died may have been finished after all.

@@ -4,8 +4,10 @@ They derive from the standard classes only for `isinstance` and annotations.
 """
 
 import operator
+from functools import partial
 from multiprocessing import context, queues
 from queue import Empty, Full
+from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
 from msgxfer.options import MAX_SIZE, Options
@@ -42,15 +44,25 @@ class _Ends:
 class SimpleQueue(_Ends, queues.SimpleQueue, Generic[_T]):  # type: ignore[type-arg]
     def __init__(self, *, ctx: object = None) -> None:
         self._reader, self._writer = one_way_pipe()
+        self._source = self._reader
+
+    @property
+    def _rlock(self) -> Any:
+        """A standard `Pool` takes this as it ends, and then empties `_reader` to unblock `put`.
+
+        No lock keeps its workers from racing it for an item, so it is shown none.
+        """
+        nothing = SimpleNamespace(poll=bool, close=self._source.close)
+        return SimpleNamespace(acquire=partial(setattr, self, "_reader", nothing))
 
     def put(self, obj: _T) -> None:
         items.put(self._writer._for_writing(), obj, None)
 
     def empty(self) -> bool:
-        return not self._reader._for_reading().ready()
+        return not self._source._for_reading().ready()
 
     def get(self) -> _T:
-        item: Any = self._reader._for_reading().get(None, False, items.Landing, MAX_SIZE)
+        item: Any = self._source._for_reading().get(None, False, items.Landing, MAX_SIZE)
         return items.rebuild(item)  # type: ignore[no-any-return]
 
 

@@ -76,8 +76,8 @@ static bool map_up_to(Mapping *mapping, uint64_t end)
         if (room == MAP_FAILED)
             return false;
         uint64_t lead = -(uintptr_t)room % REGION;
-        char *place = mmap(
-            room + lead, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, mapping->file, start);
+        int access = PROT_READ | PROT_WRITE, flags = MAP_SHARED | MAP_FIXED;
+        char *place = mmap(room + lead, length, access, flags, mapping->file, start);
         if (place == MAP_FAILED) {
             munmap(room, length + REGION);
             return false;

@@ -94,7 +94,11 @@ static inline uint64_t size_of(const Item *item)
     return item->header + item->pickle + item->payload;
 }
 
-static inline uint64_t cost_of(const Item *item) { return sizeof(Item) + ROUND_UP(size_of(item), 8); }
+static inline uint64_t cost_of(const Item *item)
+{
+    return sizeof(Item) + ROUND_UP(size_of(item), 8);
+}
+
 static inline Node *node_at(Store *store, uint64_t at) { return address_of(&store->mapping, at); }
 static inline uint32_t first_of(Node *batch) { return (uint32_t)batch->span; }
 static inline uint32_t end_of(Node *batch) { return batch->span >> 32; }
@@ -200,10 +204,9 @@ static void repair(Store *store)
             Node *node = node_at(store, offset);
             mark_extents(store, offset, true);
             lane->tail = offset;
-            if (node->is_batch)
-                for (uint32_t at = first_of(node); at < end_of(node); at += cost_of(item_at(node, at)))
-                    count_in(lane, item_at(node, at), true);
-            else if (!node->is_dropped)
+            for (uint32_t at = first_of(node); at < end_of(node); at += cost_of(item_at(node, at)))
+                count_in(lane, item_at(node, at), true);
+            if (!node->is_batch && !node->is_dropped)
                 count_in(lane, &((LargeNode *)node)->item, is_ready((LargeNode *)node));
         }
     }
@@ -230,7 +233,8 @@ static inline Outcome after_locking(Store *store, int outcome)
         PUBLISH(shared->needs_repair, true);
     if (!mutex_was_taken(&shared->lock, outcome))
         return NOT_NOW;
-    if (shared->heap.size > store->mapping.mapped && !map_up_to(&store->mapping, shared->heap.size)) {
+    uint64_t size = shared->heap.size;
+    if (size > store->mapping.mapped && !map_up_to(&store->mapping, size)) {
         store_unlock(store);
         return NO_MEMORY;
     }
@@ -239,7 +243,7 @@ static inline Outcome after_locking(Store *store, int outcome)
     return DONE;
 }
 
-/* Another core has most of what a call touches. Fetching it all at once saves a third of the time. */
+/* Another core has most of what a call touches, so it is all fetched at once. */
 static inline void prefetch_lane(Store *store, Lane *lane)
 {
     prefetch_to_write(&store->shared->lock);
@@ -309,7 +313,8 @@ static void link_node(Store *store, Lane *lane, uint64_t offset)
 
 static void unlink_node(Store *store, Lane *lane, uint64_t previous, uint64_t offset)
 {
-    PUBLISH(*(previous ? &node_at(store, previous)->next : &lane->head), node_at(store, offset)->next);
+    uint64_t *link = previous ? &node_at(store, previous)->next : &lane->head;
+    PUBLISH(*link, node_at(store, offset)->next);
     if (lane->tail == offset)
         lane->tail = previous;
     mark_extents(store, offset, false);
@@ -506,7 +511,8 @@ static void store_trim(Store *store, bool at_once)
     Heap *heap = &store->shared->heap;
     if (!mutex_was_taken(&heap->resizing, pthread_mutex_trylock(&heap->resizing)))
         return;
-    if ((at_once || now() >= heap->trimmed_at + IDLE_SECONDS) && store_lock_briefly(store) == DONE) {
+    bool is_due = at_once || now() >= heap->trimmed_at + IDLE_SECONDS;
+    if (is_due && store_lock_briefly(store) == DONE) {
         uint64_t needed = at_once ? KEPT : GREATER(heap->peak, KEPT);
         compact(store, &store->shared->lanes[0], needed);
         compact(store, &store->shared->lanes[1], needed);

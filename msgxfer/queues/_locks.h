@@ -101,7 +101,7 @@ static bool mutex_is_abandoned(pthread_mutex_t *mutex)
     return true;
 }
 
-/* An event count. Unlike a condition variable, it keeps no books that a dead sleeper could spoil. */
+/* An event count. Unlike a condition variable, it keeps nothing that a dead sleeper can spoil. */
 
 typedef struct {
     uint32_t count;

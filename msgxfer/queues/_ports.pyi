@@ -3,7 +3,6 @@ from typing import Any
 
 LARGEST_FILE: int
 SMALLEST_FILE: int
-MOST_RECEIPTS: int
 TRIM_SECONDS: float
 
 class Memory:

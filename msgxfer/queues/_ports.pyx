@@ -94,9 +94,9 @@ cdef extern from "_transfers.h" nogil:
     Outcome read_bytes(Store *, Transfer *, char *, uint64_t, double)
 
 cdef extern from "<pthread.h>":
-    int pthread_atfork(void (*)() noexcept nogil, void (*)() noexcept nogil, void (*)() noexcept nogil)
+    int pthread_atfork(void *, void *, void (*)() noexcept nogil)
 
-LARGEST_FILE, SMALLEST_FILE, MOST_RECEIPTS, TRIM_SECONDS = MOST_BYTES, KEPT, RECEIPTS, IDLE_SECONDS
+LARGEST_FILE, SMALLEST_FILE, TRIM_SECONDS = MOST_BYTES, KEPT, IDLE_SECONDS
 
 cdef enum:
     # Getting the GIL back can take longer than a copy of this size.
@@ -109,7 +109,7 @@ cdef double LOCK_GRACE = 1.0
 cdef double HANG_UP_CHECK_EVERY = 200e-6
 # No answer can come before the other side has read what was sent, which lengthens the next spin.
 cdef double SECONDS_PER_BYTE = 0.25e-9
-cdef double MOST_READING_FACTOR = 10
+cdef double MOST_READING = 10  # Times `spin`.
 
 # A forked child lacks the thread that gives memory back.
 cdef uint64_t generation = 1
@@ -160,7 +160,7 @@ cdef class Memory:
 
     def receipt(self, uint64_t number):
         if number >= RECEIPTS:
-            raise IndexError(number)
+            raise ValueError(f"a pool can have at most {RECEIPTS} workers")
         return self.store.shared.receipts[number]
 
     def trim(self, bint at_once):
@@ -176,8 +176,12 @@ cdef class Memory:
 
     cdef int report_growth(self) except -1:
         if self.has_unreported_growth():
-            self.on_growth(self)
             self.reported_in = generation
+            try:
+                self.on_growth(self)
+            except BaseException:
+                self.reported_in = 0
+                raise
         return 0
 
     cdef int check(self, Outcome outcome) except -1:
@@ -276,12 +280,12 @@ cdef class Port:
 
     def sign_receipts(self, uint64_t number):
         if number >= RECEIPTS:
-            raise IndexError(number)
+            raise ValueError(f"a pool can have at most {RECEIPTS} workers")
         self.receipt = &self.store.shared.receipts[number]
 
     # Putting.
 
-    def put(self, parts, uint64_t header, uint64_t pickle, uint64_t payload, uint64_t label, timeout):
+    def put(self, parts, uint64_t header, uint64_t pickle, uint64_t payload, label, timeout):
         cdef Item item = Item(header, pickle, payload, label)
         cdef uint64_t size = size_of(&item), heap_size
         cdef double deadline = deadline_of(timeout)
@@ -311,7 +315,7 @@ cdef class Port:
             with nogil:
                 outcome = store_grow(self.store, heap_size, size + sizeof(LargeNode))
             self.memory.check(outcome)
-        self.reading_time = min(size * SECONDS_PER_BYTE, MOST_READING_FACTOR * self.for_items.seconds)
+        self.reading_time = min(size * SECONDS_PER_BYTE, MOST_READING * self.for_items.seconds)
         self.memory.report_growth()
         return True
 

@@ -44,7 +44,8 @@ static inline void advance(Transfer *transfer, uint64_t count)
 
 /* These four need the lock. */
 
-static bool begin_writing(Store *store, Lane *lane, const Item *item, int socket, Transfer *transfer)
+static bool
+begin_writing(Store *store, Lane *lane, const Item *item, int socket, Transfer *transfer)
 {
     uint64_t offset;
     Node *node = new_node(store, sizeof(LargeNode) + size_of(item), &offset);
@@ -174,7 +175,8 @@ static inline bool can_read_at_once(Transfer *transfer, uint64_t count)
     return count <= transfer->room && transfer->done + count <= LOAD(transfer->large->written);
 }
 
-static Outcome read_bytes(Store *store, Transfer *transfer, char *to, uint64_t count, double deadline)
+static Outcome
+read_bytes(Store *store, Transfer *transfer, char *to, uint64_t count, double deadline)
 {
     while (count) {
         uint64_t available = LOAD(transfer->large->written) - transfer->done;

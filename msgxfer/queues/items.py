@@ -244,6 +244,7 @@ def _pickled(obj: Any) -> tuple[list[Any], list[Any]]:
     pickled = pickler.split(obj)
     # A pickler keeps a table as large as the most objects that it has seen.
     if len(pickled[0]) == 1 and len(pickled[0][0]) < 4096:
+        pickler.spares.nbytes = 0
         _idle_picklers.append(pickler)
     return pickled
 
@@ -251,12 +252,20 @@ def _pickled(obj: Any) -> tuple[list[Any], list[Any]]:
 class _Pickler(pickling.Pickler):
     """Also does what multiprocessing's pickler does."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.spares = tensors.Spares()
+
     def reducer_override(self, obj: Any) -> Any:
         if _is_frame(obj) and (len(self._values) < _MOST_SET_ASIDE or torch.is_tensor(obj)):
             return self.set_aside(obj)
+        if type(obj) is tensors.Frame:
+            return self.set_aside(obj.tensor)
         reducer = _REDUCERS.get(type(obj))
         if reducer is not None:
-            return tensors.reduce(obj, reducer) if _is_torchs(reducer) else reducer(obj)
+            return (
+                tensors.reduce(obj, reducer, self.spares) if _is_torchs(reducer) else reducer(obj)
+            )
         if type(obj) is ndarray and ndarray not in _COPYREG:
             return obj.__reduce__()  # At protocol 5, a read-only array would arrive so.
         return NotImplemented

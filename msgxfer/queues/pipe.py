@@ -85,7 +85,7 @@ class PipeEnd(Connection):
     def recv(self) -> Any:
         """Return the next object. Raises EOFError once the other end is over and none is left."""
         item: Any = self._for_reading().get(None, True, items.Landing, MAX_SIZE)
-        if not (item[0] or self._allows_pickle):
+        if not self._allows_pickle and (item[1] or not item[0]):
             raise SerializationError("recv would unpickle what send_bytes sent: use recv_bytes")
         return items.rebuild(item)
 

@@ -4,6 +4,7 @@ torch's own reducers move a tensor to fresh shared memory, which can't be receiv
 has exited. Plain pickle copies its whole storage. These copy just the items that it shows.
 """
 
+import math
 import pickle
 import sys
 from multiprocessing.reduction import ForkingPickler
@@ -13,7 +14,21 @@ from msgxfer.arrays import torch
 from msgxfer.codec.registry import BY_TYPE
 
 REDUCERS_MODULE = "torch.multiprocessing.reductions"
-_LARGEST_SPARE_COPY = 16 * 2**20
+
+
+class Spares:
+    """Only a living sender can hand over shared memory, so an item has copies to fall back on."""
+
+    MOST_BYTES = 16 * 2**20
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+
+    def copy_of(self, tensor: Any) -> Any:
+        if self.nbytes + tensor.nbytes > self.MOST_BYTES:
+            return None
+        self.nbytes += tensor.nbytes
+        return _Copy(tensor)
 
 
 def is_frame(obj: Any) -> bool:
@@ -21,7 +36,7 @@ def is_frame(obj: Any) -> bool:
     return torch.is_bare(obj) and type(obj) not in BY_TYPE and not _stays_shared(obj)
 
 
-def reduce(obj: Any, torchs_reducer: Any) -> Any:
+def reduce(obj: Any, torchs_reducer: Any, spares: Spares) -> Any:
     """For anything else that torch has a reducer for. NotImplemented leaves it to plain pickle."""
     library = sys.modules["torch"]
     if isinstance(obj, (library.UntypedStorage, library.TypedStorage)):
@@ -29,24 +44,22 @@ def reduce(obj: Any, torchs_reducer: Any) -> Any:
         return torchs_reducer(obj) if _is_meant_to_be_shared(storage) else NotImplemented
     if not isinstance(obj, library.Tensor):
         return torchs_reducer(obj)
-    if not _is_dense(obj) or type(obj) is not library.Tensor or library.Tensor in BY_TYPE:
+    if not _is_ordinary(obj) or type(obj) is not library.Tensor or library.Tensor in BY_TYPE:
         return NotImplemented  # Its parts come back here.
     if obj.requires_grad or vars(obj):
         return _with_state, (obj.detach(), obj.requires_grad, obj.__getstate__())
     if _stays_shared(obj):
-        # Only a living sender can hand over the memory.
-        spare = obj.clone() if obj.nbytes <= _LARGEST_SPARE_COPY else None
-        return _shared, (bytes(ForkingPickler.dumps(obj)), spare)
-    items, strides = _compact(obj)
-    if not is_frame(items):
-        return NotImplemented
-    return _laid_out, (items, tuple(obj.shape), strides, str(obj.device))
+        return _shared, (bytes(ForkingPickler.dumps(obj)), spares.copy_of(obj))
+    return _Copy(obj).__reduce__()
 
 
-def _is_dense(tensor: Any) -> bool:
+def _is_ordinary(tensor: Any) -> bool:
+    """Whether it is dense, and frames can have its dtype."""
     is_strided = tensor.layout is sys.modules["torch"].strided
     is_special = tensor.is_nested or tensor.is_quantized or any(getattr(tensor, "names", ()))
-    return is_strided and not is_special and (tensor.is_cpu or tensor.is_cuda)
+    if not is_strided or is_special or not (tensor.is_cpu or tensor.is_cuda):
+        return False
+    return torch.is_bare(sys.modules["torch"].empty(0, dtype=tensor.dtype, device="cpu"))
 
 
 def _stays_shared(tensor: Any) -> bool:
@@ -60,17 +73,35 @@ def _is_meant_to_be_shared(storage: Any) -> bool:
     return sys.modules["torch"].utils.data.get_worker_info() is None
 
 
-def _compact(tensor: Any) -> tuple[Any, tuple[int, ...]]:
-    """A flat host tensor with each item once, and the strides that make `tensor` of it."""
-    shape = tensor.shape
-    for axis, stride in enumerate(tensor.stride()):
-        if not stride and shape[axis]:
-            tensor = tensor.narrow(axis, 0, 1)
-    tensor = tensor.resolve_conj().resolve_neg()
-    if _span_of(tensor) > tensor.numel():
-        tensor = tensor.clone()
-    items = tensor.as_strided((_span_of(tensor),), (1,)).cpu()
-    return items, tensor.expand(shape).stride()
+class Frame:
+    """Has the pickler set aside a host tensor of any layout. It arrives in C order."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+
+class _Copy:
+    """Pickles as a copy that has each of a tensor's items once.
+
+    It makes only views, since torch's threaded kernels can hang in a forked process.
+    """
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tensor = self._tensor
+        shape, strides = tuple(tensor.shape), list(tensor.stride())
+        # From the outermost, without those that are broadcast.
+        axes = sorted(filter(strides.__getitem__, range(len(shape))), key=strides.__getitem__)[::-1]
+        lengths = tuple([shape[axis] for axis in axes])
+        if _span_of(tensor) <= math.prod(lengths):
+            items = tensor.as_strided((_span_of(tensor),), (1,))
+        else:
+            items = tensor.as_strided(lengths, [strides[axis] for axis in axes])
+            for axis, stride in zip(axes, torch.strides_of(lengths, False), strict=True):
+                strides[axis] = stride
+        return _laid_out, (Frame(items.cpu()), shape, tuple(strides), str(tensor.device))
 
 
 def _span_of(tensor: Any) -> int:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import itertools
+import multiprocessing.pool
 import os
 import random
 import signal
@@ -56,6 +57,15 @@ def test_an_executor_maps_arrays(context):
         assert isinstance(pool, concurrent.futures.ProcessPoolExecutor)
         assert_same(list(pool.map(reverse, FRAMES)), list(map(reverse, FRAMES)))
         assert list(pool.map(abs, range(3000))) == list(range(3000))
+
+
+@every_method
+def test_the_standard_classes_take_our_context(context):
+    with multiprocessing.pool.Pool(2, context=context) as pool:
+        assert_same(pool.map(reverse, FRAMES), list(map(reverse, FRAMES)))
+        pool.imap(abs, range(100_000))
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        assert_same(pool.submit(reverse, FRAMES[3]).result(PATIENCE), reverse(FRAMES[3]))
 
 
 def test_an_executors_arguments_and_results_both_go_through_shared_memory():

@@ -1,6 +1,7 @@
 """Without memory or descriptors, a call fails clearly and loses nothing."""
 
 import resource
+from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
 import pytest
@@ -73,6 +74,17 @@ def give_a_pool_more_than_it_can_hold():
         assert pool.apply_async(abs, (-1,)).get(PATIENCE) == 1
 
 
+def take_a_result_that_cant_be_mapped():
+    context = mp.get_context("fork")
+    with context.Pool(1) as pool, mp.ProcessPoolExecutor(1, context) as executor:
+        executor.submit(int).result(PATIENCE)
+        with memory_left(100 * MiB):
+            with pytest.raises(MemoryError):
+                pool.apply_async(bytes, (HUGE,)).get(PATIENCE)
+            assert isinstance(executor.submit(bytes, HUGE).exception(PATIENCE), BrokenProcessPool)
+            pool.terminate()
+
+
 @pytest.mark.parametrize("context", ["forkserver"], indirect=True)
 @pytest.mark.parametrize(
     "program",
@@ -82,6 +94,7 @@ def give_a_pool_more_than_it_can_hold():
         get_without_memory,
         run_under_a_file_size_limit,
         give_a_pool_more_than_it_can_hold,
+        take_a_result_that_cant_be_mapped,
     ],
 )
 def test_in_a_process_of_its_own(start, program):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import msgxfer.multiprocessing as mp
 from tests.multiprocessing.support import finished, held_by
-from tests.support.data import KiB
+from tests.support.data import KiB, MiB
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -34,6 +34,8 @@ VIEWS = {
     "transposed crop": lambda big: big[5:9, 7:12].T,
     "row": lambda big: big[7],
     "one item": lambda big: big[3, 4],
+    "column": lambda big: big[:9, 3:4].T,
+    "permuted": lambda big: big.view(20, 100, 2000)[:3, :4, :10:2].permute(2, 0, 1),
     "empty": lambda big: big[:0, ::2],
     "broadcast": lambda big: big[:4, 9].expand(10**6, 4),
     "windows": lambda big: big[0].unfold(0, 1000, 1),
@@ -51,6 +53,12 @@ def test_a_view_travels_without_the_rest_of_its_storage(view):
     assert got is again and torch.equal(got, sent) and not (sent.is_shared() or got.is_shared())
     assert (type(got), got.requires_grad, vars(got)) == (type(sent), sent.requires_grad, vars(sent))
     assert got.untyped_storage().nbytes() <= min(sent.nbytes, 8000) and got._base is None
+
+
+def test_a_forked_child_puts_a_view_without_torchs_threads(context, start):
+    queue, big = context.Queue(), torch.rand(2000, 2000) + 1  # That has started them.
+    assert finished(start(queue.put, big[:, ::2]))
+    assert torch.equal(queue.get(), big[:, ::2])
 
 
 def test_a_memory_format_is_kept():
@@ -84,6 +92,18 @@ def test_tensors_outlive_their_sender(context, start):
         assert (type(got), got.layout) == (type(sent), sent.layout)
         assert torch.equal(got.to_dense(), sent.to_dense())
     assert meta.is_meta
+
+
+def put_large_shared_tensors(queue):
+    queue.put([torch.empty(10 * MiB, dtype=torch.uint8).share_memory_() for _ in range(2)])
+
+
+def test_large_shared_tensors_say_that_their_sender_is_gone(context, start):
+    queue = context.Queue()
+    assert finished(start(put_large_shared_tensors, queue))
+    with pytest.raises(OSError) as caught:
+        queue.get()
+    assert "tensor.clone()" in caught.value.__notes__[0]
 
 
 def add_one(model):
