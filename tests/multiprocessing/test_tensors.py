@@ -94,13 +94,10 @@ def test_tensors_outlive_their_sender(context, start):
     assert meta.is_meta
 
 
-def put_large_shared_tensors(queue):
-    queue.put([torch.empty(10 * MiB, dtype=torch.uint8).share_memory_() for _ in range(2)])
-
-
 def test_large_shared_tensors_say_that_their_sender_is_gone(context, start):
     queue = context.Queue()
-    assert finished(start(put_large_shared_tensors, queue))
+    tensors = [torch.empty(10 * MiB, dtype=torch.uint8).share_memory_() for _ in range(2)]
+    assert finished(start(queue.put, tensors))
     with pytest.raises(OSError) as caught:
         queue.get()
     assert "tensor.clone()" in caught.value.__notes__[0]
