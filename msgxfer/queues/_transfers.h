@@ -3,6 +3,7 @@
  * A reader with nothing else to take follows the writer, so that both copy at once. The item stays
  * in its lane until it has been read whole, so a reader can give up at any point and lose nothing.
  */
+#include "../transports/shm/_ring_copy.h"
 #include "_lanes.h"
 
 /* The writer tells the reader of its progress this often. */
@@ -12,6 +13,8 @@
 #define FOLLOWER_SLEEP 50e-6
 /* A reader gives up on a writer that makes no progress for so long. It may be stopped, or dead. */
 #define LONGEST_STALL 0.05
+
+static __thread CopyTuner write_tuner, read_tuner;
 
 typedef struct {
     LargeNode *large;
@@ -142,7 +145,7 @@ static Outcome write_bytes(Store *store, Transfer *transfer, const char *from, u
         if (outcome != DONE)
             return outcome;
         uint64_t step = LESSER(LESSER(count, transfer->room), STEP);
-        memcpy(transfer->place, from, step);
+        copy_into_ring(&write_tuner, transfer->place, from, step);
         advance(transfer, step);
         PUBLISH(transfer->large->written, LESSER(transfer->done, most));
         from += step;
@@ -194,8 +197,8 @@ read_bytes(Store *store, Transfer *transfer, char *to, uint64_t count, double de
             }
             enter_extent(transfer, address_of(&store->mapping, offset));
         }
-        uint64_t step = LESSER(LESSER(count, transfer->room), available);
-        memcpy(to, transfer->place, step);
+        uint64_t step = LESSER(LESSER(count, transfer->room), LESSER(available, STEP));
+        copy_from_ring(&read_tuner, to, transfer->place, step, count);
         advance(transfer, step);
         to += step;
         count -= step;
