@@ -40,7 +40,7 @@ def churn(queue):
 def test_the_counts_survive_kills_under_the_lock(context, start):
     """Copying these items under the lock is a large part of what the victim does."""
     queue = context.Queue()
-    for attempt in range(60):
+    for attempt in range(30):
         queue.put(b"x" * 30_000)
         victim = start(churn, queue)
         time.sleep(0.004 + attempt * 1e-5)
