@@ -18,6 +18,11 @@ for name in ("Queue", "JoinableQueue", "SimpleQueue", "Pipe", "Pool"):
     setattr(multiprocessing, name, getattr(mp, name))
 concurrent.futures.ProcessPoolExecutor = mp.ProcessPoolExecutor
 
+# A spawned child has the same arguments, and looks for its test's class here.
+importlib.import_module("test._test_multiprocessing").install_tests_in_module_dict(
+    globals(), sys.argv[1]
+)
+
 CLASSES = ("TestQueue", "TestPool", "TestConnection", "TestPoll", "TestSimpleQueue", "TestWait")
 LEFT_OUT = {
     "test_queue_feeder_donot_stop_onexc": "there is no feeder: put raises",
@@ -37,10 +42,7 @@ def cases_in(suite):
         yield from cases_in(each) if isinstance(each, unittest.TestSuite) else [each]
 
 
-def multiprocessing_cases(method):
-    from test import _test_multiprocessing
-
-    _test_multiprocessing.install_tests_in_module_dict(globals(), method)
+def multiprocessing_cases():
     for case in cases_in(unittest.defaultTestLoader.loadTestsFromModule(sys.modules[__name__])):
         if type(case).__name__.removeprefix("WithProcesses").startswith(CLASSES):
             yield case
@@ -79,7 +81,7 @@ def main(method, *wanted):
     ports.port_pair = counted
     cases = [
         case
-        for case in [*multiprocessing_cases(method), *executor_cases(method)]
+        for case in [*multiprocessing_cases(), *executor_cases(method)]
         if any(part in case.id() for part in wanted or [""])
         and not any(part in case.id() for part in [*LEFT_OUT, *NOT_OURS])
     ]
