@@ -17,7 +17,7 @@ from numpy import ndarray
 
 from msgxfer import frames
 from msgxfer.arrays import torch
-from msgxfer.arrays.memory import dtype_of, numeric_code
+from msgxfer.arrays.memory import address_of, dtype_of, is_contiguous, numeric_code
 from msgxfer.codec import pickling
 from msgxfer.codec.registry import BY_TYPE
 from msgxfer.errors import MessageTooLarge
@@ -88,7 +88,17 @@ def rebuild(item: tuple[bytes, bytes, Any]) -> Any:
         return payload
     if stream[0] == records.MARK:
         return records.rebuild(stream, payload)
-    return pickle.loads(stream, buffers=payload if type(payload) is list else (payload,))
+    return pickle.loads(stream, buffers=_untied(payload) if type(payload) is list else (payload,))
+
+
+def _untied(values: list[Any]) -> list[Any]:
+    """The codec makes one array of equal views of the same memory, and pickle a copy for each."""
+    seen = set()
+    for index, value in enumerate(values):
+        if identity(value) in seen:
+            values[index] = tensors.own_copy(value) if torch.is_tensor(value) else value.copy("K")
+        seen.add(identity(value))
+    return values
 
 
 class Landing:
@@ -161,6 +171,7 @@ def _close_sources(parts: list[Any]) -> None:
 def _is_plain(obj: Any) -> bool:
     survey = _Survey.__new__(_Survey)
     survey.left, survey.first, survey.seen = _MOST_VALUES, None, None
+    survey.first_array = survey.arrays = None
     return survey.visit(obj, 0)
 
 
@@ -176,6 +187,8 @@ class _Survey:
     left: int
     first: Any
     seen: set[int] | None
+    first_array: Any
+    arrays: dict[int, Any] | None
 
     def visit(self, value: Any, depth: int) -> bool:
         kind = type(value)
@@ -184,7 +197,9 @@ class _Survey:
         if kind is str or kind is bytes:
             return len(value) <= _LONGEST_REPEATED or self.is_new(value)
         if kind is not dict and kind is not tuple and kind is not list:
-            return kind is bytearray or _is_frame(value)
+            if kind is bytearray or not _is_frame(value):
+                return kind is bytearray
+            return (kind is not ndarray and kind in _SCALARS) or self.has_own_start(value)
         self.left -= len(value)
         if self.left < 0 or depth == _DEEPEST:
             return False
@@ -212,6 +227,21 @@ class _Survey:
             return False
         self.seen.add(identity(value))
         return True
+
+    def has_own_start(self, array: Any) -> bool:
+        """The codec would make one of two arrays that are the same view."""
+        if self.first_array is None:
+            self.first_array = array
+            return True
+        if self.arrays is None:
+            self.arrays = {_start_of(self.first_array): self.first_array}
+        return self.arrays.setdefault(_start_of(array), array) is array
+
+
+def _start_of(array: Any) -> Any:
+    if type(array) is not ndarray:
+        return array.data_ptr()
+    return address_of(array) if is_contiguous(array) else array.__array_interface__["data"][0]
 
 
 def _is_frame(value: Any) -> bool:

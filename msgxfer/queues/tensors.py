@@ -4,6 +4,7 @@ torch's own reducers move a tensor to fresh shared memory, which can't be receiv
 has exited. Plain pickle copies its whole storage. These copy just the items that it shows.
 """
 
+import ctypes
 import math
 import pickle
 import sys
@@ -51,6 +52,13 @@ def reduce(obj: Any, torchs_reducer: Any, spares: Spares) -> Any:
     if _stays_shared(obj):
         return _shared, (bytes(ForkingPickler.dumps(obj)), spares.copy_of(obj))
     return _Copy(obj).__reduce__()
+
+
+def own_copy(tensor: Any) -> Any:
+    """Of one that has just been received. Unlike `clone`, it needs none of torch's threads."""
+    copy = sys.modules["torch"].empty_like(tensor)
+    ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+    return copy
 
 
 def _is_ordinary(tensor: Any) -> bool:

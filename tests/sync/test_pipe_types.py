@@ -86,6 +86,19 @@ def test_identity_cycles_and_depth_are_kept():
     assert got[0] is got[1]
 
 
+@pytest.mark.parametrize("whole", [np.arange(6.0), np.arange(90_000.0), torch.arange(90_000.0)])
+@pytest.mark.parametrize("step", [1, 2])
+def test_equal_views_arrive_as_separate_copies(whole, step):
+    views = [whole[::step], whole[::step]]
+    for first, second in (
+        through(views),
+        through(Batch(views, 0)).inputs,
+        through([{1}, *views])[1:],
+    ):
+        first += 1
+        assert (second == views[0]).all() and (first == views[0] + 1).all()
+
+
 def test_what_repeats_travels_once():
     for message in (["x" * 1000] * 100_000, ["x" * 1000] * 900, [(1.5, 2.5)] * 2):
         a, b = sync.Pipe(max_message_size=len(pickle.dumps(message)))
