@@ -24,11 +24,11 @@ cdef class Encoder:
     cdef object _message
     cdef long long _nbytes
     cdef bint _allow_pickle, _has_adapters, _is_single
-    cdef Py_ssize_t _copy_below, _kept_count, _until_survey
+    cdef Py_ssize_t _copy_below, _kept_count, _known_by_id, _until_survey
     cdef header.Writer _header
     cdef Packer _packer, _copies
-    cdef list _contents, _alive, _ancestors
-    cdef dict _references, _views
+    cdef list _contents, _alive, _ancestors, _values, _shapes
+    cdef dict _references, _places
 
     @cython.locals(packed=bytes)
     cpdef tuple encode(self, message, bint allow_pickle, bint has_adapters)
@@ -46,14 +46,20 @@ cdef class Encoder:
     cdef _dict(self, mapping, step)
     cdef _blob(self, blob)
     cdef _array(self, array)
-    @cython.locals(flat=tuple, nbytes=Py_ssize_t)
+    @cython.locals(flat=tuple)
     cdef _tensor(self, tensor)
     @cython.locals(form=Form)
     cdef _inner_array(self, array)
     @cython.locals(form=Form, nbytes=Py_ssize_t, is_on_host=bint, is_copyable=bint)
     cdef _exported(self, value, Exported exported)
     cdef _frame(self, value, Form form, tuple shape, Py_ssize_t nbytes, content, bint can_copy)
-    @cython.locals(view=tuple, first=tuple)
+    @cython.locals(index=Py_ssize_t)
+    cdef _add_frame(self, value, Form form, tuple shape, Py_ssize_t nbytes, content, bint can_copy)
+    @cython.locals(nbytes=Py_ssize_t)
+    cdef _flat(self, value, Form form, tuple shape, memory, content)
+    @cython.locals(index=Py_ssize_t)
+    cdef _know_all_by_id(self)
+    @cython.locals(index=Py_ssize_t, first=Py_ssize_t, own=Form)
     cdef bint _refer_to_tied(self, place, Form form, tuple shape)
     cdef _add_content(self, content, bint is_copied)
     cdef _end_copies(self)

@@ -96,8 +96,11 @@ class Encoder:
         self._ancestors: list[object] = []
         self._contents: list[Content] = []
         self._message: object = None
-        # By where its bytes lie: a frame's index, form and shape.
-        self._views: dict[object, tuple[int, bytes, Shape]] = {}
+        # Of each frame.
+        self._values: list[object] = []
+        self._shapes: list[Shape] = []
+        # By where its bytes lie: a frame's index.
+        self._places: dict[object, int] = {}
 
     def encode(
         self, message: object, allow_pickle: bool, has_adapters: bool
@@ -108,7 +111,7 @@ class Encoder:
         """
         self._allow_pickle, self._has_adapters = allow_pickle, has_adapters
         self._message = message
-        self._nbytes = self._kept_count = 0
+        self._nbytes = self._kept_count = self._known_by_id = 0
         self._until_survey = _SURVEY_AFTER
         self._is_single = False
         try:
@@ -129,10 +132,10 @@ class Encoder:
         self._end_copies()
         contents, self._contents, self._message = self._contents, [], None
         self._header.clear()
-        if self._alive:
+        if self._alive or self._values:
             self._references.clear()
-            self._views.clear()
-            self._alive = []
+            self._places.clear()
+            self._alive, self._values, self._shapes = [], [], []
         return packed, contents, self._nbytes
 
     # What `nodes.Writer` describes.
@@ -166,6 +169,7 @@ class Encoder:
             self.value(value)
 
     def inner_tensor(self, tensor: Any) -> None:
+        self._know_all_by_id()
         if not self._refer(tensor):
             exported = torch.export(tensor, False, NotImplemented)
             self._exported(
@@ -292,9 +296,7 @@ class Encoder:
         if code < 0 or not is_contiguous(array):
             self._nested(array, False)
         elif not self._refer(array):
-            form, shape = _NUMERIC_FORMS[code], shape_of(array)
-            if array is self._message or not self._refer_to_tied(address_of(array), form, shape):
-                self._frame(array, form, shape, size_of(array), array, True)
+            self._flat(array, _NUMERIC_FORMS[code], shape_of(array), array, array)
 
     def _tensor(self, tensor: Any) -> None:
         flat = None if type(tensor) in BY_TYPE else torch.export_flat(tensor, self._copy_below)
@@ -302,12 +304,18 @@ class Encoder:
             self._nested(tensor, False)
         elif not self._refer(tensor):
             form, shape, memory = flat
-            nbytes = size_of(memory)
-            content = memory if nbytes < self._copy_below else flat_view(memory)
-            if tensor is self._message or not self._refer_to_tied(address_of(memory), form, shape):
-                self._frame(tensor, form, shape, nbytes, content, True)
+            content = memory if size_of(memory) < self._copy_below else flat_view(memory)
+            self._flat(tensor, form, shape, memory, content)
+
+    def _flat(self, value: object, form: Form, shape: Shape, memory: Any, content: Any) -> None:
+        nbytes = size_of(memory)
+        if value is self._message or not nbytes:
+            self._frame(value, form, shape, nbytes, content, True)
+        elif not self._refer_to_tied(address_of(memory), form, shape):
+            self._add_frame(value, form, shape, nbytes, content, True)
 
     def _inner_array(self, array: Array) -> None:
+        self._know_all_by_id()
         index = self._references.get(identity(array), -1)
         if not self._refer(array):
             self._exported(array, base.export(array, libraries.INNER))
@@ -334,19 +342,28 @@ class Encoder:
         form = form_of(exported.library, exported.dtype, order, exported.device)
         # A content's C order is the order on the wire.
         content = data.T if form.is_fortran else data
-        if value is not self._message and form.library not in _INNER_LIBRARIES:
+        nbytes = data.nbytes
+        if nbytes and value is not self._message and form.library not in _INNER_LIBRARIES:
             if self._refer_to_tied(_place_of(content), form, data.shape):
                 return
             self._alive.append(
                 data
             )  # It may be a temporary one, whose address would be used again.
-        nbytes = data.nbytes
         is_copyable = is_on_host and nbytes < self._copy_below
         if is_copyable and not is_flat(content):
             content = flat_copy(content)
         self._frame(value, form, data.shape, nbytes, content, is_copyable)
 
     def _frame(
+        self, value: object, form: Form, shape: Shape, nbytes: int, content: Any, can_copy: bool
+    ) -> None:
+        if value is self._message:
+            self._is_single = type(value) is not str
+        else:
+            self._references[identity(value)] = len(self._values)
+        self._add_frame(value, form, shape, nbytes, content, can_copy)
+
+    def _add_frame(
         self, value: object, form: Form, shape: Shape, nbytes: int, content: Any, can_copy: bool
     ) -> None:
         index = len(self._header.forms)
@@ -356,11 +373,9 @@ class Encoder:
             raise MessageTooLarge(f"the message takes over {MAX_PAYLOAD_BYTES} bytes: split it")
         self._nbytes += nbytes
         self._add_content(content, can_copy and nbytes < self._copy_below)
-        if value is self._message:
-            self._is_single = type(value) is not str
-        else:
-            self._alive.append(value)
-            self._references[identity(value)] = index
+        if value is not self._message:  # Otherwise it is the only frame.
+            self._values.append(value)
+            self._shapes.append(shape)
 
     def _refer_to_tied(self, place: object, form: Form, shape: Shape) -> bool:
         """Write a reference, if an earlier frame is the same view of the same memory.
@@ -368,15 +383,22 @@ class Encoder:
         Otherwise the next frame is the one for that view. Arrays that other values are made from
         don't come here: their library may share memory only until the first write.
         """
-        if 0 in shape:
+        index = len(self._values)
+        first = self._places.setdefault(place, index)
+        if first == index:
             return False
-        view = len(self._header.forms), form.packed, shape
-        first = self._views.setdefault(place, view)
-        if first is not view and (first[1] != form.packed or first[2] != shape):
-            first = self._views.setdefault((place, form.packed, shape), view)
-        if first is not view:
-            self._packer.reference(FRAME_REFERENCE, first[0])
-        return first is not view
+        own: Form = self._header.forms[first]
+        if own.packed != form.packed or self._shapes[first] != shape:
+            first = self._places.setdefault((place, form.packed, shape), index)
+        if first != index:
+            self._packer.reference(FRAME_REFERENCE, first)
+        return first != index
+
+    def _know_all_by_id(self) -> None:
+        """Plain arrays are known by their place alone, which is quicker, until this is needed."""
+        for index in range(self._known_by_id, len(self._values)):
+            self._references[identity(self._values[index])] = index
+        self._known_by_id = len(self._values)
 
     def _add_content(self, content: Any, is_copied: bool) -> None:
         if is_copied:

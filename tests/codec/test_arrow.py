@@ -137,3 +137,11 @@ def test_the_numbers_of_a_slice_arent_copied(allow_pickle):
     values = np.arange(100_000.0)
     parts = msgxfer.frames.encode(pa.table({"x": values})[1001:50_000], allow_pickle)[1]
     assert values[1001:].ctypes.data in [np.frombuffer(each, "u1").ctypes.data for each in parts]
+
+
+@with_and_without_pickle
+@pytest.mark.parametrize("rows", [1, 7, 8, 9, 64])
+@pytest.mark.parametrize("start", [0, 3])
+def test_nor_do_their_neighbours_travel(start, rows, allow_pickle):
+    values = np.frombuffer(b"SECRET.." * start + b"public.." * rows + b"SECRET.." * 99, np.int64)
+    assert_only_its_rows_travel(pa.table({"x": values})[start : start + rows], allow_pickle)

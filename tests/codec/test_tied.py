@@ -1,5 +1,7 @@
 """Views of exactly the same memory travel once, and arrive tied."""
 
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -57,3 +59,10 @@ def test_only_the_same_view_is_tied(carry):
 def test_temporary_memory_at_one_address_is_not_tied(carry):
     sent = [torch.full((3,), complex(n, n)).conj() for n in range(50)]
     assert [each.tolist() for each in carry(sent)] == [each.tolist() for each in sent]
+
+
+@pytest.mark.parametrize("array", [np.ones(3), np.ones(0), torch.ones(3)], ids=repr)
+def test_an_array_is_one_object_in_and_around_a_pickle(array):
+    holder = types.SimpleNamespace(array=array)
+    before, inside, after = transfer([array, holder, array], allow_pickle=True)
+    assert before is inside.array is after

@@ -16,6 +16,7 @@ _OFFSET_WIDTHS = {"string": 4, "binary": 4, "large_string": 8, "large_binary": 8
 # A view is a length, and then either the text or its prefix, buffer and offset.
 _LENGTH, _BUFFER, _OFFSET = 0, 2, 3
 _LONGEST_INLINE = 12
+_PADDED_TO = 64
 
 
 def own_rows(column: Any) -> Any:
@@ -30,6 +31,15 @@ def own_rows(column: Any) -> Any:
     chunks = column.chunks
     own = list(map(trim, chunks))
     return column if all(map(is_, own, chunks)) else pa.chunked_array(own, column.type)
+
+
+def needs_no_padding(column: Any) -> bool:
+    """Whether it is numbers in chunks that Arrow's writer cuts exactly, as `to_batches` may give."""
+    kind = column.type
+    if column.null_count or not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+        return False
+    rows = _PADDED_TO * 8 // kind.bit_width
+    return not any(len(chunk) % rows for chunk in getattr(column, "chunks", [column]))
 
 
 def _trimmer_for(kind: Any) -> Callable[[Any], Any]:

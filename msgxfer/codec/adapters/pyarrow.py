@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from msgxfer.codec.adapters import Fields, Pieces, exactly
-from msgxfer.codec.adapters.arrow_slices import own_rows
+from msgxfer.codec.adapters.arrow_slices import needs_no_padding, own_rows
 from msgxfer.codec.adapters.arrow_types import map_names, parts_of, with_map_names, without_rules
 from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message
 
@@ -86,7 +86,8 @@ def trimmed(value: Any) -> Any:
 
 
 def _written(table: Any) -> Fields:
-    table = trimmed(table)
+    if columns := [each if needs_no_padding(each) else trimmed(each) for each in table.columns]:
+        table = type(table).from_arrays(columns, schema=table.schema)
     # Arrow's writer drops empty chunks, and their dictionaries with them.
     has_categories = type(table) is pa.Table and bool(_dictionaries(table.schema))
     return _stream(table.schema, _batches(table) if has_categories else [table])
