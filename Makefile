@@ -48,5 +48,5 @@ clean:
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-$*
 	MSGXFER_NO_COMPILE=1 .venv-$*/bin/python -m pip install --quiet \
-		"setuptools>=77" "Cython>=3.1" --editable ".$(EXTRAS_$*)" $(PACKAGES_$*)
+		"setuptools>=77" "Cython>=3.3" --editable ".$(EXTRAS_$*)" $(PACKAGES_$*)
 	touch $@

@@ -1,7 +1,7 @@
 """Builds the compiled core. Everything else about the package is in pyproject.toml.
 
 Two kinds of module are compiled: every `.pyx` file, and every other `.py` file with a `.pxd` beside
-it. The second kind also runs uncompiled. A `.py` file beside a `.pyx` is its plain twin, which
+it. The second kind also runs uncompiled. A `.py` file beside a `.pyx` is its fallback, which
 Python imports where there is no compiled module.
 
 MSGXFER_NO_COMPILE=1       leaves the second kind uncompiled, for debugging and coverage.
@@ -24,11 +24,13 @@ from setuptools.errors import BaseError, CCompilerError
 PACKAGE = Path("msgxfer")
 # Annotations are for mypy: a compiled module must accept just what the plain one accepts.
 DIRECTIVES = {"language_level": 3, "annotation_typing": False, "auto_pickle": False}
-OPTIMIZATION = {".py": ["-O2"], ".pyx": ["-O3"]}
+# Only tests and tracebacks look at a compiled function, and plain ones compile a quarter quicker.
+DIRECTIVES["binding"] = False
 # A `.pyx` file says `inline` where it pays, and the compiler's own choice is an eighth slower.
-# An older Cython's helpers are recursive, so they can't be forced inline.
-if not Cython.__version__.startswith(("3.1.", "3.2.")):
-    OPTIMIZATION[".pyx"].append("-DCYTHON_INLINE=inline __attribute__((always_inline))")
+ALWAYS_INLINE = "-DCYTHON_INLINE=inline __attribute__((always_inline))"
+# The others are mostly calls into Python, which -O2 does nothing for, in nearly twice the time.
+OPTIMIZATION = {".py": ["-O1"], ".pyx": ["-O3", ALWAYS_INLINE]}
+WARNINGS = ["-Werror=incompatible-pointer-types", "-Wno-unused-function"]
 CYTHON_LOCK = threading.Lock()  # Modules build in threads, and Cython isn't thread-safe.
 
 
@@ -48,7 +50,7 @@ def find_extensions():
             include_dirs=[str(path.parent), numpy.get_include()],
             define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
             # Debug information doubles the time to compile.
-            extra_compile_args=["-g0", "-fno-plt", *OPTIMIZATION[path.suffix]],
+            extra_compile_args=["-g0", "-fno-plt", *WARNINGS, *OPTIMIZATION[path.suffix]],
         )
         for path in sorted(sources)
     ]

@@ -2,25 +2,23 @@
 
 import asyncio
 import numbers
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from msgxfer.codec.targets import target_in, target_on
 from msgxfer.errors import EndpointClosed, Error, name_call
-from msgxfer.frames import host_target, make_target, open_target, target_in
 from msgxfer.protocol.inbox import MessageInfo
-from msgxfer.protocol.operation import NEVER
 from msgxfer.runtime.asyncio_reactor import running_reactor
-from msgxfer.runtime.asyncio_server import Server
-from msgxfer.runtime.face import Face
-from msgxfer.runtime.receiver import ANY_TAG, NOT_YET
+from msgxfer.runtime.asyncio_server import AsyncioServer
+from msgxfer.runtime.calls import ANY_TAG, NOT_YET, Calls
+from msgxfer.runtime.face import Face, abort_and_forget
 from msgxfer.system.reactor import Reactor
 from msgxfer.tags import Tag, encode_tag
 
 _Out = TypeVar("_Out")
 
-_ANYWHERE = open_target()
+_ANYWHERE = target_on(None)
 
 
 class Endpoint(Face):
@@ -30,6 +28,11 @@ class Endpoint(Face):
     """
 
     stays_on_loop = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        parts = self._driver, self._sender, self._receiver, self._requester
+        self._calls = Calls(*parts, self._options.allow_pickle)
 
     async def send(self, obj: object, tag: Tag = None, *, move: bool = False) -> None:
         """Send a message, and return when all of it has left this process.
@@ -41,7 +44,7 @@ class Endpoint(Face):
         copy, and the sender must not touch them afterwards.
         """
         try:
-            rest = self._sender.start(obj, tag, move)
+            rest = self._calls.send(obj, tag, move)
             if rest is not None:
                 await rest
         except Error as error:
@@ -51,10 +54,10 @@ class Endpoint(Face):
     async def recv(self, tag: Tag = None, *, device: str | None = None) -> Any:
         """Return the next message with this tag. Cancelling the call loses nothing."""
         try:
-            target = _ANYWHERE if device is None else host_target(device)
-            message = self._receiver.receive_now(tag, target)
+            target = _ANYWHERE if device is None else target_on(device)
+            message = self._calls.receive_now(tag, target)
             if message is NOT_YET:
-                return await self._receiver.receive(encode_tag(tag), make_target(None, device))
+                return await self._calls.receive(tag, target)
             return message
         except Error as error:
             name_call(error, "recv", tag)
@@ -63,10 +66,10 @@ class Endpoint(Face):
     async def recv_any(self, *, device: str | None = None) -> tuple[Any, Any]:
         """Return `(tag, message)` for the message of any tag that first began to arrive."""
         try:
-            target = _ANYWHERE if device is None else host_target(device)
-            tagged: tuple[Any, Any] = self._receiver.receive_now(ANY_TAG, target)
+            target = _ANYWHERE if device is None else target_on(device)
+            tagged: tuple[Any, Any] = self._calls.receive_now(ANY_TAG, target)
             if tagged is NOT_YET:
-                tagged = await self._receiver.receive(None, make_target(None, device))
+                tagged = await self._calls.receive(ANY_TAG, target)
             return tagged
         except Error as error:
             name_call(error, "recv_any")
@@ -78,14 +81,14 @@ class Endpoint(Face):
         `out` may also be dicts, lists and tuples of arrays. Each is then filled from the array at
         the same path, and the message is returned with those arrays in it.
 
-        If the call is cancelled, the message passes to the next receive. The contents of `out`
-        are then unspecified, and it is never written again.
+        If the call is cancelled, the message passes to the next receive. `out` is then as it
+        was, or holds the whole message. If a stalled sender prevents that, it raises BufferTorn.
         """
         try:
             target = target_in(out)
-            message: _Out = self._receiver.receive_now(tag, target)
+            message: _Out = self._calls.receive_now(tag, target)
             if message is NOT_YET:
-                message = await self._receiver.receive(encode_tag(tag), target)
+                message = await self._calls.receive(tag, target)
             return message
         except Error as error:
             name_call(error, "recv_into", tag)
@@ -106,7 +109,7 @@ class Endpoint(Face):
         doesn't interrupt the peer's function. Raises RemoteError if that fails.
         """
         try:
-            return await self._requester.request(obj, tag, device, NEVER)
+            return await self._calls.request(obj, tag, device)
         except Error as error:
             name_call(error, "request", tag)
             raise
@@ -129,9 +132,7 @@ class Endpoint(Face):
         if concurrency < 1:
             raise ValueError(f"concurrency must be at least 1, not {concurrency}")
         try:
-            answerer = self._answerer_for(function, tag, device)
-            server = Server(self._driver, self._receiver, answerer, min(concurrency, sys.maxsize))
-            await server.run(function, device)
+            await self._new_server(AsyncioServer, function, tag, device, concurrency).serve()
         except EndpointClosed:
             pass
         except Error as error:
@@ -158,9 +159,9 @@ class Endpoint(Face):
 
     async def __anext__(self) -> Any:
         try:
-            message = self._receiver.receive_now(None, _ANYWHERE)
+            message = self._calls.receive_now(None, _ANYWHERE)
             if message is NOT_YET:
-                return await self._receiver.receive(b"", make_target(None, None))
+                return await self._calls.receive(None, _ANYWHERE)
             return message
         except EndpointClosed:
             raise StopAsyncIteration from None
@@ -194,7 +195,7 @@ class Endpoint(Face):
             self._session.inbox.drop_unread()
         else:
             # A collection can happen in any thread, and in the middle of the loop's own work.
-            self._soon(self._driver.abort_and_forget)
+            self._soon(partial(abort_and_forget, self._driver))
 
     def _soon(self, ending: Callable[[], None]) -> None:
         if self._driver.is_inherited:

@@ -12,6 +12,7 @@ Error
 ├── SerializationError    (TypeError)
 ├── MessageTooLarge       (ValueError)
 ├── BufferMismatch        (ValueError)
+├── BufferTorn
 ├── DeviceError           (RuntimeError)
 └── RemoteError
 """
@@ -19,6 +20,7 @@ Error
 import errno
 import reprlib
 import resource
+from typing import Any
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
@@ -63,10 +65,13 @@ class ProtocolError(Error):
 class SerializationError(Error, TypeError):
     """An object can't be sent, or a message can't be rebuilt here.
 
-    In the second case the message is consumed, and `tag` is its tag.
+    In the second case the message is consumed, and `tag` is its tag. `serialized` is then its
+    header and frames, for `deserialize`, unless there was no memory for them.
     """
 
     tag: object = None
+    serialized: tuple[bytes, list[Any]] | None = None
+    _is_from_users_code = False
 
 
 class MessageTooLarge(Error, ValueError):
@@ -75,6 +80,13 @@ class MessageTooLarge(Error, ValueError):
 
 class BufferMismatch(Error, ValueError):
     """`out` can't take the message, which stays queued."""
+
+
+class BufferTorn(Error):
+    """A receive had to end while `out` held only a part of a message, as when the sender stalled.
+
+    If the message can still arrive, it is kept for the next receive.
+    """
 
 
 class DeviceError(Error, RuntimeError):
@@ -89,6 +101,30 @@ class RemoteError(Error):
 
     type_name = ""
     message = ""
+
+
+class _TornAndLost(BufferTorn, ConnectionLost):
+    pass
+
+
+class _TornAndClosed(BufferTorn, EndpointClosed):
+    pass
+
+
+class _TornOnDevice(BufferTorn, DeviceError):
+    pass
+
+
+class _TornAndInterrupted(BufferTorn, KeyboardInterrupt):
+    pass
+
+
+def torn_by(cause: BaseException) -> BufferTorn:
+    """It is also of the cause's kind, where a program may be relying on that."""
+    kinds = _TornAndLost, _TornAndClosed, _TornOnDevice, _TornAndInterrupted
+    kind = next((each for each in kinds if isinstance(cause, each.__bases__[1])), BufferTorn)
+    why = str(cause) if isinstance(cause, Error) else "the sender stalled, and the call had to end"
+    return kind(f"out holds only a part of a message, and must be filled again: {why}")
 
 
 def call_name(call: str, tag: object) -> str:

@@ -6,12 +6,21 @@ from msgxfer.codec.encoder cimport Encoder
 from msgxfer.gpu cimport at_once
 from msgxfer.gpu.gate cimport Gate
 from msgxfer.gpu.layout cimport DeviceArray
+from msgxfer.sink cimport Sink
 
 cdef Py_ssize_t _TINY_FRAME, MOST_AT_ONCE
-cdef Encoder _spare_encoder
 
-@cython.locals(encoder=Encoder, encoded=tuple, contents=list)
-cpdef tuple encode(obj, bint allow_pickle, bint has_adapters=*, double poll_seconds=*)
+@cython.final
+cdef class Encoding:
+    cdef bint _allow_pickle
+    cdef double _poll_seconds
+    cdef list _idle
+
+    @cython.locals(encoder=Encoder, contents=list)
+    cpdef tuple encode(self, obj)
+
+cdef tuple _encode_with(Encoder encoder, obj, bint allow_pickle)
+cpdef build(Sink sink, bint allow_pickle)
 @cython.locals(
     parts=list, gate=Gate, downloaded=bytes,
     start=Py_ssize_t, end=Py_ssize_t, taken=Py_ssize_t, nbytes=Py_ssize_t

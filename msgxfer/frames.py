@@ -1,10 +1,11 @@
 """Objects to and from a header and flat frames of bytes. There is no I/O here.
 
-`encode` and `make_target` serve the calls, and the module is the protocol's `payload.Codec`.
-`serialize` and `deserialize` are the same codec for users.
+A connection has an `Encoding` and a `PlanReader` of its own. `serialize` and `deserialize` are the
+same codec for users.
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,72 +14,76 @@ from msgxfer.arrays.base import BYTE, COPY_BUDGET, LARGE_FRAME, MEDIUM_FRAME, Ar
 from msgxfer.arrays.memory import flat_view
 from msgxfer.arrays.strided import StridedSource, flat_copy
 from msgxfer.codec.encoder import Content, Encoder
-from msgxfer.codec.placement import download
-from msgxfer.codec.plans import read_plan
-from msgxfer.codec.targets import host_target, make_target, open_target, target_in
-from msgxfer.errors import ProtocolError
+from msgxfer.codec.plans import PlanReader
+from msgxfer.codec.regions import STAGED, empty_region
+from msgxfer.codec.targets import target_on, with_current_gpu
+from msgxfer.errors import ProtocolError, SerializationError
 from msgxfer.gpu import at_once
 from msgxfer.gpu.at_once import MOST_AT_ONCE
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import DeviceArray
 from msgxfer.gpu.source import lead_with_gate, sources_for
-from msgxfer.header import is_single
 from msgxfer.payload import Part
-
-FEATURE = "adapters"
-"""The handshake feature for adapted values, twins and tensors in pickles."""
-
-__all__ = [
-    "FEATURE",
-    "Encoded",
-    "deserialize",
-    "encode",
-    "encode_frames",
-    "host_target",
-    "is_single",
-    "make_target",
-    "open_target",
-    "parts_of",
-    "read_plan",
-    "serialize",
-    "target_in",
-]
+from msgxfer.refusal import raise_if_interrupted
+from msgxfer.sink import Copy, Sink, new_sink
 
 Encoded: TypeAlias = tuple[bytes, list[Part], int]
 """A header, the payload in parts, and its length."""
 
 _TINY_FRAME = 4096
 
-_spare_encoder: Encoder | None = None
+
+class Encoding:
+    """Encodes messages for one peer. Any number of threads may use it at once."""
+
+    def __init__(self, allow_pickle: bool, poll_seconds: float = 0.0) -> None:
+        """A short payload's GPU arrays are copied at once, if `poll_seconds` sees that done."""
+        self._allow_pickle = allow_pickle
+        self._poll_seconds = poll_seconds
+        self._idle: list[Encoder] = []
+
+    def encode(self, obj: Any) -> Encoded:
+        """Raises SerializationError or DeviceError."""
+        try:
+            encoder = self._idle.pop()
+        except IndexError:
+            encoder = Encoder(_TINY_FRAME)
+        encoded = _encode_with(encoder, obj, self._allow_pickle)
+        self._idle.append(encoder)
+        contents = encoded[1]
+        if not contents or (len(contents) == 1 and type(contents[0]) is bytes):
+            return encoded
+        poll_seconds = self._poll_seconds if encoded[2] <= MOST_AT_ONCE else 0.0
+        return encoded[0], parts_of(contents, poll_seconds), encoded[2]
+
+    def encode_frames(self, obj: Any) -> tuple[bytes, list[Content], int]:
+        """Like `encode`, but with each frame's own memory, which `parts_of` makes into parts."""
+        return _encode_with(Encoder(0), obj, self._allow_pickle)
 
 
-def encode(
-    obj: Any, allow_pickle: bool, has_adapters: bool = True, poll_seconds: float = 0.0
-) -> Encoded:
-    """A short payload's GPU arrays are copied now, if polling for `poll_seconds` sees that done.
-
-    Raises SerializationError or DeviceError.
-    """
-    global _spare_encoder
-    # No other thread runs within this statement. A call that finds none makes its own.
-    encoder, _spare_encoder = _spare_encoder, None
-    if encoder is None:
-        encoder = Encoder(_TINY_FRAME)
-    encoded = encoder.encode(obj, allow_pickle, has_adapters)
-    _spare_encoder = encoder
-    contents = encoded[1]
-    if not contents or (len(contents) == 1 and type(contents[0]) is bytes):
-        return encoded
-    if encoded[2] > MOST_AT_ONCE:
-        poll_seconds = 0.0
-    return encoded[0], parts_of(contents, poll_seconds), encoded[2]
+def _encode_with(encoder: Encoder, obj: Any, allow_pickle: bool) -> tuple[bytes, list[Any], int]:
+    try:
+        return encoder.encode(obj, allow_pickle)
+    except SerializationError as error:
+        raise_if_interrupted(error, partial(_encode_again, obj, allow_pickle))
+        raise
 
 
-def encode_frames(
-    obj: Any, allow_pickle: bool, has_adapters: bool = True
-) -> tuple[bytes, list[Content], int]:
-    """Like `encode`, but with each frame's own memory, which `parts_of` makes into parts."""
-    return Encoder(0).encode(obj, allow_pickle, has_adapters)
+def build(sink: Sink, allow_pickle: bool) -> Any:
+    """The message in a settled sink. Raises SerializationError or ProtocolError."""
+    try:
+        return sink.plan.build(sink, allow_pickle)
+    except (SerializationError, ProtocolError) as error:
+        raise_if_interrupted(error, partial(_build_again, sink, allow_pickle))
+        raise
+
+
+def _encode_again(obj: Any, allow_pickle: bool) -> None:
+    Encoder(0).encode(obj, allow_pickle)
+
+
+def _build_again(sink: Sink, allow_pickle: bool) -> None:
+    sink.plan.build(sink, allow_pickle)
 
 
 def parts_of(contents: list[Any], poll_seconds: float = 0.0) -> list[Part]:
@@ -127,9 +132,8 @@ def serialize(obj: Any, *, allow_pickle: bool = False) -> tuple[bytes, list[memo
     The frames may share memory with `obj`. GPU arrays are copied to the host, which blocks until
     the work queued on their streams is done. Raises SerializationError or DeviceError.
     """
-    header, contents, _ = Encoder(0).encode(obj, allow_pickle, True)
-    on_gpu = _on_gpu(contents)
-    copies = iter(download(on_gpu) if on_gpu else ())
+    header, contents, _ = Encoding(allow_pickle).encode_frames(obj)
+    copies = iter(_download(_on_gpu(contents)))
     return header, [next(copies) if isinstance(c, DeviceArray) else _flat(c) for c in contents]
 
 
@@ -145,12 +149,21 @@ def deserialize(
     Raises ProtocolError if the input is malformed, SerializationError if the object can't be
     rebuilt here, and DeviceError if its device is missing.
     """
-    target = make_target(None, device)
+    target: Any = with_current_gpu(target_on(device))
     if type(header) is not bytes:
         header = bytes(_flat_input(header, "the header"))
-    plan = read_plan(header)
+    plan = PlanReader().read_plan(header)
     views = [_flat_input(frame, f"frame {index}") for index, frame in enumerate(frames)]
-    return plan.from_frames(views, target, allow_pickle)
+    return build(plan.sink_of(views, target), allow_pickle)
+
+
+def _download(arrays: list[DeviceArray]) -> list[memoryview]:
+    """Each array's bytes in new host memory, blocking until its stream's work is done."""
+    buffers = [np.empty(array.nbytes, BYTE) for array in arrays]
+    if regions := [empty_region(buffer, STAGED) for buffer in buffers if len(buffer)]:
+        sink = new_sink(None, None, regions)  # type: ignore[arg-type]
+        Copy(sources_for(arrays, Gate(arrays)), sink).finish_blocking()
+    return [buffer.data for buffer in buffers]
 
 
 def _size_of(contents: list[Any], start: int, end: int) -> int:

@@ -20,9 +20,6 @@ cdef class Form:
     cdef bytes packed
     cdef public object adapter
 
-cdef Form _last_single_form
-cdef tuple _last_tree_forms, _last_table
-
 @cython.final
 @cython.no_gc
 @cython.freelist(64)
@@ -59,10 +56,22 @@ cpdef count_items(shape)
 @cython.locals(fits=bint)
 cpdef check_size(Frame frame, Py_ssize_t itemsize)
 cpdef bint is_single(bytes header)
-@cython.locals(form=Form, shape_at=Py_ssize_t, size_at=Py_ssize_t)
-cpdef Frame read_single(bytes header)
-@cython.locals(form=Form)
-cdef Form _single_form(bytes header)
+
+cdef class Tree
+
+@cython.final
+cdef class Reader:
+    cdef Form _last_single_form
+    cdef list _last_forms, _last_table
+
+    @cython.locals(form=Form, shape_at=Py_ssize_t, size_at=Py_ssize_t)
+    cpdef Frame read_single(self, bytes header)
+    @cython.locals(tree=Tree)
+    cpdef Tree read_tree(self, bytes header)
+    @cython.locals(form=Form)
+    cdef Form _single_form(self, bytes header)
+    @cython.locals(last=tuple)
+    cdef tuple _forms_of(self, bytes header)
 
 @cython.final
 @cython.no_gc
@@ -70,13 +79,13 @@ cdef Form _single_form(bytes header)
 cdef class Tree:
     cdef readonly bytes header
     cdef readonly object foreign_device
-    cdef readonly bint has_twins
+    cdef Reader _reader
     cdef readonly long long nbytes
     cdef readonly Py_ssize_t frame_count, structure_at
     cdef Py_ssize_t _numbers_at, _sizes_at, _shapes_at
 
-    cdef _read(self, bytes header)
-    @cython.locals(forms=tuple, index=Py_ssize_t)
+    cdef _read(self, bytes header, Reader reader)
+    @cython.locals(forms=tuple, last=tuple, index=Py_ssize_t)
     cpdef list frames(self, bint with_shapes)
     @cython.locals(
         packed=bytes,
@@ -92,9 +101,6 @@ cdef class Tree:
     cdef Py_ssize_t _form_number(self, Py_ssize_t index) except -1
     cdef uint64_t _size(self, Py_ssize_t index) except? 0xDEAD
 
-@cython.locals(tree=Tree)
-cpdef Tree read_tree(bytes header)
-cdef tuple _forms_of(bytes header)
 cdef _check_end(bytes header, Py_ssize_t last_field_at)
 @cython.locals(first=int, size=Py_ssize_t)
 cdef Py_ssize_t _column_length(bytes header, Py_ssize_t start, Py_ssize_t stop, int width) except -1

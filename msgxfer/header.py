@@ -58,9 +58,7 @@ NUMERIC: dict[DtypeSpec, np.dtype[Any]] = {
 
 
 TWIN = "twin"
-"""The library of a frame with no bytes, which is a copy of the earlier one that its shape names."""
-MOST_TWINS = 8
-"""Of one frame. It bounds the memory that a peer can claim without sending the bytes."""
+"""The library of a frame with no bytes, which is a view of the earlier one that its shape names."""
 
 
 class Form:
@@ -103,10 +101,6 @@ def _frame(form: Form, shape: Shape, nbytes: int) -> Frame:
 _written_forms: dict[object, Form] = {}
 _single_forms: dict[bytes, Form] = {}
 _tree_forms: dict[bytes, tuple[Form, ...]] = {}
-_last_single_form: Form | None = None
-_last_tree_forms: tuple[bytes, tuple[Form, ...]] | None = None
-# Often the shapes repeat too, and only the values around them change.
-_last_table: tuple[bytes, list[Frame]] | None = None
 
 
 def _remember(cache: dict[Any, Any], key: object, value: object, packed: bytes) -> None:
@@ -262,50 +256,93 @@ def is_single(header: bytes) -> bool:
     return has_at(header, _SINGLE_PREFIX, 0)
 
 
-def read_single(header: bytes) -> Frame:
-    """Check a header for which `is_single` holds."""
-    if len(header) > MAX_SINGLE_BYTES:
-        raise malformed(f"it describes one frame in over {MAX_SINGLE_BYTES} bytes")
-    try:
-        form = _last_single_form
-        if form is None or not has_at(header, form.packed, _PREFIX_BYTES):
-            form = _single_form(header)
-        shape_at = _PREFIX_BYTES + len(form.packed)
-        size_at = end_of(header, shape_at)
-        _check_end(header, size_at)
-        shape = unpack_literal(header, shape_at, size_at)
-        nbytes = unpack_literal(header, size_at, len(header))
-    except MSGPACK_ERRORS as error:
-        raise unreadable(error) from None
-    if type(nbytes) is not int or nbytes < 0 or nbytes > MAX_PAYLOAD_BYTES:
-        raise malformed("a frame's size is out of range")
-    if type(shape) is not tuple:
-        raise malformed("a shape is not a short array")
-    frame = _frame(form, shape, nbytes)
-    if form.numeric is None:
-        count_items(shape)
-    else:
-        check_size(frame, form.itemsize)
-    return frame
+def original_of(frames: list[Frame], index: int) -> int:
+    """The index of the frame that has this one's bytes, which is its own unless it is a twin."""
+    frame = frames[index]
+    if not frame.form.is_twin:
+        return index
+    original = frame.shape[0] if len(frame.shape) == 1 and not frame.nbytes else None
+    if type(original) is not int or not 0 <= original < index or frames[original].form.is_twin:
+        raise malformed("a twin names no earlier frame")
+    return original
 
 
-def _single_form(header: bytes) -> Form:
-    global _last_single_form
-    packed = header[_PREFIX_BYTES : end_of(header, _PREFIX_BYTES)]
-    form = _single_forms.get(packed)
-    if form is None:
-        form = _read_form(unpack_literal(packed, 0, len(packed)))
-        form.packed = packed
-        _remember(_single_forms, packed, form, packed)
-    if len(packed) <= _CACHED_FORM_BYTES:
-        _last_single_form = form
-    return form
+class Reader:
+    """Checks one connection's headers, and remembers the parts of the last that tend to repeat."""
+
+    def __init__(self) -> None:
+        self._last_single_form: Form | None = None
+        # Each in a list of one, since a tree is built in whichever thread receives it.
+        self._last_forms: list[Any] = [None]
+        # Often the shapes repeat too, and only the values around them change.
+        self._last_table: list[Any] = [None]
+
+    def read_single(self, header: bytes) -> Frame:
+        """For a header for which `is_single` holds."""
+        if len(header) > MAX_SINGLE_BYTES:
+            raise malformed(f"it describes one frame in over {MAX_SINGLE_BYTES} bytes")
+        try:
+            form = self._last_single_form
+            if form is None or not has_at(header, form.packed, _PREFIX_BYTES):
+                form = self._single_form(header)
+            shape_at = _PREFIX_BYTES + len(form.packed)
+            size_at = end_of(header, shape_at)
+            _check_end(header, size_at)
+            shape = unpack_literal(header, shape_at, size_at)
+            nbytes = unpack_literal(header, size_at, len(header))
+        except MSGPACK_ERRORS as error:
+            raise unreadable(error) from None
+        if type(nbytes) is not int or nbytes < 0 or nbytes > MAX_PAYLOAD_BYTES:
+            raise malformed("a frame's size is out of range")
+        if type(shape) is not tuple:
+            raise malformed("a shape is not a short array")
+        frame = _frame(form, shape, nbytes)
+        if form.numeric is None:
+            count_items(shape)
+        else:
+            check_size(frame, form.itemsize)
+        return frame
+
+    def read_tree(self, header: bytes) -> "Tree":
+        """Check that the header is whole, well-formed msgpack, and check its forms and sizes."""
+        tree = Tree.__new__(Tree)
+        tree._read(header, self)
+        return tree
+
+    def _single_form(self, header: bytes) -> Form:
+        packed = header[_PREFIX_BYTES : end_of(header, _PREFIX_BYTES)]
+        form = _single_forms.get(packed)
+        if form is None:
+            form = _read_form(unpack_literal(packed, 0, len(packed)))
+            form.packed = packed
+            _remember(_single_forms, packed, form, packed)
+        if len(packed) <= _CACHED_FORM_BYTES:
+            self._last_single_form = form
+        return form
+
+    def _forms_of(self, header: bytes) -> tuple[bytes, tuple[Form, ...]]:
+        """A tree's forms, packed and read."""
+        last: tuple[bytes, tuple[Form, ...]] | None = self._last_forms[0]
+        if last is not None and has_at(header, last[0], _PREFIX_BYTES):
+            return last
+        end = end_of(header, _PREFIX_BYTES)
+        if end - _PREFIX_BYTES > MAX_FORMS_BYTES:
+            raise malformed(f"its forms take over {MAX_FORMS_BYTES} bytes")
+        packed = header[_PREFIX_BYTES:end]
+        forms = _tree_forms.get(packed)
+        if forms is None:
+            forms = _read_forms(packed)
+            _remember(_tree_forms, packed, forms, packed)
+        if len(packed) <= _CACHED_FORM_BYTES:
+            self._last_forms[0] = packed, forms
+        return packed, forms
 
 
 class Tree:
     """A header with a structure. It stays in packed form, which is many times smaller."""
 
-    def _read(self, header: bytes) -> None:
+    def _read(self, header: bytes, reader: Reader) -> None:
+        self._reader = reader
         is_bare = has_at(header, _BARE_PREFIX, 0)
         if not is_bare and not has_at(header, _TREE_PREFIX, 0):
             raise _unknown_prefix(header[:3])
@@ -317,7 +354,6 @@ class Tree:
         self.structure_at = _PREFIX_BYTES
         # A device other than the host on which one of the frames left.
         self.foreign_device: str | None = None
-        self.has_twins = False
         try:
             if not is_bare:
                 self._read_table()
@@ -327,14 +363,13 @@ class Tree:
 
     def frames(self, with_shapes: bool) -> list[Frame]:
         """Shapes cost the most. Whether each fits its frame is the caller's to check."""
-        global _last_table
         frames: list[Frame] = []
         if not self.frame_count:
             return frames
-        last = _last_table
+        last = self._reader._last_table[0]
         if last is not None and has_at(self.header, last[0], 0):
             return list(last[1])
-        header, forms = self.header, _forms_of(self.header)[1]
+        header, forms = self.header, self._reader._forms_of(self.header)[1]
         try:
             start, stop = self._shapes_at, self.structure_at
             shapes = unpack_literal(header, start, stop) if with_shapes else None
@@ -348,12 +383,12 @@ class Tree:
                 raise malformed("the shapes are not an array of arrays")
             frames.append(_frame(forms[self._form_number(index)], shape, self._size(index)))
         if with_shapes and self.structure_at <= _CACHED_TABLE_BYTES:
-            _last_table = header[: self.structure_at], list(frames)
+            self._reader._last_table[0] = header[: self.structure_at], list(frames)
         return frames
 
     def _read_table(self) -> None:
         header = self.header
-        packed, forms = _forms_of(header)
+        packed, forms = self._reader._forms_of(header)
         numbers_at = _PREFIX_BYTES + len(packed)
         sizes_at = end_of(header, numbers_at)
         shapes_at = self._shapes_at = end_of(header, sizes_at)
@@ -373,7 +408,6 @@ class Tree:
             room -= size
             self.nbytes += size
         for form in forms:
-            self.has_twins |= form.is_twin
             if not form.is_on_host and self.foreign_device is None:
                 self.foreign_device = form.device
 
@@ -384,32 +418,6 @@ class Tree:
 
     def _size(self, index: int) -> int:
         return little_endian_at(self.header, self._sizes_at + index * _SIZE_BYTES, _SIZE_BYTES)
-
-
-def read_tree(header: bytes) -> Tree:
-    """Check that the header is whole, well-formed msgpack, and check its forms and sizes."""
-    tree = Tree.__new__(Tree)
-    tree._read(header)
-    return tree
-
-
-def _forms_of(header: bytes) -> tuple[bytes, tuple[Form, ...]]:
-    """A tree's forms, packed and read."""
-    global _last_tree_forms
-    last = _last_tree_forms
-    if last is not None and has_at(header, last[0], _PREFIX_BYTES):
-        return last
-    end = end_of(header, _PREFIX_BYTES)
-    if end - _PREFIX_BYTES > MAX_FORMS_BYTES:
-        raise malformed(f"its forms take over {MAX_FORMS_BYTES} bytes")
-    packed = header[_PREFIX_BYTES:end]
-    forms = _tree_forms.get(packed)
-    if forms is None:
-        forms = _read_forms(packed)
-        _remember(_tree_forms, packed, forms, packed)
-    if len(packed) <= _CACHED_FORM_BYTES:
-        _last_tree_forms = packed, forms
-    return packed, forms
 
 
 def _check_end(header: bytes, last_field_at: int) -> None:

@@ -1,23 +1,26 @@
-"""What the protocol needs from the codec.
+"""A payload as it is sent: parts that are read in order.
 
-The protocol sees a message as an opaque header and one run of payload bytes. These interfaces
-let it move that run in pieces, without knowing about strides, dtypes or devices. None of their
-methods waits: one that can't go on yet returns None or False, and `notify` says when to retry.
+The protocol sees a message as an opaque header and one run of payload bytes, and moves that run in
+pieces without knowing about strides, dtypes or devices. Nothing here waits: a call that can't go
+on yet returns None or False, and `notify` says when to retry. `sink.py` is the receiving half.
 """
 
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 MAX_HEADER_BYTES = 256 * 2**20
 MAX_PAYLOAD_BYTES = 2**62
 MAX_DIMENSIONS = 64
 
-_STEP_BYTES = 2**20
+FLAT, STRIDED, GPU, SHARED = range(4)
+"""The kinds of memory that a frame can be in. A channel claims the kinds that it can carry."""
 
 
 class Source(Protocol):
     """Payload bytes that aren't one flat host buffer, such as a strided or a GPU array."""
+
+    kind: int
 
     @property
     def owners(self) -> list[object]:
@@ -69,8 +72,10 @@ class PartQueue:
 
     def skip(self, count: int) -> None:
         """Drop the start of the first part, which is flat."""
-        rest = self.first()[count:]
-        self._last_first[-1:] = [rest] if rest else []
+        if count == len(self._last_first[-1]):  # type: ignore[arg-type]
+            self._last_first.pop()
+        else:
+            self._last_first[-1] = self.first()[count:]
 
     def remaining(self) -> list[Part]:
         return self._last_first[::-1]
@@ -93,181 +98,6 @@ class PartQueue:
         for part in parts:
             if not isinstance(part, (bytes, memoryview)):
                 part.close()
-
-
-class Target:
-    """Where one receive wants its message, as of the start of the call."""
-
-    out: object | None
-    """The caller's own buffer, for `recv_into`."""
-    device: str | None
-    """None leaves each array on its kind of device."""
-    is_on_host: bool
-    """False if `out` or `device` is on a GPU, or may lead to one, as a container does."""
-    is_plain: bool
-    """False if writing to `out` runs Python code, in which Ctrl-C could land."""
-    is_open: bool
-    """Whether its GPU and stream are still to be asked for, which holds until the call waits."""
-
-    def check_unmoved(self) -> None:
-        """Raises BufferMismatch if `out` has been resized since the call began."""
-
-
-class Sink:
-    """The memory that one message's payload is filling, front to back."""
-
-    def window(self) -> memoryview | None:
-        """Return the flat, writable, non-empty place for the next bytes."""
-        raise NotImplementedError
-
-    def room(self) -> list[memoryview]:
-        """The windows to come, as far as they are final places that can be filled in any order."""
-        return []
-
-    def advance(self, count: int) -> None:
-        """Note that the first `count` bytes of the last window, or the room's next, were filled."""
-        raise NotImplementedError
-
-    def settled(self) -> bool:
-        """After the last byte: whether all of it is in place, so that `build` may be called."""
-        return True
-
-    def notify(self, callback: Callable[[], None]) -> None:
-        """Call back once, from any thread, when `window` or `settled` may succeed."""
-        callback()
-
-    def serves(self, target: Target) -> bool:
-        """Whether `build` gives what `target` asks for, with no further copy."""
-        raise NotImplementedError
-
-    def contents(self) -> list[Part]:
-        """Return exactly the bytes that have come so far, leaving them in place."""
-        raise NotImplementedError
-
-    def build(self, allow_pickle: bool) -> object:
-        """Return the message, or `out`. Raises SerializationError or ProtocolError."""
-        raise NotImplementedError
-
-    def close(self) -> None:
-        """Stop writing the memory for good. Can be repeated."""
-
-
-class Plan:
-    """A checked header."""
-
-    nbytes: int
-    """The length of the payload."""
-    foreign_device: str | None
-    """A device other than the host on which one of the frames left."""
-
-    def fits_host(self, target: Target) -> bool:
-        """Whether the whole message goes to host memory for this target."""
-        is_asked_for = target.device is not None or target.out is not None
-        return target.is_on_host and (is_asked_for or self.foreign_device is None)
-
-    def fits_plainly(self, target: Target) -> bool:
-        """Whether it goes into a plain `out` as it is, which takes no Python code."""
-        return False
-
-    def describe(self) -> tuple[tuple[int, ...] | None, Any, str | None]:
-        """The shape, dtype and device, which are None unless the message is a single array."""
-        return None, None, None
-
-    def new_sink(self, target: Target | None) -> Sink:
-        """Allocate for the payload. None means host memory, for a message nobody has asked for.
-
-        Raises BufferMismatch, DeviceError or MemoryError.
-        """
-        raise NotImplementedError
-
-    def full_sink(self, data: bytes, start: int) -> Sink:
-        """A full sink in host memory, for a payload that is the end of `data`."""
-        raise NotImplementedError
-
-    def place_at_once(self, filled: Sink, target: Target, seconds: float) -> Sink | None:
-        """A sink that only builds, if `out`, or a GPU that is polled, takes a short `filled`.
-
-        On any failure it returns None, and leaves the error for `new_sink` or its copies to find.
-        """
-        raise NotImplementedError
-
-    def sink_around(self, shared: dict[int, Any]) -> Sink:
-        """Like `new_sink(None)`, when these frames, by index, are arrays of opaque items already.
-
-        The payload then leaves them out, and `contents` is valid only once the sink is full.
-        """
-        raise NotImplementedError
-
-    def assemble(self, memories: list[Any], allow_pickle: bool) -> object:
-        """Make the message from what came, which empties `memories`."""
-        raise NotImplementedError
-
-    def from_bytes(self, data: bytes, start: int, allow_pickle: bool) -> object:
-        """Make the message from a payload that is the end of `data`."""
-        raise NotImplementedError
-
-
-class Codec(Protocol):
-    def read_plan(self, header: bytes) -> Plan:
-        """Check a header from outside. Raises ProtocolError and nothing else."""
-
-    def is_single(self, header: bytes) -> bool:
-        """Whether it describes one frame and nothing else, and so is short."""
-
-
-class SharedFrames:
-    """Frames that a channel passes by reference, so that their message's payload omits them."""
-
-    nbytes: int
-    surcharge: int
-    """What they add to the size that the message is charged for."""
-    channel: Any
-    """Its `nbytes` counts them, once the message is whole."""
-
-    def new_sink(self, plan: Plan) -> Sink:
-        """For the receiver. Raises MemoryError, OSError or ProtocolError."""
-        raise NotImplementedError
-
-
-class PayloadCopy:
-    """Copies a payload from where it is to where it is wanted, a bounded piece at a time."""
-
-    def __init__(self, parts: list[Part], sink: Sink) -> None:
-        self._parts = PartQueue(parts)
-        self._sink = sink
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._parts.close()
-
-    @property
-    def done(self) -> bool:
-        return self._parts.is_empty()
-
-    def step(self) -> bool:
-        """Copy one piece. False means: `notify`, then try again."""
-        part = self._parts.first()
-        if not isinstance(part, memoryview):
-            return self._parts.read_source()
-        window = self._sink.window()
-        if window is None:
-            return False
-        count = min(len(part), len(window), _STEP_BYTES)
-        window[:count] = part[:count]
-        self._sink.advance(count)
-        self._parts.skip(count)
-        return True
-
-    def notify(self, callback: Callable[[], None]) -> None:
-        part = self._parts.first()
-        (self._sink if isinstance(part, memoryview) else part).notify(callback)
-
-    def finish_blocking(self) -> None:
-        while not self.done:
-            if not self.step():
-                block_on(self.notify)
 
 
 def block_on(notify: Callable[[Callable[[], None]], None]) -> None:

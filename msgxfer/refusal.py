@@ -1,9 +1,10 @@
 """How the codec says that a value can't be sent, or can't be rebuilt."""
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 
-from msgxfer.errors import SerializationError
+from msgxfer.errors import ProtocolError, SerializationError
 
 _SHOWN_STEPS = 12
 
@@ -15,8 +16,9 @@ class Unsupported(Exception):
 class Refusal(Exception):
     """Why a message can't be sent. It gathers the path to the culprit as it unwinds."""
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, is_from_users_code: bool = False) -> None:
         super().__init__(reason)
+        self.is_from_users_code = is_from_users_code
         self.reason = reason
         self._steps: list[str] = []
 
@@ -27,7 +29,9 @@ class Refusal(Exception):
         steps = self._steps[::-1]
         if len(steps) > 2 * _SHOWN_STEPS:
             steps[_SHOWN_STEPS:-_SHOWN_STEPS] = ["..."]
-        return SerializationError(f"can't send message{''.join(steps)}: {self.reason}")
+        error = SerializationError(f"can't send message{''.join(steps)}: {self.reason}")
+        error._is_from_users_code = self.is_from_users_code
+        return error
 
 
 def type_name(cls: type) -> str:
@@ -35,8 +39,30 @@ def type_name(cls: type) -> str:
     return prefix + cls.__qualname__
 
 
-def cannot_rebuild(reason: str) -> SerializationError:
-    return SerializationError(f"can't rebuild the message here: {reason}")
+def cannot_rebuild(reason: str, is_from_users_code: bool = False) -> SerializationError:
+    error = SerializationError(f"can't rebuild the message here: {reason}")
+    error._is_from_users_code = is_from_users_code
+    return error
+
+
+def raise_if_interrupted(error: Exception, again: Callable[[], object]) -> None:
+    """If the codec has only reworded what a signal handler raised, raise that instead.
+
+    The codec's own work gives the same result each time, so what doesn't recur was no fault of
+    the message's. A user's encoder or decoder is never run twice.
+    """
+    cause: BaseException | None = error
+    while isinstance(cause, (SerializationError, ProtocolError, Unsupported)):
+        if getattr(cause, "_is_from_users_code", False):
+            return
+        cause = cause.__cause__
+    if cause is None:
+        return
+    try:
+        again()
+    except Exception:
+        return
+    raise cause from None
 
 
 def too_new(what: str) -> SerializationError:

@@ -45,17 +45,17 @@ sys.modules.update(torch=None, cupy=None)
 
 with atheris.instrument_imports(include=["msgxfer"]):
     import msgxfer
-    from msgxfer.frames import encode, make_target, read_plan
-    from msgxfer.payload import PayloadCopy
     from msgxfer.protocol.call_tags import answer_tag
     from msgxfer.protocol.inbox import Probe, Receive
-    from msgxfer.protocol.records import FEATURES
     from msgxfer.protocol.session import Ending
+    from msgxfer.sink import Copy
     from msgxfer.system.forks import Descriptors
     from msgxfer.transports.shm.moves import MoveChannel
     from msgxfer.transports.shm.segments import segment_of
     from tests.protocol import raw
     from tests.protocol.wires import MemoryWire, make_session
+    from tests.support import frames
+    from tests.support.frames import encode, make_target, read_plan
 
 REFUSALS = (msgxfer.ProtocolError, msgxfer.SerializationError, msgxfer.DeviceError)
 # Stands in for the doorbell, and has two segments for any MOVED record.
@@ -98,11 +98,9 @@ def fuzz_header(data):
         if plan.nbytes <= LARGEST_PAYLOAD:
             payload = memoryview(payload.ljust(plan.nbytes, b"\0"))[: plan.nbytes]
             sink = plan.new_sink(None)
-            with PayloadCopy([payload] if payload else [], sink) as transfer:
-                while not transfer.done:
-                    transfer.step()
-            sink.build(False)
-            plan.full_sink(header + payload, len(header)).build(False)
+            Copy([payload] if payload else [], sink).run()
+            frames.build(sink, False)
+            frames.build(plan.full_sink(header + payload, len(header)), False)
             shape, dtype, _ = plan.describe()
             assert shape is None or dtype is not None
 
@@ -129,9 +127,7 @@ def fuzz_records(data):
     split, habits = data[:2].ljust(2, b"\0")
     wire = MemoryWire()
     wire.inward.in_flight += data[2:]
-    session = make_session(
-        wire, 3000, 0, channels=open_channels, features=FEATURES, max_message_size=LARGEST_PAYLOAD
-    )
+    session = make_session(wire, 3000, 0, channels=open_channels, max_message_size=LARGEST_PAYLOAD)
     session.requests.awaited.add(answer_tag(1))
     session.writer.send(b"", *encode(np.arange(3), False), None)
     guarded = np.zeros(24, np.uint8)
@@ -175,7 +171,7 @@ def take_messages(session, receives):
 
 def build(sink):
     with contextlib.suppress(msgxfer.SerializationError, msgxfer.DeviceError):
-        sink.build(False)
+        frames.build(sink, False)
 
 
 TARGETS = {"header": (fuzz_header, header_seeds), "records": (fuzz_records, record_seeds)}

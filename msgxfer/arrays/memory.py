@@ -26,8 +26,8 @@ def numeric_code(dtype: np.dtype[Any]) -> int:
 
     This goes by content, since an unpickled dtype is equal to NumPy's own but another object.
     """
-    is_plain = dtype.isnative and dtype.metadata is None and dtype.names is None
-    return _NUMBERS.get(dtype.type, -1) if is_plain else -1
+    is_ordinary = dtype.isnative and dtype.metadata is None and dtype.names is None
+    return _NUMBERS.get(dtype.type, -1) if is_ordinary else -1
 
 
 def is_fillable(obj: object) -> bool:

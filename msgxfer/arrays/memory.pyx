@@ -1,5 +1,5 @@
 # cython: language_level=3, auto_pickle=False
-"""The compiled twin of `memory.py`, which says what each name does."""
+"""The compiled form of `memory.py`, which says what each name does."""
 
 cimport cython
 cimport numpy as np

@@ -12,6 +12,7 @@ import numpy as np
 from msgxfer.arrays.base import BYTE, Array, is_flat
 from msgxfer.arrays.dtypes import has_padding
 from msgxfer.arrays.memory import flat_view
+from msgxfer.payload import STRIDED
 
 PIECE_BYTES = 256 * 2**10
 EMPTY = memoryview(b"")
@@ -87,6 +88,7 @@ def overlaps_itself(array: Array) -> bool:
 class StridedSource:
     """Reads a non-empty host array in C order, or only its first `piece_count` pieces."""
 
+    kind = STRIDED
     __slots__ = ("_array", "_pieces", "_scratch")
 
     def __init__(self, array: Array, piece_count: int | None = None) -> None:

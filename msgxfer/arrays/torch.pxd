@@ -18,7 +18,7 @@ cdef class TensorType:
     cpdef empty(self, tuple shape, bint is_fortran)
 
 cpdef bint is_tensor(obj)
-cpdef bint is_plain(obj)
+cpdef bint is_exact_tensor(obj)
 cpdef bint is_bare(obj)
 @cython.locals(kind=TensorType, shape=tuple)
 cpdef tuple export_flat(tensor, Py_ssize_t copy_below)

@@ -107,14 +107,19 @@ def type_named(spec: DtypeSpec) -> TensorType:
     return known
 
 
-def is_plain(obj: object) -> bool:
+def is_exact_tensor(obj: object) -> bool:
     """Whether it is of exactly torch's own class, once `is_tensor` has seen that."""
     return type(obj) is _tensor_class
 
 
 def is_bare(obj: Any) -> bool:
     """Whether it is a host tensor of which a frame keeps all that pickle would."""
-    if not (is_tensor(obj) and is_plain(obj)) or not obj.is_cpu or obj.requires_grad or vars(obj):
+    if (
+        not (is_tensor(obj) and is_exact_tensor(obj))
+        or not obj.is_cpu
+        or obj.requires_grad
+        or vars(obj)
+    ):
         return False
     try:
         if export_flat(obj, sys.maxsize) is None:

@@ -46,12 +46,7 @@ async def greet(endpoint: msgxfer.Endpoint, device: str, *, streaming: bool) -> 
     with contextlib.suppress(TimeoutError, msgxfer.EndpointClosed):
         answer = await asyncio.wait_for(endpoint.recv(), _GREETING_TIME_LIMIT)
     match answer:
-        case {"device": str(server_device), **abilities} if server_device.isprintable():
-            if streaming and abilities.get("stream") is not True:
-                raise CommandError(
-                    "the server is an earlier msgxfer, which can't stream; "
-                    "upgrade it, or leave out --stream"
-                )
+        case {"device": str(server_device)} if server_device.isprintable():
             return server_device
         case {"error": str(reason)}:
             raise CommandError(f"the server can't take part: {reason!r}")
@@ -72,7 +67,7 @@ async def _serve_client(endpoint: msgxfer.Endpoint, device: str | None) -> None:
         await endpoint.send({"error": describe(error)})
         return
     streaming = greeting.get("stream") is True
-    await endpoint.send({"device": device, "stream": True} if streaming else {"device": device})
+    await endpoint.send({"device": device})
     asked_for = device_to_ask_for(device, client_device)
     try:
         while True:

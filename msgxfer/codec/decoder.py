@@ -32,7 +32,9 @@ def _hashed(make: Callable[[Any], Any], items: Any) -> Any:
     try:
         return make(items)
     except Exception as error:
-        raise cannot_rebuild(f"a key or set member can't be hashed ({error!r:.200})") from error
+        raise cannot_rebuild(
+            f"a key or set member can't be hashed ({error!r:.200})", True
+        ) from error
 
 
 def _ordered_dict(attributes: dict[str, object], items: dict[object, object]) -> object:
@@ -62,7 +64,7 @@ def _registered(name: str, state: object, attributes: dict[str, object]) -> obje
     try:
         return registration.join(state, attributes)
     except Exception as error:
-        raise cannot_rebuild(f"decoding a {name} raised {error!a:.300}") from error
+        raise cannot_rebuild(f"decoding a {name} raised {error!a:.300}", True) from error
 
 
 _JOIN: dict[Marker, Callable[..., object]] = {

@@ -23,7 +23,7 @@ cdef object _TUPLE, _SCALAR, _REGISTERED, ndarray, OrderedDict
 cdef class Encoder:
     cdef object _message
     cdef long long _nbytes
-    cdef bint _allow_pickle, _has_adapters, _is_single
+    cdef bint _allow_pickle, _is_single
     cdef Py_ssize_t _copy_below, _kept_count, _known_by_id, _until_survey
     cdef header.Writer _header
     cdef Packer _packer, _copies
@@ -31,7 +31,7 @@ cdef class Encoder:
     cdef dict _references, _places
 
     @cython.locals(packed=bytes)
-    cpdef tuple encode(self, message, bint allow_pickle, bint has_adapters)
+    cpdef tuple encode(self, message, bint allow_pickle)
     cpdef value(self, value)
     cpdef inner(self, value)
     cpdef literal(self, value)

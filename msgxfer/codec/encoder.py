@@ -36,7 +36,6 @@ from msgxfer.gpu.layout import DeviceArray
 from msgxfer.header import MAX_DEPTH, NUMERIC, Form, Shape, form_of
 from msgxfer.payload import MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES
 from msgxfer.refusal import Refusal, Unsupported, type_name
-from msgxfer.system.interrupts import raise_if_from_handler
 from msgxfer.system.intrinsics import identity
 from msgxfer.system.packing import TEXT_ERRORS, Full, Packer
 
@@ -102,14 +101,9 @@ class Encoder:
         # By where its bytes lie: a frame's index.
         self._places: dict[object, int] = {}
 
-    def encode(
-        self, message: object, allow_pickle: bool, has_adapters: bool
-    ) -> tuple[bytes, list[Any], int]:
-        """Return the header, the contents and their length. Raises SerializationError.
-
-        Without `has_adapters`, it writes only what the first release reads.
-        """
-        self._allow_pickle, self._has_adapters = allow_pickle, has_adapters
+    def encode(self, message: object, allow_pickle: bool) -> tuple[bytes, list[Any], int]:
+        """Return the header, the contents and their length. Raises SerializationError."""
+        self._allow_pickle = allow_pickle
         self._message = message
         self._nbytes = self._kept_count = self._known_by_id = 0
         self._until_survey = _SURVEY_AFTER
@@ -127,7 +121,6 @@ class Encoder:
             full = Refusal(f"{reason}. Put bulk data in arrays, or split the message")
             raise full.as_error() from None
         except Refusal as refusal:
-            raise_if_from_handler(refusal)
             raise refusal.as_error() from refusal.__cause__
         self._end_copies()
         contents, self._contents, self._message = self._contents, [], None
@@ -148,7 +141,7 @@ class Encoder:
             self._array(value)
         elif kind is str or kind is bytes or kind is bytearray:
             self._blob(value)
-        elif torch.is_plain(value):
+        elif torch.is_exact_tensor(value):
             self._tensor(value)
         elif kind is int:
             self.begin(Marker.INTEGER, 1)
@@ -468,7 +461,7 @@ class Encoder:
         try:
             state, attributes = registration.split(value)
         except Exception as error:
-            raise Refusal(f"encoding this {registration.name} raised {error!r}") from error
+            raise Refusal(f"encoding this {registration.name} raised {error!r}", True) from error
         self.begin(_REGISTERED, 3)
         self._packer.literal(registration.name)
         try:
@@ -483,25 +476,22 @@ class Encoder:
             self._dict(attributes, _attribute_step)
 
     def _fall_back(self, value: object, reason: Unsupported) -> None:
-        raise_if_from_handler(reason)
         # With pickle allowed, what has an adapter is pickled too: that keeps more of it.
         if self._allow_pickle:
-            pickling.write_pickle(self, adapters.trimmed(value), self._has_adapters)
+            pickling.write_pickle(self, adapters.trimmed(value))
             self._keep(value)
             return
         try:
             if type(value) is not ndarray:
                 _check_no_base_is_registered(type(value))
-            if (parts := adapters.split(value)) is not None and not self._has_adapters:
-                raise Unsupported(f"the peer's msgxfer is too old for a {parts[0]}")
+            parts = adapters.split(value)
         except Unsupported as better_reason:
-            raise_if_from_handler(better_reason)
             parts, reason = None, better_reason
         if parts is None:
             register = "" if type(value) is ndarray else ", describe it with msgxfer.register"
             raise Refusal(
                 f"{reason}. Convert it{register}, or pass allow_pickle=True on both ends"
-            ) from None
+            ) from reason.__cause__
         self._adapted(parts[0], parts[1])
         self._keep(value)
 

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from msgxfer.arrays import base, foreign, torch
-from msgxfer.arrays.base import LIBRARY_OF, Array, Exported, Library, RecordLibrary
+from msgxfer.arrays.base import LIBRARY_OF, Exported, Library, RecordLibrary
 from msgxfer.arrays.blobs import FORM_OF, BlobLibrary
 from msgxfer.arrays.dtypes import Dtype
 from msgxfer.errors import quote_peer
 from msgxfer.gpu import cupy
 from msgxfer.gpu.torch import describe as describe_on_gpu
-from msgxfer.header import TWIN, DtypeSpec, Form, Frame
+from msgxfer.header import DtypeSpec, Form
 from msgxfer.refusal import too_new
 
 INNER = "inner"
@@ -19,18 +19,10 @@ INNER = "inner"
 INNER_TENSOR = "inner torch"
 
 
-class _TwinLibrary(Library):
-    """A twin has no bytes to make a value from. Its plan copies its original's."""
-
-    def view(self, frame: Frame, memory: Array) -> object:
-        return None
-
-
 _LIBRARIES: dict[str, Library] = {
     "numpy": Library(),
     "recarray": RecordLibrary(),
     INNER: Library(),
-    TWIN: _TwinLibrary(),
     "cupy": Library(),
     "torch": torch.TorchLibrary(),
     INNER_TENSOR: torch.TorchLibrary(),
@@ -55,7 +47,7 @@ def export(obj: Any, writable: bool) -> Exported | None:
 
     Returns None if it is no such array, and raises Unsupported if it is one that can't travel.
     """
-    if cupy.is_plain(obj):
+    if cupy.is_cupy_array(obj):
         return cupy.export(obj, writable)
     if torch.is_tensor(obj):
         return torch.export(obj, writable, describe_on_gpu)

@@ -1,8 +1,14 @@
 """Places within dicts, lists and tuples: in a receive's `out`, and in the message that fills it."""
 
-from collections import Counter
+import gc
+import io
+from array import ArrayType
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from msgxfer.codec.composites import read_scalar
 from msgxfer.codec.nodes import FRAME_REFERENCE, VALUE_REFERENCE, Marker
@@ -13,19 +19,55 @@ from msgxfer.system.packing import Hooks, unpack
 Path: TypeAlias = tuple[Any, ...]
 """Keys and indices."""
 
+_PLAIN_VALUES = frozenset({type(None), bool, int, float, complex, str, bytes})
+# A search through these would reach the whole program.
+_NO_DATA = (type, ModuleType, FunctionType, BuiltinFunctionType, np.generic)
+_MOST_SEARCHED = 10_000
+
 
 def is_container(value: object) -> bool:
     return isinstance(value, (Mapping, list, tuple))
 
 
-def leaves_of(out: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if not is_container(out):
-        yield path, out
-    elif len(path) >= MAX_DEPTH:
-        raise BufferMismatch(f"can't receive into out: it is nested more than {MAX_DEPTH} deep")
-    else:
+def is_array(value: object) -> bool:
+    if isinstance(value, (np.ndarray, memoryview, bytearray, ArrayType)):
+        return True
+    kind = type(value)
+    if kind in _PLAIN_VALUES:
+        return False
+    return hasattr(kind, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+
+
+def is_state_dict(value: object) -> bool:
+    """torch's modules put their layers' versions in this attribute."""
+    return isinstance(value, OrderedDict) and "_metadata" in vars(value)
+
+
+def may_hold_arrays(value: object) -> bool:
+    """Whether a receive that passed over it could leave an array unfilled."""
+    if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+        return True
+    seen: set[int] = set()
+    waiting = [value]
+    while waiting:
+        each = waiting.pop()
+        if type(each) in _PLAIN_VALUES or isinstance(each, _NO_DATA) or id(each) in seen:
+            continue
+        if is_array(each) or hasattr(type(each), "__array__") or len(seen) > _MOST_SEARCHED:
+            return True
+        seen.add(id(each))
+        waiting += gc.get_referents(each)
+    return False
+
+
+def walk(out: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every container in `out`, and every other value in those."""
+    yield path, out
+    if is_container(out):
+        if len(path) >= MAX_DEPTH:
+            raise BufferMismatch(f"can't receive into out: it is nested more than {MAX_DEPTH} deep")
         for step, item in out.items() if isinstance(out, Mapping) else enumerate(out):
-            yield from leaves_of(item, (*path, step))
+            yield from walk(item, (*path, step))
 
 
 def spell(path: Path) -> str:
@@ -53,15 +95,29 @@ class Outline(Hooks):
 
     def frame_at(self, path: Path) -> int:
         """Raises BufferMismatch."""
+        node = self._node_at(path)
+        if type(node) is not _FrameAt:
+            raise mismatch(path, "the message has no plain array there")
+        return node.index
+
+    def check_has_only(self, path: Path, keys: Any) -> None:
+        """As `load_state_dict` does. Raises BufferMismatch."""
+        node = self._node_at(path)
+        if type(node) is dict and (unexpected := [key for key in node if key not in keys]):
+            others = f" and {len(unexpected) - 1} more" if unexpected[1:] else ""
+            key = quote_peer(unexpected[0])
+            raise mismatch(
+                path, f"the message has the key {key}{others} that this state_dict lacks"
+            )
+
+    def _node_at(self, path: Path) -> Any:
         node: Any = self._root
         for depth, step in enumerate(path):
             is_index = type(node) in (list, tuple) and type(step) is int and 0 <= step < len(node)
             if not (is_index or (type(node) is dict and step in node)):
                 raise mismatch(path, f"the message has nothing there{_hint(node, path[:depth])}")
             node = node[step]
-        if type(node) is not _FrameAt:
-            raise mismatch(path, "the message has no plain array there")
-        return node.index
+        return node
 
     def extension(self, code: int, index: int) -> object:
         if code == FRAME_REFERENCE:
@@ -102,14 +158,14 @@ def _hint(node: Any, path: Path) -> str:
     return f" ({where} is not a plain dict, list or tuple)"
 
 
-def grafted(message: Any, path: Path, leaf: object) -> Any:
-    """The message with `leaf` at that path."""
-    if not path:
-        return leaf
-    child = grafted(message[path[0]], path[1:], leaf)
-    if child is message[path[0]]:
-        return message
-    if type(message) is tuple:
-        return (*message[: path[0]], child, *message[path[0] + 1 :])
-    message[path[0]] = child
-    return message
+def grafted(message: Any, grafts: list[tuple[Path, object]]) -> Any:
+    """The message with each of these values at its path."""
+    by_step: dict[Any, list[tuple[Path, object]]] = {}
+    for path, leaf in grafts:
+        if not path:
+            return leaf
+        by_step.setdefault(path[0], []).append((path[1:], leaf))
+    changed = list(message) if type(message) is tuple else message
+    for step, inner in by_step.items():
+        changed[step] = grafted(message[step], inner)
+    return message if changed is message else tuple(changed)

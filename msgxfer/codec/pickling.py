@@ -67,13 +67,14 @@ def fits_a_frame(array: Array) -> bool:
     return True
 
 
-def write_pickle(writer: Writer, obj: object, takes_tensors: bool) -> None:
+def write_pickle(writer: Writer, obj: object) -> None:
     try:
         chunks, values = Pickler().split(obj)
     except Exception as error:
         raise Refusal(
             f"pickling this {type_name(type(obj))} failed ({error!r}). "
-            "Give it an encoding with msgxfer.register"
+            "Give it an encoding with msgxfer.register",
+            is_from_users_code=True,
         ) from error
     writer.begin(Marker.PICKLE, 3)
     writer.value(b"".join(chunks))
@@ -98,4 +99,6 @@ def unpickle(stream: bytes, arrays: list[Array], buffers: list[Array]) -> object
     try:
         return unpickler.load()
     except Exception as error:
-        raise cannot_rebuild(f"unpickling failed ({error!r:.300})") from error
+        raise cannot_rebuild(
+            f"unpickling failed ({error!r:.300})", is_from_users_code=True
+        ) from error

@@ -1,130 +1,204 @@
-"""Which of a message's frames go to a GPU, and the arrays that they go into."""
+"""Allocating for a message: which memory each of its frames lands in."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import accumulate
-from operator import is_
 from typing import Any
 
-import numpy as np
-
-from msgxfer.arrays.base import Memory
-from msgxfer.arrays.dtypes import Dtype
-from msgxfer.arrays.memory import flat_view
-from msgxfer.codec import libraries
+from msgxfer.arrays.base import BYTE, COPY_BUDGET, LARGE_FRAME, MEDIUM_FRAME, Array, is_flat
+from msgxfer.arrays.dtypes import MAX_NUMPY_DIMENSIONS
+from msgxfer.arrays.memory import array_in, empty
+from msgxfer.codec.libraries import library_of
+from msgxfer.codec.regions import ADOPTED, IN_OUT, STAGED, StridedRegion, empty_region
 from msgxfer.codec.targets import Destination
-from msgxfer.gpu import at_once, cuda, cupy, torch
+from msgxfer.gpu import cuda, cupy, torch
 from msgxfer.gpu.gate import Gate
-from msgxfer.gpu.layout import DeviceArray, Run, runs_of
-from msgxfer.gpu.sink import DeviceSink
-from msgxfer.gpu.source import sources_for
-from msgxfer.header import Form, Frame, check_size
-from msgxfer.payload import Part, PayloadCopy, block_on
+from msgxfer.gpu.layout import DeviceArray, run_of, runs_of
+from msgxfer.gpu.regions import DeviceRegion, Uploads
+from msgxfer.header import Frame, check_size
+from msgxfer.sink import Plan, Region, Sink, new_sink
+from msgxfer.system.buffers import ALIGNED_FROM, allocate, take_block
 
 _MOVABLE_LIBRARIES = ("numpy", "cupy", "torch")
+# Small frames share a block of up to about this size.
+_BLOCK_BYTES = 2**20
 
 
 class Placement:
-    """Allocates the GPU arrays of one message, as the receive's own code would have.
+    """Lays a message's frames out in regions.
 
-    They come from the library's allocator, on the stream that was current for the receive, so
-    freeing one later is safe. That memory may have been freed a moment ago by work that is still
-    queued on the same stream, which is why even a new array has a gate.
+    First say which frames go somewhere special, and `finish` finds host memory for the rest: its
+    own for a large frame, and a block for neighbouring small ones, which are then copied out.
     """
 
-    def __init__(self, target: Destination, frames: Sequence[Frame]) -> None:
-        """Raises DeviceError, or what rebuilding the frames on the host would raise."""
+    def __init__(self, plan: Plan, frames: list[Frame], target: Destination | None) -> None:
+        self._plan = plan
+        self._frames = frames
         self._target = target
-        # By the frame's index. A new array's order and padding need no care, so it is mere bytes.
+        # Each of these is by a frame's index.
         self.values: dict[int, object] = {}
-        self._arrays: dict[int, DeviceArray] = {}
-        self._frame_count = len(frames)
-        for index in range(len(frames)):
-            self._place(index, frames[index])
+        self._regions: dict[int, Region] = {}
+        self._on_gpu: dict[int, DeviceArray] = {}
+        self._repeats: dict[int, list[Region]] = {}
+        self._new_on_gpu: dict[int, DeviceArray] = {}
+        self._new_gate: Gate | None = None
+        self._uploads: Uploads | None = None
 
-    def sink(self, host: dict[int, Memory], build: Callable[[bool], object]) -> DeviceSink:
-        """`host` has the memory of each other frame."""
-        stretches: list[Run | memoryview] = []
-        neighbours: list[DeviceArray] = []
-        for index in range(self._frame_count):
-            if index in self._arrays:
-                neighbours.append(self._arrays[index])
-            elif index in host and len(host[index]):
-                stretches += [*runs_of(neighbours), flat_view(host[index])]
-                neighbours = []
-        stretches += runs_of(neighbours)
-        return DeviceSink(stretches, Gate([*self._arrays.values()]), self._serves, build)
+    def use_region(self, index: int, region: Region) -> None:
+        self._regions[index] = region
 
-    def upload(self, frames: Sequence[memoryview]) -> None:
-        """Fill the arrays from all of the message's frames, blocking until that is done."""
-        parts: list[Part] = [frames[index] for index in self._arrays if frames[index]]
-        _fill_now(parts, self.sink({}, _nothing))
+    def use_out(self, index: int, array: Any) -> None:
+        """`array` is one of `out`, seen so that its C order is the order on the wire."""
+        if type(array) is DeviceArray:
+            self._on_gpu[index] = array
+        elif array.nbytes:
+            self._regions[index] = self._region_in(array)
 
-    def upload_at_once(self, frames: list[Frame], payload: bytes, seconds: float) -> bool:
-        """Like `upload`, but it gives up after polling, and the arrays are then of no use."""
-        arrays = list(self._arrays.values())
-        if len(arrays) < len(frames):
-            ends = list(accumulate([frame.nbytes for frame in frames], initial=0))
-            payload = b"".join([payload[ends[index] : ends[index + 1]] for index in self._arrays])
-        return at_once.upload(arrays, payload, Gate(arrays), seconds)
+    def repeat_in_out(self, index: int, array: Any) -> None:
+        """Have a frame that lands elsewhere copied to an array of `out` as well."""
+        if array.nbytes:
+            self._repeats.setdefault(index, []).append(self._region_in(array))
 
-    def _place(self, index: int, frame: Frame) -> None:
-        form = frame.form
-        if self._moves(form):
-            self._check_device(self._target.device or form.device)
-            dtype = libraries.library_of(form).storage_dtype(form.dtype)
-            check_size(frame, dtype.itemsize)
-            self.values[index], self._arrays[index] = self._allocate(frame, dtype)
+    def allocate_on_gpu(self) -> None:
+        """For each frame that has no value yet, and that the target wants on a GPU.
 
-    def _moves(self, form: Form) -> bool:
-        is_wanted = self._target.device is not None or form.device != "cpu"
-        return is_wanted and form.library in _MOVABLE_LIBRARIES
+        The arrays come from their library's allocator, on the stream that was current for the
+        receive, as its own code's would. That memory may have been freed a moment ago by work that
+        is still queued on the same stream, which is why even a new array has a gate.
 
-    def _check_device(self, device: str) -> None:
-        if device != "cuda" and not device.startswith("cuda:"):
-            raise cuda.unavailable(device, "this release of msgxfer doesn't know it")
-        if not self.values:
-            cuda.require("cuda", None)
+        Raises DeviceError, or what rebuilding the frames on the host would raise.
+        """
+        target = self._target
+        assert target is not None
+        for index in range(len(self._frames)):
+            frame = self._frames[index]
+            form = frame.form
+            is_wanted = target.device is not None or not form.is_on_host
+            if is_wanted and form.library in _MOVABLE_LIBRARIES and index not in self.values:
+                self.values[index], array = _allocate_on_gpu(frame, target, not self._new_on_gpu)
+                self._on_gpu[index] = self._new_on_gpu[index] = array
+        self._new_gate = Gate(list(self._new_on_gpu.values()))
 
-    def _serves(self, other: Any) -> bool:
-        return self._target.is_like(other)
+    def is_on_gpu(self, index: int) -> bool:
+        return index in self._on_gpu
 
-    def _allocate(self, frame: Frame, dtype: Dtype) -> tuple[object, DeviceArray]:
-        current = self._target.current
-        try:
-            if frame.form.library == "torch":
-                return torch.empty(frame, current.torch)
-            return cupy.empty(frame, dtype, current.cupy)
-        except Exception as error:
-            reason = f"allocating an array of shape {frame.shape} failed ({error})"
-            raise cuda.unavailable(self._target.device or "cuda", reason) from error
+    def finish(self) -> Sink:
+        regions: list[Region] = []
+        repeats: list[tuple[Region, Region]] = []
+        frames, large_from = self._frames, self._large_from()
+        index = 0
+        while index < len(frames):
+            frame = frames[index]
+            end = index + 1
+            if not frame.nbytes:
+                index = end
+                continue
+            if index in self._regions:
+                regions.append(self._regions[index])
+            elif index in self._on_gpu:
+                end = self._add_gpu_region(index, regions)
+            elif frame.nbytes >= large_from or index in self._repeats:
+                regions.append(empty_region(library_of(frame.form).allocate(frame.nbytes), ADOPTED))
+            else:
+                end = self._add_block(index, large_from, regions)
+            if index in self._repeats:
+                repeats += [(regions[-1], each) for each in self._repeats[index]]
+            index = end
+        sink = new_sink(self._plan, self._target, regions)
+        sink.values, sink.staging, sink.repeats = (
+            self.values or None,
+            self._uploads,
+            repeats or None,
+        )
+        return sink
+
+    def _large_from(self) -> int:
+        if len(self._frames) == 1:
+            return 1
+        if self._plan.nbytes <= COPY_BUDGET:
+            return LARGE_FRAME
+        small = sum([frame.nbytes for frame in self._frames if frame.nbytes < LARGE_FRAME])
+        return MEDIUM_FRAME if small > COPY_BUDGET else LARGE_FRAME
+
+    def _add_block(self, index: int, large_from: int, regions: list[Region]) -> int:
+        """Return the index of the first frame after it."""
+        nbytes, has_special = 0, bool(self._regions or self._on_gpu or self._repeats)
+        while index < len(self._frames) and nbytes < _BLOCK_BYTES:
+            frame = self._frames[index]
+            if frame.nbytes >= large_from or (has_special and self._is_special(index)):
+                break
+            nbytes += frame.nbytes
+            index += 1
+        regions.append(block_of(nbytes))
+        return index
+
+    def _is_special(self, index: int) -> bool:
+        return index in self._regions or index in self._on_gpu or index in self._repeats
+
+    def _add_gpu_region(self, index: int, regions: list[Region]) -> int:
+        """Neighbours share a region, and so their chunks. Returns the index after it."""
+        first = self._on_gpu[index]
+        is_new = index in self._new_on_gpu
+        arrays, end = [first], index + 1
+        while index not in self._repeats and end in self._on_gpu and end not in self._repeats:
+            array = self._on_gpu[end]
+            if array.device != first.device or (end in self._new_on_gpu) != is_new:
+                break
+            arrays.append(array)
+            end += 1
+        regions.append(self._gpu_region(runs_of(arrays)[0], not is_new))
+        return end
+
+    def _region_in(self, array: Any) -> Region:
+        if type(array) is DeviceArray:
+            return self._gpu_region(run_of(array), True)
+        return empty_region(array, IN_OUT) if is_flat(array) else StridedRegion(array)
+
+    def _gpu_region(self, run: Any, is_in_out: bool) -> Region:
+        assert self._target is not None
+        gate = self._target.gate if is_in_out else self._new_gate
+        assert gate is not None
+        if self._uploads is None:
+            self._uploads = Uploads()
+        return DeviceRegion(run, gate, self._uploads, is_in_out)
 
 
-def sink_in(target: Destination, array: DeviceArray) -> DeviceSink:
-    """For `recv_into`. `array` is `out`, seen so that its C order is the order on the wire."""
-    assert target.gate is not None
-    out, serves = target.out, partial(is_, target)
-    return DeviceSink(runs_of([array]), target.gate, serves, lambda _: out, target.end_writing)
+def block_of(nbytes: int) -> Region:
+    """Memory for small frames, which are copied out of it."""
+    shape = (nbytes,)
+    return empty_region(
+        empty(shape, BYTE) if nbytes < LARGE_FRAME else allocate(shape, BYTE), STAGED
+    )
 
 
-def download(device_arrays: list[DeviceArray]) -> list[memoryview]:
-    """Each array's bytes in new host memory, blocking until its stream's work is done."""
-    frames = [np.empty(array.nbytes, np.uint8).data for array in device_arrays]
-    gate = Gate(device_arrays)
-    sink = DeviceSink(list(filter(len, frames)), gate, lambda _: False, _nothing)
-    _fill_now(sources_for(device_arrays, gate), sink)
-    return frames
+def sink_for_numbers(plan: Plan, frame: Frame) -> Sink | None:
+    """For the commonest message, one NumPy array of numbers, which is made at once."""
+    form = frame.form
+    if form.numeric is None or not frame.nbytes or len(frame.shape) > MAX_NUMPY_DIMENSIONS:
+        return None
+    shape = frame.shape[::-1] if form.is_fortran else frame.shape
+    array: Array
+    if frame.nbytes >= ALIGNED_FROM:
+        block, offset = take_block(frame.nbytes)
+        array = array_in(block, offset, shape, form.numeric)
+    else:
+        array = empty(shape, form.numeric)
+    sink = new_sink(plan, None, [empty_region(array, ADOPTED)])
+    sink.values = {0: array.T if form.is_fortran else array}
+    return sink
 
 
-def _nothing(allow_pickle: bool) -> None:
-    """Stands for `build` where the caller has the memory already."""
-
-
-def _fill_now(parts: list[Part], sink: DeviceSink) -> None:
+def _allocate_on_gpu(frame: Frame, target: Destination, is_first: bool) -> tuple[object, Any]:
+    """The array, and its bytes. A new array's order and padding need no care."""
+    form = frame.form
+    device = target.device or form.device
+    if device != "cuda" and not device.startswith("cuda:"):
+        raise cuda.unavailable(device, "this release of msgxfer doesn't know it")
+    if is_first:
+        cuda.require("cuda", None)
+    dtype = library_of(form).storage_dtype(form.dtype)
+    check_size(frame, dtype.itemsize)
     try:
-        with PayloadCopy(parts, sink) as copy:
-            copy.finish_blocking()
-        while not sink.settled():
-            block_on(sink.notify)
-    finally:
-        sink.close()
+        if form.library == "torch":
+            return torch.empty(frame, target.current.torch)
+        return cupy.empty(frame, dtype, target.current.cupy)
+    except Exception as error:
+        reason = f"allocating an array of shape {frame.shape} failed ({error})"
+        raise cuda.unavailable(target.device or "cuda", reason) from error

@@ -5,26 +5,27 @@ from msgxfer.arrays.base cimport Exported
 from msgxfer.arrays.memory cimport is_contiguous, is_fillable
 from msgxfer.codec cimport libraries
 from msgxfer.gpu cimport cuda
-from msgxfer.payload cimport Target
+from msgxfer.sink cimport Target
 
 cdef class Destination(Target):
     cdef readonly Exported memory
+    cdef readonly dict leaves, state_dicts
     cdef readonly object gate
     cdef readonly cuda.Current current
-    cdef readonly dict leaves
-    cdef readonly Destination rest
-    cdef object _hold
-    cpdef begin_writing(self)
+    cdef list _holds
+    cpdef check_unmoved(self)
     cpdef end_writing(self)
-    cpdef note_write(self)
 
-cdef Destination _ANYWHERE, _HOST, _OPEN
+cdef Destination _HOST, _NO_GPU_IN_USE, _UNASKED
 cdef object _UNKNOWN
 
 @cython.locals(made=Destination)
-cdef Destination _destination(out, Exported memory, gate, device, current)
-cpdef Destination make_target(out, device)
-cpdef Destination host_target(device)
-@cython.locals(memory=Exported)
+cdef Destination _destination(out, Exported memory, device, current)
+cpdef Destination target_on(device)
+cpdef Target with_current_gpu(Target target)
+@cython.locals(memory=Exported, made=Destination)
 cpdef Destination target_in(out)
+cdef _current_gpu()
+@cython.locals(made=Destination)
+cdef Destination _in_container(out)
 cdef Exported _export(out)

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from array import ArrayType
 from typing import Any
 
 import numpy as np
@@ -12,102 +11,100 @@ from msgxfer.arrays.base import BYTE, Exported
 from msgxfer.arrays.memory import is_contiguous, is_fillable
 from msgxfer.arrays.strided import overlaps_itself
 from msgxfer.codec import libraries
-from msgxfer.codec.paths import Path, is_container, leaves_of, spell
+from msgxfer.codec.paths import (
+    Path,
+    is_array,
+    is_container,
+    is_state_dict,
+    may_hold_arrays,
+    spell,
+    walk,
+)
 from msgxfer.errors import BufferMismatch
-from msgxfer.gpu import cuda, dlpack
+from msgxfer.gpu import cuda
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import DeviceArray
-from msgxfer.payload import Target
 from msgxfer.refusal import Unsupported, type_name
+from msgxfer.sink import Target
 
 _UNUSABLE = "can't receive into out: "
 _DEVICE = re.compile(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?")
 
 
 class Destination(Target):
-    """`memory` is set when `out` is, and `gate` when that is on a GPU.
-
-    `current` says where a GPU array would be allocated. If `out` is a container, `leaves` has a
-    destination for each array in it, and `rest` one for the message's other arrays.
-    """
+    """`memory` is set if `out` is one array, and `leaves` if it is a container of them."""
 
     memory: Exported | None
+    leaves: dict[Path, tuple[object, Exported]] | None
+    state_dicts: dict[Path, Any]
+    """The keys of each one in `out`."""
     gate: Gate | None
+    """For the arrays of `out` that are on a GPU."""
     current: cuda.Current
-    leaves: "dict[Path, Destination] | None"
-    rest: "Destination"
+    """Where a new GPU array would be allocated."""
+    _holds: list[object] | None
 
-    def is_like(self, other: "Destination") -> bool:
-        """Whether new arrays that were allocated for this one will do for the other."""
-        is_same_device = other.out is None and other.device == self.device
+    def is_like(self, other: Any) -> bool:
+        is_same_device = self.out is None and other.out is None and other.device == self.device
         return is_same_device and self.current.is_like(other.current)
 
     def begin_writing(self) -> None:
         """Raises BufferMismatch if `out` has been resized."""
-        if self.memory is not None and self.memory.hold is not None:
-            self._hold: object = self.memory.hold()
-        self.note_write()
+        self._holds = self._hold_all()
+        self._note_write()
 
     def check_unmoved(self) -> None:
-        for each in [self] if self.leaves is None else self.leaves.values():
-            if each.memory is not None and each.memory.hold is not None:
-                each.memory.hold()
+        if not self.is_simple:
+            self._hold_all()
 
     def end_writing(self) -> None:
-        self._hold = None
-        self.note_write()
+        if not self.is_simple:
+            self._holds = None
+            self._note_write()
 
-    def note_write(self) -> None:
-        if self.memory is not None and self.memory.on_write is not None:
-            self.memory.on_write()
+    def _memories(self) -> list[Any]:
+        return [self.memory] if self.leaves is None else [each for _, each in self.leaves.values()]
+
+    def _hold_all(self) -> list[object]:
+        return [memory.hold() for memory in self._memories() if memory.hold is not None]
+
+    def _note_write(self) -> None:
+        for memory in self._memories():
+            if memory.on_write is not None:
+                memory.on_write()
 
 
 def _destination(
-    out: object, memory: Exported | None, gate: Gate | None, device: str | None, current: Any
+    out: object, memory: Exported | None, device: str | None, current: Any
 ) -> Destination:
     made = Destination.__new__(Destination)  # Compiled, this is much quicker than a call.
-    made.out, made.memory, made.gate, made.device, made.current = out, memory, gate, device, current
-    made.leaves, made.is_open = None, False
-    made.is_on_host = gate is None and (device is None or device == "cpu")
-    made.is_plain = memory is None or (memory.on_write is None and is_fillable(memory.data))
+    made.out, made.memory, made.device, made.current = out, memory, device, current
+    made.leaves = made.gate = None
+    made.is_on_host = device is None or device == "cpu"
+    made.is_simple, made.may_fill_early, made.is_torn = True, True, False
     return made
 
 
 _UNKNOWN = cuda.UNKNOWN
-_ANYWHERE = _destination(None, None, None, None, _UNKNOWN)
-_HOST = _destination(None, None, None, "cpu", _UNKNOWN)
-_OPEN = _destination(None, None, None, None, _UNKNOWN)
-_OPEN.is_open = True
+_HOST = _destination(None, None, "cpu", _UNKNOWN)
+_NO_GPU_IN_USE = _destination(None, None, None, _UNKNOWN)
+_UNASKED = _destination(None, None, None, _UNKNOWN)
 
 
-def make_target(out: object | None, device: str | None) -> Destination:
-    """Check a receive's arguments. Raises BufferMismatch, ValueError or DeviceError."""
-    if out is not None:
-        return target_in(out)
-    if device is not None:
-        return _on_device(device)
-    if "cupy" not in sys.modules and "torch" not in sys.modules:
-        return _ANYWHERE
-    current = cuda.current()
-    return _ANYWHERE if current is _UNKNOWN else _destination(None, None, None, None, current)
+def target_on(device: str | None) -> Destination:
+    """Check a receive's `device`. Raises ValueError or DeviceError.
 
-
-def host_target(device: str | None) -> Destination | None:
-    """Like `make_target(None, device)`, but good only for a plan that `fits_host`.
-
-    That spares asking the libraries for their current streams.
+    Most messages have no use for the current GPU and stream, so see `with_current_gpu`.
     """
-    if device is None:
-        return _ANYWHERE
-    return _HOST if type(device) is str and device == "cpu" else None
+    return _UNASKED if device is None else _on_device(device)
 
 
-def open_target() -> Destination:
-    """Like `host_target(None)`, but good for a short GPU message too.
-
-    A GPU library's Python code then runs in mid-read, where a blocking call can't have Ctrl-C land.
-    """
-    return _OPEN
+def with_current_gpu(target: Target) -> Target:
+    """Call before the receive first waits, or places a GPU array."""
+    if target is not _UNASKED:
+        return target
+    current = _current_gpu()
+    return _NO_GPU_IN_USE if current is _UNKNOWN else _destination(None, None, None, current)
 
 
 def target_in(out: Any) -> Destination:
@@ -115,46 +112,59 @@ def target_in(out: Any) -> Destination:
     if out is None:
         raise BufferMismatch("out is None: give an array or a writable buffer, or use recv")
     if is_fillable(out):
-        return _destination(out, base.export(out, "numpy"), None, None, _UNKNOWN)
+        return _destination(out, base.export(out, "numpy"), None, _UNKNOWN)
     if is_container(out):
         return _in_container(out)
-    return _in_other(out, True)
+    memory = _export_writable(out)
+    made = _destination(out, memory, None, _UNKNOWN)
+    made.is_simple = memory.on_write is None and is_fillable(memory.data)
+    if type(memory.data) is DeviceArray:
+        made.gate, made.is_on_host = Gate([memory.data]), False
+    return made
 
 
-def _in_other(out: Any, is_whole_message: bool) -> Destination:
+def _current_gpu() -> Any:
+    return cuda.current() if "cupy" in sys.modules or "torch" in sys.modules else _UNKNOWN
+
+
+def _in_container(out: Any) -> Destination:
+    leaves: dict[Path, tuple[object, Exported]] = {}
+    state_dicts = {}
+    for path, value in walk(out):
+        try:
+            if is_array(value):
+                leaves[path] = value, _export_writable(value)
+            elif is_state_dict(value):
+                state_dicts[path] = value.keys()
+            elif not is_container(value) and may_hold_arrays(value):
+                raise _unusable(
+                    f"this {type_name(type(value))} may hold arrays, and only those in dicts, "
+                    "lists and tuples can be filled. Use one of those, such as a state_dict()"
+                )
+        except BufferMismatch as error:
+            reason = str(error).removeprefix(_UNUSABLE)
+            raise BufferMismatch(f"can't receive into out{spell(path)}: {reason}") from None
+    if not leaves:
+        raise _unusable(f"this {type_name(type(out))} is not a buffer, and holds no array")
+    made = _destination(out, None, None, _current_gpu())
+    made.leaves, made.state_dicts = leaves, state_dicts
+    made.is_on_host = made.is_simple = False
+    if on_gpu := [each.data for _, each in leaves.values() if type(each.data) is DeviceArray]:
+        made.gate = Gate(on_gpu)
+    return made
+
+
+def _export_writable(out: Any) -> Exported:
     memory = _export(out)
     array = memory.data
     if isinstance(array, DeviceArray):
         if not array.overlaps_itself():
-            return _destination(out, memory, Gate([array], is_whole_message), None, _UNKNOWN)
+            return memory
     elif not array.flags.writeable:
         raise _unusable("it is read-only. Pass a writable array, such as a copy")
     elif is_contiguous(array) or not overlaps_itself(array):
-        return _destination(out, memory, None, None, _UNKNOWN)
+        return memory
     raise _unusable("its items overlap in memory, as a broadcast array's do. Pass a copy")
-
-
-def _in_container(out: Any) -> Destination:
-    leaves = {}
-    for path, leaf in leaves_of(out):
-        try:
-            if _is_array(leaf):
-                leaves[path] = target_in(leaf) if is_fillable(leaf) else _in_other(leaf, False)
-        except BufferMismatch as error:
-            reason = str(error).removeprefix(_UNUSABLE)
-            raise BufferMismatch(f"can't receive into out{spell(path)}: {reason}") from None
-    dlpack.end_message()
-    if not leaves:
-        raise _unusable(f"this {type_name(type(out))} is not a buffer, and holds no array")
-    made = _destination(out, None, None, None, _UNKNOWN)
-    made.leaves, made.rest, made.is_on_host = leaves, make_target(None, None), False
-    return made
-
-
-def _is_array(leaf: object) -> bool:
-    if isinstance(leaf, (np.ndarray, memoryview, ArrayType)):
-        return True
-    return hasattr(type(leaf), "__dlpack__") or hasattr(leaf, "__cuda_array_interface__")
 
 
 def _on_device(device: object) -> Destination:
@@ -164,7 +174,7 @@ def _on_device(device: object) -> Destination:
         return _HOST
     index = None if device == "cuda" else int(device.removeprefix("cuda:"))
     cuda.require(device, index)
-    return _destination(None, None, None, device, cuda.current(index))
+    return _destination(None, None, device, cuda.current(index))
 
 
 def _unusable(reason: str) -> BufferMismatch:

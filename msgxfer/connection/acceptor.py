@@ -18,9 +18,6 @@ from msgxfer.transports import tcp
 
 logger = logging.getLogger("msgxfer")
 
-# Connections that `accept` hasn't taken yet. Further clients wait in the kernel's backlog.
-MAX_UNACCEPTED = 4096
-
 _MAX_PENDING = 1024
 # How long a handshake may keep its place from a newcomer, even with no connect_timeout.
 _LONGEST_PLACE_SECONDS = 5.0

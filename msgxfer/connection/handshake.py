@@ -13,17 +13,15 @@ from typing import Any, TypeVar
 
 import msgpack
 
-from msgxfer import frames
 from msgxfer.errors import AuthenticationError, ConnectError, ProtocolError, quote_peer, unavailable
 from msgxfer.options import MAX_SIZE, Options, Peer
-from msgxfer.protocol import records
 from msgxfer.protocol.wire import READ_LIMIT
 from msgxfer.runtime.asyncio_reactor import running_reactor
 from msgxfer.transports.shm import stream as shm
 from msgxfer.transports.sockets import SocketStream
 
 MAGIC = b"MSGXFER\x00"
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 TLS_FIRST_BYTE = b"\x16"
 
 # After the magic: the wire version, and the length of the msgpack map that follows.
@@ -77,7 +75,7 @@ class Conversation:
         if version != WIRE_VERSION:
             raise unavailable(
                 f"it speaks wire version {version} and this side version {WIRE_VERSION}: "
-                "upgrade the older msgxfer"
+                "upgrade both ends to the same release of msgxfer"
             )
         body = await self._read(size)
         self.transcript.update(body)
@@ -155,7 +153,7 @@ def _refusal(note: dict[str, Any]) -> ConnectError:
 async def greet_listener(
     talk: Conversation, options: Options, transports: list[str], more_features: list[str]
 ) -> Peer:
-    features = _features() + more_features
+    features = shm.features() + more_features
     await talk.say(_hello(options, transports, features))
     peer = _parse_hello(await talk.hear(), options, features)
     if options.token is not None:
@@ -173,7 +171,7 @@ async def greet_client(
     admit: Callable[[], Awaitable[None]],
 ) -> Peer:
     """`admit` may keep the client waiting, or raise a refusal."""
-    features = _features() + more_features
+    features = shm.features() + more_features
     peer = _parse_hello(await talk.hear(), options, features)
     await admit()
     await talk.say(_hello(options, transports, features))
@@ -183,10 +181,6 @@ async def greet_client(
         _check_proof(await talk.hear(), theirs)
         await talk.say({"proof": ours})
     return peer
-
-
-def _features() -> list[str]:
-    return [*records.FEATURES, frames.FEATURE, *shm.features()]
 
 
 def _hello(options: Options, transports: list[str], features: list[str]) -> dict[str, Any]:

@@ -1,23 +1,31 @@
-"""What both kinds of listener do: bind with care, and tell of a handler that fails."""
+"""A listener, apart from how it waits and how it runs a handler, which each face adds."""
 
+import contextlib
 import errno
 import logging
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Generic
 
+from msgxfer.connection.acceptor import Acceptor
 from msgxfer.connection.address import AddressLike, parse_address
 from msgxfer.connection.binding import Binding, listen_error
-from msgxfer.connection.establish import transports_for
-from msgxfer.errors import ConnectError, ConnectionLost
+from msgxfer.connection.establish import AnyFace, transports_for
+from msgxfer.errors import ConnectError, ConnectionLost, EndpointClosed, Error
 from msgxfer.options import ListenArguments, Options, parse_options
 from msgxfer.runtime.face import Face
 from msgxfer.system import forks
 
 logger = logging.getLogger("msgxfer")
 
+# Connections that `accept` hasn't taken yet. Further clients wait in the kernel's backlog.
+_MAX_UNACCEPTED = 4096
 
-class Bound:
-    """A listener's address."""
 
-    def __init__(self, address: AddressLike, options: ListenArguments) -> None:
+class Listening(Generic[AnyFace]):
+    def __init__(self, address: AddressLike, handler: Any, options: ListenArguments) -> None:
+        if handler is not None and not callable(handler):
+            raise TypeError(f"handler must be a function, not {type(handler).__name__}")
         parsed = parse_address(address)
         self._options = parse_options(options, is_listener=True)
         try:
@@ -32,8 +40,10 @@ class Bound:
             raise
         self._binding = binding
         logger.debug("listening on %s", binding.address)
-        self._is_inherited = False
-        forks.in_child(self, Bound._disown)
+        self._handler = handler
+        self._unaccepted: deque[AnyFace] = deque()
+        self._is_stopped = self._is_inherited = False
+        forks.in_child(self, Listening._disown)
 
     @property
     def address(self) -> str:
@@ -46,12 +56,75 @@ class Bound:
         address = self._binding.address
         return None if address.is_path else address.port
 
+    def __repr__(self) -> str:
+        return f"<Listener {self.address}, {'stopped' if self._is_stopped else 'open'}>"
+
+    def _notify(self) -> None:
+        """Wake those who wait for a connection, or for the listener to stop."""
+        raise NotImplementedError
+
+    def _start_handler(self, endpoint: AnyFace) -> None:
+        raise NotImplementedError
+
+    def _new_acceptor(self, face: type[AnyFace]) -> Acceptor:
+        """On the running event loop."""
+        return Acceptor(self._binding, self._options, face, self._take, self._has_room)
+
+    def _has_room(self) -> bool:
+        return len(self._unaccepted) < _MAX_UNACCEPTED
+
+    def _take(self, endpoint: AnyFace) -> None:
+        if self._handler is None:
+            self._unaccepted.append(endpoint)
+            self._notify()
+        else:
+            self._start_handler(endpoint)
+
+    def _check_may_accept(self) -> None:
+        if self._handler is not None:
+            raise RuntimeError("this listener has a handler, which gets every connection")
+        self._check_process()
+
+    def _can_accept(self) -> bool:
+        return bool(self._unaccepted) or self._is_stopped
+
+    def _accept_now(self) -> AnyFace:
+        if self._is_stopped:
+            raise EndpointClosed(f"the listener on {self.address} has stopped")
+        return self._unaccepted.popleft()
+
+    def _finish_stopping(self) -> None:
+        """Once the acceptor has stopped."""
+        self._binding.close()
+        self._is_stopped = True
+        while self._unaccepted:
+            self._unaccepted.popleft()._abort(delivers=False)
+        self._notify()
+
     def _check_process(self) -> None:
         if self._is_inherited:
             raise RuntimeError("this listener belongs to the parent process: listen after a fork")
 
     def _disown(self) -> None:
         self._is_inherited = True
+
+
+@contextlib.contextmanager
+def until_closed() -> Iterator[None]:
+    """Around a handler, which may end by letting EndpointClosed out."""
+    try:
+        yield
+    except* EndpointClosed:
+        pass
+
+
+@contextlib.contextmanager
+def logging_loss() -> Iterator[None]:
+    """Around the close that follows a handler."""
+    try:
+        yield
+    except Error as error:
+        logger.warning("after its handler returned: %s", error)
 
 
 def log_failure(endpoint: Face, error: BaseException) -> None:

@@ -28,6 +28,7 @@ cdef class Copy(Outcome):
     cdef Gate _gate
     cdef object _event, _queueing_error, _running
     cdef bint _is_queued
+    cdef readonly bint has_begun
 
     cdef _begin(self, Copier copier, Gate gate, Run run, start, buffer)
     cdef _advance(self)

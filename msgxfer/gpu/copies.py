@@ -9,7 +9,7 @@ from msgxfer.arrays.memory import address_of
 from msgxfer.errors import DeviceError
 from msgxfer.gpu import cuda, pinned, workers
 from msgxfer.gpu.gate import Gate
-from msgxfer.gpu.layout import Block, DeviceArray, Lengths, Run, packed_strides
+from msgxfer.gpu.layout import Block, DeviceArray, Lengths, Run, extent_of, packed_strides
 from msgxfer.gpu.workers import Outcome
 from msgxfer.payload import block_on
 
@@ -147,7 +147,7 @@ def clone(array: DeviceArray) -> DeviceArray:
     It takes the gaps of a strided array too, since packing would compile a kernel in this thread.
     """
     api, device, stream = cuda.api(), array.device, array.stream
-    low, high = array.extent()
+    low, high = extent_of(array)
     try:
         memory = copier(device, True).allocate(high - low)
         with api.Device(device):
@@ -181,7 +181,7 @@ class Copy(Outcome):
         self._gate = gate
         self._event: Any = None
         self._queueing_error: Exception | None = None
-        self._is_queued = False
+        self._is_queued = self.has_begun = False
         self._running: Any = _NO_WORKER
         if is_short(run) and pinned.is_pinned(buffer):
             self._advance()
@@ -204,7 +204,7 @@ class Copy(Outcome):
                 return
             if self._copier.queued:
                 self._copier.forget_finished()
-            self._is_queued = True
+            self._is_queued = self.has_begun = True
             self._copier.queued.add(self)
             try:
                 self._event = self._copier.queue(self.run, self.start, self.buffer)
@@ -241,6 +241,7 @@ class Copy(Outcome):
                 if self._is_queued:
                     self._copier.wait()
                 elif error is None:
+                    self.has_begun = True
                     self._copier.copy(self.run, self.start, self.buffer)
             except Exception as raised:
                 error = raised

@@ -7,7 +7,7 @@ from msgxfer.header cimport Frame
 cdef dict _modules, NUMERIC_NAMES
 cdef object _plain_class
 
-cpdef bint is_plain(obj)
+cpdef bint is_cupy_array(obj)
 cpdef Exported export(obj, bint writable)
 cpdef tuple empty(Frame frame, dtype, cuda.Place place)
 cdef _empty_here(cuda.Api api, Frame frame, dtype)

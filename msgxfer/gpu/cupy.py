@@ -27,7 +27,7 @@ _modules: dict[str, Any] = sys.modules
 _plain_class: Any = None
 
 
-def is_plain(obj: object) -> bool:
+def is_cupy_array(obj: object) -> bool:
     """Whether it is of exactly CuPy's own class, once `export` has seen that."""
     return type(obj) is _plain_class
 

@@ -13,6 +13,6 @@ cdef class Gate(Outcome):
     cdef public object given_up
 
     @cython.locals(array=DeviceArray, last=DeviceArray)
-    cdef _follow(self, list arrays, bint is_whole_message)
+    cdef _follow(self, list arrays)
     cdef _advance(self)
     cdef _hand_over(self)

@@ -16,15 +16,14 @@ _gates_made = _latest_handed_over = 0
 class Gate(Outcome):
     """Is done once the work that is queued now on the arrays' streams has run."""
 
-    def __init__(self, arrays: list[DeviceArray], is_whole_message: bool = True) -> None:
+    def __init__(self, arrays: list[DeviceArray]) -> None:
         """Raises DeviceError."""
-        self._follow(arrays, is_whole_message)
+        self._follow(arrays)
 
-    def _follow(self, arrays: list[DeviceArray], is_whole_message: bool) -> None:
+    def _follow(self, arrays: list[DeviceArray]) -> None:
         global _gates_made
         self._reset()
-        if is_whole_message:
-            dlpack.end_message()
+        dlpack.end_message()
         _gates_made += 1
         self._number = _gates_made
         # A copy out of the arrays that is no longer wanted, and may be running.

@@ -104,12 +104,6 @@ class DeviceArray:
         """Whether its memory is exactly its bytes on the wire."""
         return self._is_packed and (numeric_code(self.dtype) >= 0 or not has_padding(self.dtype))
 
-    def extent(self) -> tuple[int, int]:
-        """The addresses between which its items lie."""
-        reaches = [(count - 1) * step for count, step in zip(self.shape, self.strides, strict=True)]
-        low = self.address + sum([min(reach, 0) for reach in reaches])
-        return low, low + sum(map(abs, reaches)) + self.dtype.itemsize
-
     def overlaps_itself(self) -> bool:
         if self._is_packed:
             return False
@@ -128,6 +122,14 @@ class DeviceArray:
                 shape.append(length)
                 strides.append(stride)
         return Block(self.address, tuple(shape[::-1]), tuple(strides[::-1]), fields)
+
+
+def extent_of(array: Any) -> tuple[int, int]:
+    """The addresses between which the items of a GPU's array, or of NumPy's, lie."""
+    first = array.address if type(array) is DeviceArray else array.__array_interface__["data"][0]
+    reaches = [(count - 1) * step for count, step in zip(array.shape, array.strides, strict=True)]
+    low = first + sum([min(reach, 0) for reach in reaches])
+    return low, low + sum(map(abs, reaches)) + array.dtype.itemsize
 
 
 def flat_array(

@@ -7,7 +7,7 @@ from msgxfer.arrays.strided import EMPTY
 from msgxfer.gpu import copies, pinned
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import DeviceArray, Run, runs_of
-from msgxfer.payload import Part
+from msgxfer.payload import GPU, Part
 
 
 class DeviceSource:
@@ -16,6 +16,8 @@ class DeviceSource:
     `read` gives host pieces, and keeps the next ones' copies going meanwhile. A channel that
     can send GPU memory calls `read_device` instead. Both raise DeviceError.
     """
+
+    kind = GPU
 
     def __init__(self, run: Run | None, gate: Gate, nbytes: int) -> None:
         self._run = run

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from msgxfer.payload import SharedFrames
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.records import Field
 from msgxfer.protocol.wire import Contiguous
+from msgxfer.sink import SharedFrames
 from msgxfer.system.reactor import Reactor
 
 

@@ -1,6 +1,6 @@
 cimport cython
 
-from msgxfer.payload cimport Target
+from msgxfer.sink cimport Copy, Target
 from msgxfer.protocol.call_tags cimport is_answer, is_call
 from msgxfer.protocol.controls cimport Controls
 from msgxfer.protocol.incoming cimport Incoming
@@ -14,6 +14,7 @@ cdef class Receive(Operation):
     cdef readonly bytes tag
     cdef readonly Target target
     cdef public Incoming message
+    cdef public Copy copy
     cdef public object refusal
     cdef public bint is_posted, committed
 
@@ -21,7 +22,7 @@ cdef class Receive(Operation):
 cdef class Inbox:
     cdef readonly Window window
     cdef readonly long long messages_received, bytes_received
-    cdef public bint peer_blocked
+    cdef public bint peer_blocked, may_pause
     cdef readonly bint ended
     cdef Controls _controls
     cdef long long _count
@@ -30,10 +31,11 @@ cdef class Inbox:
     cdef dict _freed
     cdef list _due
     cdef bint _is_in_order, _is_sweeping
-    cdef set _roused, _pulled
+    cdef set _runnable, _pulled
     cdef bytes _pulled_for_any
 
     cpdef post(self, Receive receive)
+    cpdef bint needs_repair(self)
     cpdef bint is_ready(self, Receive receive)
     cpdef take(self, Receive receive)
     cpdef bint is_first_in_line(self, bytes tag)

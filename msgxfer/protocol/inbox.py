@@ -11,7 +11,6 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from msgxfer.payload import Plan, Target
 from msgxfer.protocol import records
 from msgxfer.protocol.call_tags import (
     as_large,
@@ -26,6 +25,7 @@ from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.queues import Queues
 from msgxfer.protocol.window import Window
+from msgxfer.sink import Copy, Plan, Target
 from msgxfer.tags import Tag, decode_tag
 
 _EARLY_CREDIT_FROM = 8 * 2**20
@@ -55,6 +55,8 @@ class Receive(Operation):
         self.message: Incoming | None = None
         # Why `target` can't take `message`.
         self.refusal: Exception | None = None
+        # Of a whole message to `target`, once that has begun.
+        self.copy: Copy | None = None
         self.is_posted = False
         self.committed = False
 
@@ -73,6 +75,8 @@ class Inbox:
         self.bytes_received = 0
         self.peer_blocked = False
         self.ended = False
+        # False while a caller that is woken might not run, since a signal handler is in its thread.
+        self.may_pause = True
         self._controls = controls
         self._count = 0
         self._messages = Queues()
@@ -86,7 +90,7 @@ class Inbox:
         self._freed: dict[Incoming, None] = {}
         self._probes = Queues()
         # Woken by something that was just read, and yet to run.
-        self._roused: set[Operation] = set()
+        self._runnable: set[Operation] = set()
         self._pulled: set[bytes] = set()
         self._pulled_for_any: bytes | None = None
         # Discards that have been woken. Having no caller, they are run from here.
@@ -122,13 +126,25 @@ class Inbox:
             message.drop()
             self._wake_first_of(message.tag)
 
+    def restore(self, message: Incoming) -> None:
+        """Put a message that was taken, and no longer counts for credit, back at the front."""
+        self._repair()
+        message.cost = 0
+        self._messages.prepend(message.tag, message)
+        message.leave_out()
+        self._freed[message] = None
+        self._pair_again()
+
+    def needs_repair(self) -> bool:
+        return bool(self._freed)
+
     def first_of(self, tag: bytes) -> Incoming | None:
         return self._messages.first(tag)  # type: ignore[no-any-return]
 
     def is_ready(self, receive: Receive) -> bool:
         """Whether the receive can go on: to its message, to its refusal, or to the end."""
         self._repair()
-        self._roused.discard(receive)
+        self._runnable.discard(receive)
         return self.ended if receive.message is None else self._can_take(receive, receive.message)
 
     def take(self, receive: Receive) -> None:
@@ -141,7 +157,7 @@ class Inbox:
         self._sweep()
 
     def cancel(self, receive: Receive) -> None:
-        self._roused.discard(receive)
+        self._runnable.discard(receive)
         self._unpaired.discard(receive.tag, receive)
         message = receive.message
         if message is not None and is_answer(receive.tag):
@@ -174,7 +190,7 @@ class Inbox:
             self._ask(probe.tag)
 
     def end_probe(self, probe: Probe) -> None:
-        self._roused.discard(probe)
+        self._runnable.discard(probe)
         self._probes.discard(probe.tag, probe)
 
     def is_first_in_line(self, tag: bytes | None) -> bool:
@@ -220,7 +236,8 @@ class Inbox:
 
         Their next receive is then posted before its message is read, and saves a copy.
         """
-        return bool(self._roused) and not (self._unpaired.by_tag or self._probes.by_tag)
+        is_due = self.may_pause and bool(self._runnable)
+        return is_due and not (self._unpaired.by_tag or self._probes.by_tag)
 
     # What the reader does.
 
@@ -445,7 +462,7 @@ class Inbox:
         if receive.target is None:
             receive.wake()
         elif not receive.committed:
-            self._roused.add(receive)
+            self._runnable.add(receive)
             receive.wake()
 
     def _wake_first_of(self, tag: bytes) -> None:
@@ -460,7 +477,7 @@ class Inbox:
     def _answer_probes(self, tag: bytes, nbytes: int, plan: Plan | None) -> None:
         while (probe := self._probes.first(tag)) is not None:
             probe.info = _describe(tag, nbytes, plan)
-            self._roused.add(probe)
+            self._runnable.add(probe)
             probe.wake()
             self._probes.discard(tag, probe)
 

@@ -1,6 +1,6 @@
 cimport cython
 
-from msgxfer.payload cimport Plan, Sink, Target
+from msgxfer.sink cimport Plan, Sink, Target
 from msgxfer.protocol cimport records
 
 @cython.final
@@ -18,12 +18,13 @@ cdef class Incoming:
 
     cpdef check_room(self, long long size)
     cpdef bytes add_to_header(self, bytes part)
+    cpdef set_whole(self, Sink sink)
     cpdef set_plan(self, Plan plan)
     cpdef bint is_whole(self)
     cpdef bint is_for(self, Target target)
     cpdef direct_to(self, Target target)
     cpdef discard(self)
     cpdef ensure_sink(self)
-    cpdef window(self, retry)
+    cpdef get_buffer(self, retry)
     cpdef advance(self, long long count)
     cdef _replace(self, Sink sink, bint is_in_out)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from msgxfer.errors import BufferMismatch, DeviceError, ProtocolError
-from msgxfer.payload import PayloadCopy, Plan, SharedFrames, Sink, Target
 from msgxfer.protocol import records
+from msgxfer.sink import Copy, Plan, Region, SharedFrames, Sink, Target
 
 # Up to this much is moved at once when a receive comes for a message that is half there.
 _REDIRECT_BYTES = 4 * 2**20
@@ -70,6 +70,11 @@ class Incoming:
         self._header = None
         return bytes(gathered)
 
+    def set_whole(self, sink: Sink) -> None:
+        self.plan, self.sink, self.header_left = sink.plan, sink, 0
+        self.is_in_out = sink.target is not None and sink.target.out is not None
+        self.filled, self.complete = self.payload_size, True
+
     def set_plan(self, plan: Plan) -> None:
         self.plan = plan
         self.header_left = 0
@@ -89,17 +94,17 @@ class Incoming:
         """Go where `target` wants it, if that is cheap. Returns why it can never be done."""
         if self.failure is not None or self.complete or self.filled > _REDIRECT_BYTES:
             return None
-        if self.shared is not None or self.is_for(target):
+        if self.shared is not None or not target.may_fill_early or self.is_for(target):
             return None
         try:
             new = self.plan.new_sink(target)
             if self.sink is not None and self.filled:
-                with PayloadCopy(self.sink.contents(), new) as copy:
-                    while not copy.done and copy.step():
-                        pass
-                    if not copy.done:
-                        new.close()
-                        return None
+                copy = Copy(self.sink.contents(), new)
+                is_done = copy.run()
+                copy.close()
+                if not is_done:
+                    new.close()
+                    return None
         except (BufferMismatch, DeviceError) as error:
             return error
         except MemoryError:
@@ -114,27 +119,32 @@ class Incoming:
             except MemoryError as error:
                 self.fail(error)
 
-    def window(self, retry: Callable[[], None]) -> memoryview | None:
+    def get_buffer(self, retry: Callable[[], None]) -> memoryview | None:
         """The place for the next bytes. None means that `retry` must be awaited."""
         self.ensure_sink()
         sink = self.sink
         if sink is not None:
             try:
-                window = sink.window()
-                if window is None:
+                buffer = sink.get_buffer()
+                if buffer is None:
                     sink.notify(retry)
-                return window
+                return buffer
             except Exception as error:
                 self.fail(error)
         return _DISCARD
 
-    def room(self) -> list[memoryview]:
+    def next_region(self) -> Region | None:
+        """Where the next bytes go, unless they are to be dropped."""
+        self.ensure_sink()
+        return None if self.sink is None else self.sink.next_region()
+
+    def flat_buffers(self) -> list[memoryview]:
         """Where the next bytes stay. A strided array or a GPU has no such place."""
         self.ensure_sink()
-        return [] if self.sink is None else self.sink.room()
+        return [] if self.sink is None else self.sink.flat_buffers()
 
     def advance(self, count: int) -> None:
-        """Note that `count` more bytes have come, into the sink's last window."""
+        """Note that `count` more bytes have come, into the sink's last buffer."""
         if self.sink is not None:
             try:
                 self.sink.advance(count)
@@ -148,8 +158,7 @@ class Incoming:
             return
         try:
             new = self.plan.new_sink(None)
-            with PayloadCopy(self.sink.contents(), new) as copy:
-                copy.finish_blocking()
+            Copy(self.sink.contents(), new).finish_blocking()
         except (MemoryError, DeviceError) as error:
             self.fail(error)
         else:

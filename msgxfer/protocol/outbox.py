@@ -5,12 +5,12 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 
 from msgxfer.errors import ProtocolError
-from msgxfer.payload import Codec
 from msgxfer.protocol import records
 from msgxfer.protocol.call_tags import is_call
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.queues import Queues
+from msgxfer.sink import Codec
 
 
 class Outbox:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
-from msgxfer.payload import Part, PartQueue, SharedFrames, Source
+from msgxfer.payload import Part, PartQueue, Source
 from msgxfer.protocol import records
 from msgxfer.protocol.call_tags import is_answer
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.wire import MAX_BUFFERS, Contiguous
+from msgxfer.sink import SharedFrames
 
 # A payload of 1 MiB, and room for its header. Such a message may go inside another.
 SMALL_BYTES = 2**20 + 2**16

@@ -1,6 +1,6 @@
 cimport cython
 
-from msgxfer.payload cimport Plan, Sink, Target
+from msgxfer.sink cimport Plan, Sink, Target
 from msgxfer.protocol cimport records
 from msgxfer.protocol.call_tags cimport is_answer, is_call, is_large_request, users_tag
 from msgxfer.protocol.inbox cimport Inbox
@@ -11,20 +11,20 @@ from msgxfer.system.packing cimport little_endian_at
 
 cdef unsigned long long MAX_SIZE
 cdef long long _MOST_SPINS, PREFIX_BYTES, MESSAGE, CHUNK, READ_LIMIT
-cdef long long LABEL_BYTES, NO_LABEL, MAX_HEADER_BYTES, MAX_BODY_BYTES
+cdef long long LABEL_BYTES, NO_LABEL, MAX_HEADER_BYTES, MAX_BODY_BYTES, MAX_CALL_TAG_BYTES
 
 @cython.final
 cdef class Reader:
     cdef readonly Incoming current, nested
-    cdef readonly long long label
+    cdef readonly long long label, count
     cdef readonly bytes tag
     cdef object _wire, _read, _read_into, _read_plan, _on_control, _retry, _gathered, _shared
     cdef list _channels
     cdef dict _owners, _kinds
     cdef Inbox _inbox
     cdef Requests _requests
-    cdef long long _max_message_size, _count, _payload_left, _spins_left, _longest_tag
-    cdef bint _has_prefix, _may_nest, _has_requests
+    cdef long long _max_message_size, _payload_left, _spins_left
+    cdef bint _has_prefix
     cdef long long _kind, _tag_size, _body_size, _header_size, _value
 
     cpdef Incoming innermost(self)
@@ -34,7 +34,7 @@ cdef class Reader:
     cpdef bint step(self)
     @cython.locals(
         payload_at=cython.longlong, cost=cython.longlong, data=bytes, sink=Sink,
-        is_channels=bint, is_whole=bint, is_wanted=bint
+        is_whole=bint, is_wanted=bint
     )
     cpdef Sink read_for(self, bytes tag, Target target, double patience)
     @cython.locals(raw=bytes)
@@ -47,8 +47,6 @@ cdef class Reader:
     cdef bytes _read_if_short(self)
     cdef Plan _plan_in(self, bytes data)
     cdef _queue_whole(self, Plan plan, bytes data)
-    cdef bint _has_place(self)
-    cdef _check_tag(self, bytes tag)
     @cython.locals(end=Py_ssize_t)
     cdef _read_tag(self, bytes tag)
     @cython.locals(message=Incoming)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgxfer.errors import ProtocolError
 from msgxfer.options import MAX_SIZE
-from msgxfer.payload import MAX_HEADER_BYTES, Codec, Plan, SharedFrames, Sink, Target
+from msgxfer.payload import MAX_HEADER_BYTES
 from msgxfer.protocol import records
 from msgxfer.protocol.call_tags import (
     LABEL_BYTES,
@@ -21,9 +21,9 @@ from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.records import CHUNK, MAX_BODY_BYTES, MESSAGE, PREFIX_BYTES
 from msgxfer.protocol.requests import Requests
 from msgxfer.protocol.wire import READ_LIMIT, Wire
+from msgxfer.sink import Codec, Plan, SharedFrames, Sink, Target
 from msgxfer.system.intrinsics import has_at
 from msgxfer.system.packing import little_endian_at
-from msgxfer.tags import MAX_ENCODED_TAG_BYTES
 
 # Bounds how long a peer that trickles bytes can hold up `read_for`.
 _MOST_SPINS = 64
@@ -37,7 +37,6 @@ class Reader:
         codec: Codec,
         inbox: Inbox,
         requests: Requests,
-        features: frozenset[str],
         max_message_size: int,
         on_control: Callable[[int, bytes, int], None],
         retry: Callable[[], None],
@@ -46,24 +45,18 @@ class Reader:
         # Begun inside `current`, which it outlasts if that is withdrawn.
         self.nested: Incoming | None = None
         # Of the message that began last, such as what `read_for` has returned.
-        self.tag, self.label = b"", NO_LABEL
+        self.tag, self.label, self.count = b"", NO_LABEL, 0
         self._wire = wire
         self._read, self._read_into = wire.read, wire.read_into
         self._channels = channels
         self._owners = {kind: channel for channel in channels for kind in channel.kinds}
         self._kinds = records.KINDS | {kind: own.kinds[kind] for kind, own in self._owners.items()}
-        for feature in features & records.KINDS_OF_FEATURE.keys():
-            self._kinds |= records.KINDS_OF_FEATURE[feature]
-        self._may_nest = records.NESTING in features
-        self._has_requests = records.REQUESTS in features
-        self._longest_tag = MAX_CALL_TAG_BYTES if self._has_requests else MAX_ENCODED_TAG_BYTES
         self._requests = requests
         self._read_plan = codec.read_plan
         self._inbox = inbox
         self._max_message_size = max_message_size
         self._on_control = on_control
         self._retry = retry
-        self._count = 0
         # What the next message leaves out.
         self._shared: SharedFrames | None = None
         # The record being read: its prefix, the tag and header bytes after that, its payload.
@@ -122,7 +115,7 @@ class Reader:
         elif kind in self._owners:
             self._read_for_channel(self._owners[kind], lead)
         else:
-            self._check_tag(tag)
+            users_tag(tag)
             if kind == records.OFFER:
                 self._read_offer(tag, self._value, lead)
             else:
@@ -132,12 +125,10 @@ class Reader:
     def read_for(self, tag: bytes | None, target: Target, patience: float) -> Sink | None:
         """Read the record whose prefix has come, for a receive that is first in line.
 
-        A whole message that can be put in its place at once needs none in the inbox's queues then:
-        its full sink is returned. Anything else is left as `step` would, with nothing in `target`.
+        A message that is whole at once needs no place in the inbox's queues then: its full sink is
+        returned. A short one is in host memory whatever the target. Anything else is left as `step`
+        would leave it, and is no longer in `target`.
         """
-        is_channels = self._kind != MESSAGE and self._kind in self._owners
-        if is_channels and not (self.step() and self.read_prefix()):
-            return None
         tag_size, nbytes = self._tag_size, self._value
         payload_at = tag_size + self._header_size
         if self._kind != MESSAGE or self._body_size != self._header_size + nbytes:
@@ -157,17 +148,14 @@ class Reader:
             else:
                 is_wanted = self.tag == tag
         plan = self._plan_in(data)
-        if target.out is not None and target.is_plain and not plan.fits_plainly(target):
-            is_wanted = False  # The caller may be counting on meeting no Python code here.
+        if target.out is not None and target.is_simple and not plan.fills_as_it_is(target):
+            is_wanted = False  # The caller counts on meeting no uncompiled code here.
         if is_whole:
-            sink = plan.full_sink(data, payload_at) if is_wanted else None
-            if sink is not None and target.out is not None:
-                sink = plan.place_at_once(sink, target, patience)
-            elif sink is not None and not plan.fits_host(target):
-                sink = plan.place_at_once(sink, target, patience) if target.is_open else None
-            if sink is None:
+            if not is_wanted:
                 self._queue_whole(plan, data)
                 return None
+            sink = plan.full_sink(data, payload_at)
+            self.count += 1
             cost = 0
             if self.label < 0 or not is_answer(self.tag):
                 cost = records.cost_of(self._body_size)
@@ -202,7 +190,7 @@ class Reader:
             return False
         self._parse_prefix(raw)
         kind, body_size = self._kind, self._body_size
-        if self._tag_size > self._longest_tag:
+        if self._tag_size > MAX_CALL_TAG_BYTES:
             raise ProtocolError(f"a record of kind {kind} has a tag of {self._tag_size} bytes")
         if kind == MESSAGE:
             self._check_message()
@@ -227,7 +215,7 @@ class Reader:
 
     def _check_message(self) -> None:
         size = self._header_size + self._value
-        if not self._has_place() or self._inbox.ended:
+        if self.nested is not None or self._inbox.ended:
             raise ProtocolError("a message begins inside another, or after END")
         if not 0 < self._header_size <= MAX_HEADER_BYTES:
             raise ProtocolError(f"a message has a header of {self._header_size} bytes")
@@ -266,39 +254,28 @@ class Reader:
 
     def _queue_whole(self, plan: Plan, data: bytes) -> None:
         message = self._begin()
-        message.set_plan(plan)
         # A copy, so that a queued message doesn't hold its header twice.
-        message.sink = plan.full_sink(data[self._tag_size + self._header_size :], 0)
-        message.filled = self._value
-        message.complete = True
+        message.set_whole(plan.full_sink(data[self._tag_size + self._header_size :], 0))
         self._arrive(message)
-
-    def _has_place(self) -> bool:
-        return self.nested is None and (self.current is None or self._may_nest)
-
-    def _check_tag(self, tag: bytes) -> None:
-        if is_call(tag) and not self._has_requests:
-            raise ProtocolError("a tag is malformed, or is a request's without that feature")
-        users_tag(tag)
 
     def _read_tag(self, tag: bytes) -> None:
         self.label = NO_LABEL
-        if is_call(tag) and self._has_requests:
+        if is_call(tag):
             end = len(tag) - LABEL_BYTES
             label = little_endian_at(tag, end, LABEL_BYTES) if end >= 2 else 0
             if end < 2 or label > MAX_SIZE:
                 raise ProtocolError("a request or an answer has no valid label")
             tag, self.label = tag[:end], label
-        self._check_tag(tag)
+        users_tag(tag)
         self.tag = tag
 
     def _begin(self) -> Incoming:
-        self._count += 1
+        self.count += 1
         tag, outer = self.tag, self.current
         if outer is not None and outer.tag == tag:
             raise ProtocolError("a message begins inside another with the same tag")
         label, shared = self.label, self._shared
-        message = Incoming(self._count, tag, label, self._header_size, self._value, shared)
+        message = Incoming(self.count, tag, label, self._header_size, self._value, shared)
         if is_answer(tag):
             message.cost = 0
         else:
@@ -363,16 +340,16 @@ class Reader:
         return has_read
 
     def _copy(self, message: Incoming, patience: float) -> bool:
-        window = message.window(self._retry)
-        if window is None:
+        buffer = message.get_buffer(self._retry)
+        if buffer is None:
             message.stalled = True
             return False
-        stop = min(len(window), self._payload_left)
-        count = self._read_into(window, 0, stop)
+        stop = min(len(buffer), self._payload_left)
+        count = self._read_into(buffer, 0, stop)
         while count < stop and patience and self._spins_left:
             self._spins_left -= 1
             if self._wire.spin(True, False, patience):
-                count += self._read_into(window, count, stop)
+                count += self._read_into(buffer, count, stop)
             else:
                 self._spins_left = 0
         if not count:
@@ -390,8 +367,8 @@ class Reader:
             self._inbox.complete(message)
             return
         if is_large_request(message.tag):
-            self._count += 1
-            message.number = self._count
+            self.count += 1
+            message.number = self.count
         self._requests.complete(message)
 
     def _vacate(self, message: Incoming) -> None:
@@ -410,7 +387,7 @@ class Reader:
         message = self.current
         shared = channel.on_record(self._kind, self._value, body, message)
         if shared is not None:
-            if not self._has_place() or self._shared is not None:
+            if self.nested is not None or self._shared is not None:
                 raise ProtocolError("shared frames were named inside a message, or twice")
             self._shared = shared
         elif message is not None:

@@ -1,4 +1,4 @@
-"""The records of wire version 1. docs/wire-format.md is their specification."""
+"""The records of wire version 2. docs/wire-format.md is their specification."""
 
 import struct
 from enum import Flag, auto
@@ -22,11 +22,6 @@ END = 12
 WITHDRAW_NESTED = 20
 ABANDON = 21
 
-# The protocol's own handshake features.
-NESTING = "nesting"
-REQUESTS = "requests"
-FEATURES = (NESTING, REQUESTS)
-
 
 class Field(Flag):
     """What a record other than MESSAGE may have."""
@@ -41,14 +36,12 @@ _TAG, _BODY, _VALUE = (field.value for field in Field)
 
 KINDS = {
     CHUNK: Field.BODY,
-    CREDIT: Field.VALUE,
+    **dict.fromkeys((CREDIT, ABANDON), Field.VALUE),
     OFFER: Field.TAG | Field.BODY | Field.VALUE,
     PULL: Field.TAG | Field.VALUE,
     **dict.fromkeys((RETRACT, ASK), Field.TAG),
-    **dict.fromkeys((WITHDRAW, ASK_ANY, CLEAR, REFUSE, END), Field(0)),
+    **dict.fromkeys((WITHDRAW, WITHDRAW_NESTED, ASK_ANY, CLEAR, REFUSE, END), Field(0)),
 }
-
-KINDS_OF_FEATURE = {NESTING: {WITHDRAW_NESTED: Field(0)}, REQUESTS: {ABANDON: Field.VALUE}}
 
 # kind, tag length, body length, header length, value
 PREFIX = struct.Struct("<HHIIQ")

@@ -32,6 +32,12 @@ class Requests:
         if has_left:
             self._controls.add_one_of_many(records.ABANDON, number)
 
+    def restore(self, message: Incoming) -> None:
+        """Put back a request that was taken, if its caller still waits. An answer's doesn't."""
+        if not is_answer(message.tag) and message.label in self.open:
+            self.open[message.label] = message
+            self._inbox.restore(message)
+
     def on_abandon(self, number: int) -> None:
         stage = self.open.pop(number, None)
         if isinstance(stage, Incoming):

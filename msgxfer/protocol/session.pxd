@@ -16,7 +16,7 @@ cdef class Session:
     cdef readonly Writer writer
     cdef readonly Reader reader
     cdef readonly Requests requests
-    cdef readonly bint closing, peer_closing, over, has_requests
+    cdef readonly bint closing, peer_closing, over
     cdef readonly list channels
     cdef readonly set awaited_sends
     cdef bint _end_queued

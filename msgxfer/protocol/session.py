@@ -1,7 +1,6 @@
 """One connection's protocol: both directions, and how they end."""
 
 from msgxfer.errors import EndpointClosed, Error, ProtocolError
-from msgxfer.payload import Codec
 from msgxfer.protocol import records
 from msgxfer.protocol.channel import Channel, ChannelContext
 from msgxfer.protocol.inbox import Inbox, Receive
@@ -11,6 +10,7 @@ from msgxfer.protocol.reader import Reader
 from msgxfer.protocol.requests import Requests
 from msgxfer.protocol.wire import CHUNK_BYTES, Wire
 from msgxfer.protocol.writer import Writer
+from msgxfer.sink import Codec
 
 
 class Ending:
@@ -41,23 +41,11 @@ class Session:
         self.channels = channels
         self.inbox = Inbox(max_buffered, self.controls)
         self.outbox = Outbox(peer_max_buffered, codec, self.controls, retry)
-        features, inbox = context.features, self.inbox
-        self.has_requests = records.REQUESTS in features
-        may_nest = records.NESTING in features
-        self.writer = Writer(
-            wire, channels, self.outbox, self.controls, retry, chunk_bytes, may_nest
-        )
+        self.writer = Writer(wire, channels, self.outbox, self.controls, retry, chunk_bytes)
+        inbox = self.inbox
         self.requests = Requests(inbox, self.writer, self.controls)
         self.reader = Reader(
-            wire,
-            channels,
-            codec,
-            inbox,
-            self.requests,
-            features,
-            max_message_size,
-            self._on_control,
-            retry,
+            wire, channels, codec, inbox, self.requests, max_message_size, self._on_control, retry
         )
         self.send_ending: Ending | None = None
         self.receive_ending: Ending | None = None
@@ -78,19 +66,6 @@ class Session:
 
     def waiting_sends(self) -> list[Outgoing]:
         return self.writer.under_way() + self.outbox.queues.entries()
-
-    def why_sends_wait(self) -> str:
-        if self.writer.backlog or any(each.is_waiting_for_peer() for each in self.channels):
-            return (
-                "the peer isn't reading the connection, so it or its event loop is busy or stopped"
-            )
-        if self.outbox.credit < 0:
-            return (
-                "the peer holds max_buffered of unread messages and isn't receiving them; "
-                "check that it calls recv or serve with the right tag, and discard for replies "
-                "that it has given up, or raise its max_buffered"
-            )
-        return "the array's stream hasn't finished its work"
 
     def has_writing_to_do(self) -> bool:
         """Whether `write` could do something that isn't waiting for room on the wire."""

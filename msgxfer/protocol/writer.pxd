@@ -20,7 +20,7 @@ cdef class Writer:
     cdef Packer _packer
     cdef object _wire, _write, _retry
     cdef list _channels
-    cdef bint _holds_last_record, _may_nest
+    cdef bint _holds_last_record
     cdef Outbox _outbox
     cdef Controls _controls
     cdef readonly long long channels_from

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from msgxfer.payload import SharedFrames
 from msgxfer.protocol import records
 from msgxfer.protocol.call_tags import NO_LABEL, as_large, is_answer, is_request, labelled
 from msgxfer.protocol.channel import Channel
@@ -12,6 +11,7 @@ from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.outbox import Outbox
 from msgxfer.protocol.outgoing import SMALL_BYTES, Outgoing
 from msgxfer.protocol.wire import CHUNK_BYTES, MAX_BUFFERS, Contiguous, Wire
+from msgxfer.sink import SharedFrames
 from msgxfer.system.packing import Packer
 
 _pack_prefix = records.PREFIX.pack
@@ -36,7 +36,6 @@ class Writer:
         controls: Controls,
         retry: Callable[[], None],
         chunk_bytes: int,
-        may_nest: bool,
     ) -> None:
         self.current: Outgoing | None = None
         # Begun inside `current`, which it outlasts if that is withdrawn. It has no channel's help.
@@ -50,7 +49,6 @@ class Writer:
         # Whose record the backlog is.
         self._owner: Outgoing | None = None
         self._holds_last_record = False
-        self._may_nest = may_nest
         self._nested_bytes = 0
         self._wire = wire
         self._write = wire.write
@@ -140,7 +138,7 @@ class Writer:
             return not self.nested.stalled
         if self.current is None:
             return bool(self._outbox.small_candidates or self._outbox.large_candidates)
-        return not self.current.stalled or (self._may_nest and bool(self._outbox.small_candidates))
+        return not self.current.stalled or bool(self._outbox.small_candidates)
 
     def step(self) -> bool:
         """Write up to one record, and return whether anything changed."""
@@ -245,7 +243,7 @@ class Writer:
             self._queue_first_record(outgoing)
 
     def _is_nesting_due(self, outer: Outgoing) -> bool:
-        if not (self._may_nest and self._outbox.small_candidates):
+        if not self._outbox.small_candidates:
             return False
         return outer.stalled or self._nested_bytes < self._chunk_bytes
 

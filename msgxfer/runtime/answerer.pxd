@@ -4,27 +4,36 @@ from msgxfer.protocol.call_tags cimport answer_tag
 from msgxfer.protocol.outgoing cimport Outgoing
 from msgxfer.protocol.session cimport Session
 from msgxfer.runtime.driver cimport Driver
-from msgxfer.runtime.receiver cimport Receiver
 from msgxfer.runtime.sender cimport Sender
 
 cdef long long RESULT
 
 @cython.final
+cdef class Answer:
+    cdef tuple encoded
+    cdef readonly bint is_fixed
+    cdef object error, culprit
+
+@cython.locals(answer=Answer)
+cpdef Answer failure(error, culprit)
+
+@cython.final
 cdef class Answerer:
-    cdef readonly bytes key
     cdef readonly object name
     cdef Driver _driver
     cdef Session _session
     cdef dict _open
     cdef Sender _sender
-    cdef Receiver _receiver
+    cdef object _on_done
 
-    cpdef accept(self)
     cpdef bint is_wanted(self, number)
-    cpdef encode(self, result)
-    cpdef Outgoing answer(self, number, encoded, bint is_fixed)
+    @cython.locals(answer=Answer, is_fixed=bint)
+    cpdef Answer encode(self, result)
     @cython.locals(outgoing=Outgoing)
-    cdef Outgoing _send(self, number, tuple encoded, long long label)
+    cpdef send(self, number, Answer answer)
+    cdef _watch(self, number, Outgoing outgoing)
+    cpdef _on_left(self, number, Outgoing outgoing)
+    @cython.locals(outgoing=Outgoing)
+    cdef Outgoing _post(self, number, tuple encoded, long long label)
 
-cpdef fixed(encoded)
 cdef bint _may_change(list parts)

@@ -1,19 +1,18 @@
-"""Answering the requests of one `serve`, however its function is run."""
+"""Sending the answers of one `serve`, each as it was when its function returned."""
 
 import contextlib
 import logging
+from collections.abc import Callable
+from functools import partial
 
-from msgxfer.errors import ConnectionLost, EndpointClosed, Error, MessageTooLarge, call_name
+from msgxfer.errors import ConnectionLost, EndpointClosed, MessageTooLarge, call_name
 from msgxfer.frames import Encoded
 from msgxfer.payload import Part, PartQueue
-from msgxfer.protocol.call_tags import FAILURE, RESULT, answer_tag, request_tag
-from msgxfer.protocol.incoming import Incoming
+from msgxfer.protocol.call_tags import FAILURE, RESULT, answer_tag
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.runtime.driver import Driver
-from msgxfer.runtime.receiver import Receiver
 from msgxfer.runtime.sender import Sender
 from msgxfer.snapshots import Snapshot, without_live_sources
-from msgxfer.tags import encode_tag
 
 logger = logging.getLogger("msgxfer")
 
@@ -22,128 +21,147 @@ _LONGEST_MESSAGE = 4000
 _MOST_AT_ONCE = 32 * 2**20
 
 
-class Answerer:
-    """A method that returns an Outgoing has an answer under way, which `finish` sees through."""
+class Answer:
+    """What a call came to: a result that is encoded already, or an error and what raised it."""
 
-    def __init__(self, driver: Driver, sender: Sender, receiver: Receiver, tag: object) -> None:
-        self.key = request_tag(encode_tag(tag))
+    encoded: Encoded | None
+    is_fixed: bool
+    """Whether nothing that the program does can change the result any more."""
+    error: BaseException | None
+    culprit: str
+
+    def fix(self) -> None:
+        """Copy all that could change. Call once the result and its request have been let go of."""
+        if self.encoded is not None and not self.is_fixed:
+            header, parts, nbytes = self.encoded
+            try:
+                self.encoded = header, list(map(Snapshot(parts), parts)), nbytes
+            except MemoryError as error:
+                self.encoded, self.error = None, error
+            self.is_fixed = True
+
+
+def failure(error: BaseException, culprit: str) -> Answer:
+    answer = Answer.__new__(Answer)
+    answer.encoded, answer.is_fixed, answer.error, answer.culprit = None, True, error, culprit
+    return answer
+
+
+class Answerer:
+    """Requests go by their numbers. `on_done` gets each, once its answer has left or won't."""
+
+    def __init__(
+        self, driver: Driver, sender: Sender, tag: object, on_done: Callable[[int], None]
+    ) -> None:
         self.name = call_name("serve", tag)
         self._driver = driver
         self._session = driver.session
         self._open = driver.session.requests.open
         self._sender = sender
-        self._receiver = receiver
-
-    def accept(self) -> int:
-        """Return the number of the request that the receiver has just been given."""
-        number = self._receiver.label
-        if number in self._open:
-            self._open[number] = None
-        return number
-
-    def refuse(self, error: Error) -> tuple[int, Outgoing | None]:
-        """Answer the request that the receiver has just failed to rebuild."""
-        message = self._open.get(self._receiver.label)
-        if isinstance(message, Incoming):
-            self._session.inbox.forget(message)
-        number = self.accept()
-        return number, self.fail(number, error, "a request")
+        self._on_done = on_done
 
     def is_wanted(self, number: int) -> bool:
         return number in self._open and self._session.send_ending is None
 
-    def encode(self, result: object) -> Encoded | Exception:
-        """Call as the function returns. Then let go of the result and the request, and `answer`."""
+    def encode(self, result: object) -> Answer:
+        """Call as the function returns. This needs no lock."""
         try:
-            header, parts, nbytes = encoded = self._sender.encode(result)
-            return (header, without_live_sources(parts), nbytes) if _may_change(parts) else encoded
+            header, parts, nbytes = encoded = self._sender.encoding.encode(result)
+            is_fixed = not _may_change(parts)
+            if not is_fixed:
+                encoded = header, without_live_sources(parts), nbytes
         except Exception as error:
-            return error
+            return failure(error, "an answer")
+        answer = Answer.__new__(Answer)  # Compiled, this is much quicker than calling the class.
+        answer.encoded, answer.is_fixed, answer.error = encoded, is_fixed, None
+        answer.culprit = "an answer"
+        return answer
 
-    def answer(self, number: int, encoded: Encoded | Exception, is_fixed: bool) -> Outgoing | None:
-        """Unless it `is_fixed` already, what can't leave now is copied, if it could change."""
-        if isinstance(encoded, Exception):
-            return self.fail(number, encoded, "an answer")
-        try:
-            writer, parts = self._session.writer, encoded[1]
-            outgoing = self._send(number, encoded, RESULT)
-            if outgoing is None or is_fixed or not _may_change(parts):
-                return outgoing
-            if encoded[2] < min(writer.channels_from, _MOST_AT_ONCE):
-                self._driver.work_for(outgoing)
-            if not outgoing.done:
-                writer.replace_unsent(outgoing, Snapshot(parts))
-            return outgoing
-        except Exception as error:
-            self._withdraw(number)
-            return self.fail(number, error, "an answer")
-
-    def fail(
-        self, number: int, error: BaseException, what: str = "the function"
-    ) -> Outgoing | None:
-        """Log the error here, and tell the caller its type and its message."""
-        if isinstance(error, (EndpointClosed, ConnectionLost)) and not self.is_wanted(number):
-            self._open.pop(number, None)
-            return None
-        logger.error("%s for %s: %s failed", self.name, self._session.peer, what, exc_info=error)
-        try:
-            message = str(error)[:_LONGEST_MESSAGE]
-        except Exception:
-            message = ""
-        return self._send_failure(number, type(error).__name__, message)
+    def send(self, number: int, answer: Answer) -> None:
+        """Call once the result and its request have been let go of, so that they need no copy."""
+        encoded, error, answer.encoded, answer.error = answer.encoded, answer.error, None, None
+        if encoded is not None:
+            try:
+                outgoing = self._post(number, encoded, RESULT)
+                if outgoing is not None and not answer.is_fixed:
+                    self._fix_the_rest(outgoing, encoded)
+                self._watch(number, outgoing)
+                return
+            except (MessageTooLarge, MemoryError) as raised:
+                self._withdraw(number)
+                error = raised
+        assert error is not None
+        self._fail(number, error, answer.culprit)
 
     def cancel(self, number: int) -> None:
         """Tell the caller that no answer will come. That goes by itself if it can't go at once."""
         self._withdraw(number)
-        self._send_failure(number, "CancelledError", f"the peer's {self.name} was cancelled")
+        self._post_error(number, "CancelledError", f"the peer's {self.name} was cancelled")
         self._open.pop(number, None)
-        self._driver.nudge()
+        self._driver.schedule()
 
-    async def finish(self, number: int, outgoing: Outgoing) -> None:
+    def _fix_the_rest(self, outgoing: Outgoing, encoded: Encoded) -> None:
+        writer = self._session.writer
+        self._driver.reactor.hold_signals()
+        if encoded[2] < min(writer.channels_from, _MOST_AT_ONCE):
+            self._driver.work_for(outgoing)
+        if not outgoing.done:
+            writer.replace_unsent(outgoing, Snapshot(encoded[1]))
+
+    def _fail(self, number: int, error: BaseException, culprit: str) -> None:
+        """Log the error here, and tell the caller its type and its message."""
+        self._driver.reactor.hold_signals()
+        if self.is_wanted(number) or not isinstance(error, (EndpointClosed, ConnectionLost)):
+            peer = self._session.peer
+            logger.error("%s for %s: %s failed", self.name, peer, culprit, exc_info=error)
         try:
-            await self._sender.finish(outgoing)
-        except (ConnectionError, Error) as error:
-            if (failure := self.fail(number, error, "an answer")) is not None:
-                with contextlib.suppress(Error):
-                    await self._sender.finish(failure)
+            message = str(error)[:_LONGEST_MESSAGE]
+        except Exception:
+            message = ""
+        self._watch(number, self._post_error(number, type(error).__name__, message))
+
+    def _watch(self, number: int, outgoing: Outgoing | None) -> None:
+        if outgoing is None or outgoing.done:
+            self._on_left(number, outgoing)
+        else:
+            outgoing.on_wake = partial(self._on_left, number, outgoing)
+
+    def _on_left(self, number: int, outgoing: Outgoing | None) -> None:
+        if outgoing is not None:
+            outgoing.on_wake = None
+            if outgoing.error is not None and self.is_wanted(number):
+                # Not from within the writer.
+                tell = partial(self._fail, number, outgoing.take_error(), "an answer")
+                self._driver.reactor.call_soon(tell)
+                return
         self._open.pop(number, None)
+        self._on_done(number)
 
     def _withdraw(self, number: int) -> None:
         outgoing = self._open.get(number)
         if isinstance(outgoing, Outgoing):
+            outgoing.on_wake = None
             self._session.writer.cancel(outgoing)
 
-    def _send_failure(self, number: int, type_name: str, message: str) -> Outgoing | None:
+    def _post_error(self, number: int, type_name: str, message: str) -> Outgoing | None:
         for shorter in (message, message[:100], ""):
             with contextlib.suppress(MessageTooLarge):
-                return self._send(number, self._sender.encode((type_name, shorter)), FAILURE)
+                return self._post(
+                    number, self._sender.encoding.encode((type_name, shorter)), FAILURE
+                )
         return None
 
-    def _send(self, number: int, encoded: Encoded, label: int) -> Outgoing | None:
-        outgoing = None
-        if self.is_wanted(number):
-            try:
-                outgoing = self._sender.post(encoded, answer_tag(number), label, None, False)
-            except (EndpointClosed, ConnectionLost):
-                outgoing = None  # `serve` finds that out by itself.
-        else:
+    def _post(self, number: int, encoded: Encoded, label: int) -> Outgoing | None:
+        if not self.is_wanted(number):
             PartQueue(encoded[1]).close()
-        if outgoing is None:
-            self._open.pop(number, None)
-        else:
+            return None
+        try:
+            outgoing = self._sender.post(encoded, answer_tag(number), label, None, False)
+        except (EndpointClosed, ConnectionLost):
+            return None  # `serve` finds that out by itself.
+        if outgoing is not None:
             self._open[number] = outgoing
         return outgoing
-
-
-def fixed(encoded: Encoded | Exception) -> Encoded | Exception:
-    """The same answer, with a copy of all that could change."""
-    if isinstance(encoded, Exception) or not _may_change(encoded[1]):
-        return encoded
-    header, parts, nbytes = encoded
-    try:
-        return header, list(map(Snapshot(parts), parts)), nbytes
-    except MemoryError as error:
-        return error
 
 
 def _may_change(parts: list[Part]) -> bool:

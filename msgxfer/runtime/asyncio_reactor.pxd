@@ -1,3 +1,3 @@
 cdef class AsyncioReactor:
-    cdef readonly object loop, backlog
+    cdef readonly object loop, backlog, cancellation
     cdef object _new_future, __weakref__

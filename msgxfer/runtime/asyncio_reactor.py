@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Awaitable, Sized
+from collections.abc import Awaitable, Callable, Sized
 from functools import partial
+from typing import Any
 
 from msgxfer.system.reactor import Callback, Timer
 
@@ -12,6 +13,7 @@ from msgxfer.system.reactor import Callback, Timer
 class AsyncioReactor:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
+        self.cancellation = asyncio.CancelledError
         self._new_future = loop.create_future
         if type(loop).create_future is asyncio.BaseEventLoop.create_future:
             self._new_future = partial(asyncio.Future, loop=loop)  # The same, without Python code.
@@ -57,6 +59,15 @@ class AsyncioReactor:
 
     def release_descriptors(self) -> None:
         pass
+
+    def hold_signals(self) -> None:
+        pass
+
+    def call_unlocked(self, function: Callable[[Any], Any], argument: object) -> Any:
+        return function(argument)
+
+    def call_locked(self, callback: Callback) -> None:
+        callback()
 
     def _wake(self, future: asyncio.Future[None]) -> None:
         if future.done():

@@ -6,6 +6,7 @@ from time import monotonic
 from msgxfer.errors import CloseTimeout, ConnectionLost, ProtocolError
 from msgxfer.protocol.session import Ending
 from msgxfer.runtime.driver import Driver
+from msgxfer.runtime.symptoms import why_sends_wait
 from msgxfer.system.reactor import Timer
 
 logger = logging.getLogger("msgxfer")
@@ -32,7 +33,7 @@ class Closer:
         driver.session.close()
         driver.on_change = self._check
         driver.drain()
-        driver.nudge()
+        driver.schedule()
 
     def stop(self) -> None:
         self._driver.on_change = None
@@ -45,7 +46,7 @@ class Closer:
         if not self._has_polled:
             # The reactor must look at the socket once, or a peer that is already dead goes unseen.
             self._has_polled = True
-            driver.nudge()
+            driver.schedule()
             return
         if not self._has_used_reserve and not session.is_sending():
             self._has_used_reserve = True
@@ -80,7 +81,7 @@ class Closer:
     def _poll(self) -> None:
         self._timer = None
         self._interval = min(2 * self._interval, _LONGEST_POLL_SECONDS)
-        self._driver.nudge()
+        self._driver.schedule()
 
     def _stop_waiting(self) -> None:
         driver = self._driver
@@ -88,10 +89,11 @@ class Closer:
         if session.has_said_everything() and not driver.stream.is_unanswered():
             driver.end(session.closed_here(), delivers=not self._is_delivered())
             return
+        why = why_sends_wait(session, driver.stream)
         if waiting := len(session.waiting_sends()):
-            missing = f"{waiting} unfinished send(s) did not arrive: {driver.why_sends_wait()}"
+            missing = f"{waiting} unfinished send(s) did not arrive: {why}"
         elif driver.stream.is_unanswered():
-            missing = f"the last messages may not have arrived: {driver.why_sends_wait()}"
+            missing = f"the last messages may not have arrived: {why}"
         else:
             missing = (
                 "the peer, which isn't reading, will get the messages that were sent and then "

@@ -5,23 +5,24 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
-from msgxfer.frames import make_target
 from msgxfer.options import Options, Peer
-from msgxfer.protocol.inbox import MessageInfo
+from msgxfer.protocol.inbox import MessageInfo, Receive
 from msgxfer.protocol.operation import NEVER, Operation
-from msgxfer.runtime.answerer import Answerer
 from msgxfer.runtime.closing import Closer
 from msgxfer.runtime.driver import Driver, TimedOut
 from msgxfer.runtime.receiver import Receiver
 from msgxfer.runtime.requester import Requester
 from msgxfer.runtime.sender import Sender
+from msgxfer.runtime.server import Server
 from msgxfer.runtime.symptoms import describe
 from msgxfer.system.reactor import Reactor
 from msgxfer.tags import Tag, encode_tag
 from msgxfer.transports.stream import Stream
 from msgxfer.transports.tls import TlsStream
+
+_Server = TypeVar("_Server", bound=Server)
 
 # An end that has nothing to wait for still takes a few turns.
 _LATE_TURNS = 4
@@ -63,9 +64,11 @@ class Face:
         self._has_closed = False
         self._driver = Driver(reactor, stream, peer_address, options, peer)
         may_send_pickle = options.allow_pickle and peer.allow_pickle
-        self._sender = Sender(self._driver, may_send_pickle, peer)
-        self._receiver = Receiver(self._driver, options.allow_pickle)
-        self._requester = Requester(self._driver, self._sender, self._receiver)
+        self._sender = Sender(self._driver, may_send_pickle, peer.max_message_size)
+        self._receiver = Receiver(self._driver)
+        self._requester = Requester(
+            self._driver, self._sender, self._receiver, options.allow_pickle
+        )
         self._session = self._driver.session
 
     @property
@@ -119,7 +122,7 @@ class Face:
             bytes_buffered=inbox.window.buffered,
             bytes_by_channel=by_channel,
             sends_waiting=len(self._session.waiting_sends()),
-            receives_waiting=len(self._driver.waiting_receives()),
+            receives_waiting=len(self._waiting_receives()),
             send_credit=self._session.outbox.credit,
         )
 
@@ -143,7 +146,7 @@ class Face:
         if is_open:
             facts.append(f"credit {session.outbox.credit:,}")
         head = f"Endpoint {self.local_address} to {self.peer_address}, {', '.join(facts)}"
-        return f"<{'; '.join([head, *describe(session, self._driver.waiting_receives())])}>"
+        return f"<{'; '.join([head, *describe(session, self._waiting_receives())])}>"
 
     def __del__(self, is_exiting: Any = sys.is_finalizing, warn: Any = warnings.warn) -> None:
         """The defaults outlive the modules, which may be gone at exit."""
@@ -163,16 +166,22 @@ class Face:
     def _new_reactor() -> Reactor:
         raise NotImplementedError
 
-    def _forget(self) -> None:
-        """Abort, and drop what is unread: it can be large, and the session is in a cycle."""
+    def _abort(self, delivers: bool = True) -> None:
         raise NotImplementedError
 
-    def _answerer_for(self, function: object, tag: Tag, device: str | None) -> Answerer:
-        if not callable(function):
-            raise TypeError(f"serve needs a function, not {type(function).__name__}")
-        self._driver.check_caller()
-        make_target(None, device)
-        return Answerer(self._driver, self._sender, self._receiver, tag)
+    def _forget(self) -> None:
+        """Call `abort_and_forget`, where it is safe to."""
+        raise NotImplementedError
+
+    def _waiting_receives(self) -> list[Receive]:
+        unposted = self._driver.unposted
+        return self._session.inbox.waiting_receives() + ([unposted] if unposted else [])
+
+    def _new_server(
+        self, kind: type[_Server], function: Any, tag: Tag, device: str | None, concurrency: int
+    ) -> _Server:
+        parts = self._driver, self._sender, self._receiver, self._options.allow_pickle
+        return kind(*parts, function, tag, device, min(concurrency, sys.maxsize))
 
     async def _close(self, deadline: float = NEVER) -> None:
         driver = self._driver
@@ -217,3 +226,9 @@ class Face:
                     raise TimedOut
         finally:
             del driver.end_waiters[waiter]
+
+
+def abort_and_forget(driver: Driver) -> None:
+    """What is unread can be large, and the session is in a cycle."""
+    driver.abort()
+    driver.session.inbox.drop_unread()

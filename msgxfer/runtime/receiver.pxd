@@ -1,21 +1,27 @@
 cimport cython
 
-from msgxfer.runtime.driver cimport Driver
-from msgxfer.payload cimport Sink, Target
-from msgxfer.protocol.call_tags cimport users_tag
+from msgxfer.codec.targets cimport with_current_gpu
 from msgxfer.protocol.inbox cimport Receive
 from msgxfer.protocol.session cimport Session
+from msgxfer.runtime.delivery cimport Delivery, new_delivery
+from msgxfer.runtime.driver cimport Driver
+from msgxfer.sink cimport Copy, Sink, Target
 from msgxfer.system.intrinsics cimport monotonic
-from msgxfer.tags cimport encode_tag
 
 @cython.final
 cdef class Receiver:
-    cdef readonly long long taken, label
     cdef Driver _driver
     cdef Session _session
-    cdef bint _allow_pickle
 
-    cpdef receive_now(self, tag, Target target, double deadline=*)
+    @cython.locals(is_placed=bint)
+    cpdef Delivery take_now(self, bytes key, Target target, double deadline)
     @cython.locals(sink=Sink)
-    cpdef take_now(self, bytes key, Target target, double deadline)
-    cdef _result(self, bytes key, bytes tag, long long label, Sink sink)
+    cdef bint _place_now(self, Delivery delivery, Target target)
+    @cython.locals(sink=Sink)
+    cdef Delivery _take_filled(self, Receive receive)
+    cdef bint _stop_waiting_unposted(self, Receive receive)
+    cdef _flush_credit(self)
+
+@cython.locals(receive=Receive)
+cpdef Receive new_receive(bytes key, Target target, double deadline)
+cdef Sink _sink_of(Receive receive)

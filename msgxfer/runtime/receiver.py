@@ -1,120 +1,98 @@
-"""A receive from start to end: waiting for its message, moving it to its target, building it."""
+"""A receive, up to the point where it has taken its message: waiting, and placing the payload."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from msgxfer.errors import ProtocolError, SerializationError, describe_os_error
-from msgxfer.payload import PayloadCopy, Sink, Target
-from msgxfer.protocol.call_tags import NO_LABEL, users_tag
+from msgxfer.codec.targets import with_current_gpu
+from msgxfer.errors import DeviceError, Error, SerializationError, describe_os_error, torn_by
+from msgxfer.protocol.call_tags import is_request, users_tag
 from msgxfer.protocol.inbox import MessageInfo, Probe, Receive
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.operation import NEVER, Operation
-from msgxfer.runtime.driver import Driver
-from msgxfer.system.interrupts import raise_if_from_handler
+from msgxfer.runtime.delivery import Delivery, new_delivery
+from msgxfer.runtime.driver import Driver, TimedOut
+from msgxfer.sink import Copy, Sink, Target
 from msgxfer.system.intrinsics import monotonic
-from msgxfer.tags import encode_tag
 
 # How long to copy a message to its target between two turns of the reactor.
 _FIRST_RUN_SECONDS = 500e-6
-
-NOT_YET = object()
-ANY_TAG = object()
+# A call that should end goes on filling `out`, unless less than this comes in so long.
+_LEAST_PROGRESS = 65536
+_STALL_SECONDS = 0.5
 
 
 class Receiver:
-    def __init__(self, driver: Driver, allow_pickle: bool) -> None:
-        # How many messages have been consumed, even by a call that then raised.
-        self.taken = 0
-        # Of the message that the last call to end was given.
-        self.label = NO_LABEL
+    """A `key` is an encoded tag, or None for any tag."""
+
+    def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._session = driver.session
-        self._allow_pickle = allow_pickle
 
-    def receive_now(self, tag: object, target: Target | None, deadline: float = NEVER) -> Any:
-        """Like `receive`, without waiting. NOT_YET means that `receive` has to go on."""
-        return self.take_now(None if tag is ANY_TAG else encode_tag(tag), target, deadline)
-
-    def take_now(self, key: bytes | None, target: Target | None, deadline: float) -> Any:
-        if target is None or not target.is_on_host:
-            return NOT_YET
-        sink = self._driver.take_next(key, target, deadline)
+    def take_now(self, key: bytes | None, target: Target, deadline: float) -> Delivery | None:
+        """Take the next message if it is first on the wire. None means that `take` has to go on."""
+        driver = self._driver
+        driver.check_caller()
+        if target.out is not None and not target.is_on_host:
+            return None
+        if not target.is_simple:
+            driver.reactor.hold_signals()
+        sink = driver.take_next(key, target, deadline)
         if sink is None:
-            return NOT_YET
+            return None
         reader = self._session.reader
-        return self._result(key, reader.tag, reader.label, sink)
-
-    async def receive(
-        self, key: bytes | None, target: Target, deadline: float = NEVER, sleeps_first: bool = False
-    ) -> Any:
-        """Return the next message with this tag, or if `key` is None, any tag and its message."""
-        driver, session = self._driver, self._session
-        driver.check_caller_quickly()
-        inbox = session.inbox
-        receive = Receive(key, target)
-        receive.deadline = deadline
-        if not sleeps_first and driver.park(receive):
-            try:
-                await driver.sleep(receive)
-            except BaseException:
-                self._cancel(receive)
-                raise
-            if driver.parked is receive:
-                driver.parked = None
-                if (obj := self.take_now(key, target, deadline)) is not NOT_YET:
-                    return obj
+        delivery = new_delivery(driver, reader.tag, reader.label, reader.count, sink)
         try:
-            driver.activate()
-            if not receive.is_posted:
-                inbox.post(receive)
-            if receive.message is not None and driver.is_overdue():
-                await self._driver.reactor.turn()
-            elif sleeps_first and receive.message is None and not inbox.ended:
-                await driver.sleep(receive)
-            while not inbox.is_ready(receive):
-                if not driver.work_for(receive):
-                    await driver.pause(receive)
-            message = receive.message
-            if message is None:
-                raise self._ending()
-            if receive.refusal is not None:
-                raise receive.refusal
-            sink = message.sink
-            if sink is not None and not (message.is_for(target) and sink.settled()):
-                placed = message.plan.place_at_once(sink, target, driver.spin.poll_seconds)
-                if placed is None:
-                    sink = await self._deliver(receive, message, sink)
-                else:
-                    sink = placed
-                    message.discard()
-            elif target.out is not None:
-                target.check_unmoved()
+            is_placed = sink.serves(target) or self._place_now(delivery, target)
+            if is_placed and delivery.sink is not None:
+                delivery.sink.close()
+                self._flush_credit()
+                return delivery
         except BaseException:
-            self._cancel(receive)
+            delivery.put_back()
             raise
-        inbox.take(receive)
-        if session.controls.pending:
-            driver.activate()
-            driver.flush()
-        if sink is None:
-            self.taken, self.label = self.taken + 1, message.label
-            failure = message.failure
-            cause = describe_os_error(failure) if isinstance(failure, OSError) else repr(failure)
-            dropped = SerializationError(
-                f"a message of {message.plan.nbytes} bytes from {session.peer} "
-                f"had to be dropped: {cause}"
-            )
-            dropped.tag = users_tag(message.tag)
-            raise dropped from failure
-        return self._result(key, message.tag, message.label, sink)
+        delivery.put_back()
+        return None
+
+    async def take(self, receive: Receive, sleeps_first: bool = False) -> Delivery:
+        """Wait for the receive's message. Whatever this raises, the message stays queued."""
+        driver, target = self._driver, receive.target
+        try:
+            driver.reactor.hold_signals()
+            driver.check_caller()
+            if not sleeps_first and driver.leave_unposted(receive):
+                await driver.sleep(receive)
+                if not receive.is_posted:
+                    self._stop_waiting_unposted(receive)
+                    delivery = self.take_now(receive.tag, target, receive.deadline)
+                    if delivery is not None:
+                        return delivery
+            await self._fill(receive, sleeps_first)
+        except Error as error:
+            message = receive.message
+            self._cancel(receive, error)
+            if type(error) is DeviceError and message is not None and is_request(message.tag):
+                return self._refused(message, error)
+            raise
+        except BaseException as error:
+            is_filled = False
+            try:
+                is_filled = type(error) is not GeneratorExit and await self._finish_filling(receive)
+            except BaseException as later:
+                self._cancel(receive, later)
+                raise
+            # A timeout that finds the message whole in `out` has nothing to report.
+            if not (is_filled and type(error) is TimedOut):
+                self._cancel(receive, error)
+                raise
+        return self._take_filled(receive)
 
     async def probe(self, key: bytes, deadline: float = NEVER) -> MessageInfo:
         driver, inbox = self._driver, self._session.inbox
+        driver.reactor.hold_signals()
         driver.check_caller()
         driver.activate()
         if driver.is_overdue():
-            await self._driver.reactor.turn()
+            await driver.reactor.turn()
         probe = Probe(key)
         probe.deadline = deadline
         try:
@@ -127,48 +105,94 @@ class Receiver:
             return probe.info
         finally:
             inbox.end_probe(probe)
-            driver.nudge()
+            driver.schedule()
 
-    def _cancel(self, receive: Receive) -> None:
-        if self._driver.parked is receive:
-            self._driver.parked = None
-        else:
-            self.label = NO_LABEL if receive.message is None else receive.message.label
-            self._session.cancel_receive(receive)
-        receive.refusal = None
-        self._driver.nudge()
+    def _place_now(self, delivery: Delivery, target: Target) -> bool:
+        """Copy a short message to `out` or a GPU. Any error is left for `take` to find."""
+        landed = delivery.sink
+        assert landed is not None
+        if target.out is None:
+            self._driver.reactor.hold_signals()
+        try:
+            sink = landed.plan.new_sink(with_current_gpu(target))
+            if not Copy(landed.contents(), sink).run():
+                sink.close()
+                return False
+            # If a GPU isn't done in time, its copy goes on in the inbox.
+            delivery.sink = sink
+            return self._driver.spin.poll(_is_settled, sink)
+        except (Error, MemoryError):
+            return False
 
-    async def _deliver(self, receive: Receive, message: Incoming, filled: Sink) -> Sink:
-        """Bring a whole message to the receive's target. It stays queued until that is done."""
+    async def _fill(self, receive: Receive, sleeps_first: bool = False) -> None:
+        """Bring the message to the receive's target. After an interruption, this can be resumed."""
+        driver, inbox = self._driver, self._session.inbox
+        driver.activate()
+        if not receive.is_posted:
+            inbox.post(receive)
+        if receive.message is not None and driver.is_overdue():
+            await driver.reactor.turn()
+        elif sleeps_first and receive.message is None and not inbox.ended:
+            await driver.sleep(receive)
+        while True:
+            if inbox.needs_repair():
+                # Cancellations come in crowds, and one repair serves for all that have run.
+                await driver.reactor.turn()
+            if inbox.is_ready(receive):
+                break
+            if not driver.work_for(receive):
+                await driver.pause(receive)
+        message = receive.message
+        if message is None:
+            raise self._ending()
+        if receive.refusal is not None:
+            raise receive.refusal
+        if message.sink is None:
+            return
         receive.committed = True
-        if message.is_for(receive.target):
-            await self._settle(filled)
-            receive.target.check_unmoved()
-            return filled
-        sink = message.plan.new_sink(receive.target)
+        sink = message.sink
+        if receive.copy is not None or not message.is_for(receive.target):
+            sink = await self._copy(receive, message, sink)
+        while not (sink.settled() or driver.spin.poll(_is_settled, sink)):
+            await self._notified(sink.notify)
+        receive.target.check_unmoved()
+
+    async def _copy(self, receive: Receive, message: Incoming, landed: Sink) -> Sink:
+        if receive.copy is None:
+            receive.copy = Copy(landed.contents(), message.plan.new_sink(receive.target))
+        copy = receive.copy
         # Each try starts over, so without longer runs a short timeout would cancel them all.
         run_seconds = _FIRST_RUN_SECONDS * 4 ** min(message.cancelled_copies, 10)
-        try:
-            with PayloadCopy(filled.contents(), sink) as copy:
+        run_end = monotonic() + run_seconds
+        while not copy.is_done():
+            if not self._driver.spin.poll(_step, copy):
+                await self._notified(copy.notify)
+            elif monotonic() > run_end and not copy.is_done():
+                await self._driver.reactor.turn()
                 run_end = monotonic() + run_seconds
-                while not copy.done:
-                    if not copy.step():
-                        await self._notified(copy.notify)
-                    elif monotonic() > run_end and not copy.done:
-                        await self._driver.reactor.turn()
-                        run_end = monotonic() + run_seconds
-            await self._settle(sink)
-            receive.target.check_unmoved()
-        except BaseException:
-            message.cancelled_copies += 1
-            sink.close()
-            raise
-        message.discard()
-        return sink
+        return copy.sink
 
-    async def _settle(self, sink: Sink) -> None:
-        while not self._driver.spin.poll(sink.settled):
-            await self._notified(sink.notify)
+    async def _finish_filling(self, receive: Receive) -> bool:
+        """For a call that should end: fill the rest of `out`, while the sender keeps up."""
+        progress, is_due = -_LEAST_PROGRESS, True
+        while self._is_tearing(receive):
+            if is_due:
+                before, progress = progress, _progress_of(receive)
+                if 0 <= progress - before < _LEAST_PROGRESS:
+                    break
+                receive.deadline, receive.late_turns = monotonic() + _STALL_SECONDS, 0
+            try:
+                await self._fill(receive)
+                return True
+            except (TimedOut, self._driver.reactor.cancellation):
+                is_due = monotonic() >= receive.deadline
+        return False
+
+    def _is_tearing(self, receive: Receive) -> bool:
+        sink = _sink_of(receive)
+        if sink is not None and sink.is_tearing():
+            return True
+        return receive.target.is_torn and (receive.message is not None or not receive.is_posted)
 
     async def _notified(self, notify: Callable[[Callable[[], None]], None]) -> None:
         waiter = Operation()
@@ -176,22 +200,87 @@ class Receiver:
         notify(partial(self._driver.reactor.call_from_any_thread, waiter.wake))
         await sleeper
 
-    def _result(self, key: bytes | None, tag: bytes, label: int, sink: Sink) -> Any:
-        self.taken, self.label = self.taken + 1, label
-        try:
-            obj = sink.build(self._allow_pickle)
-        except SerializationError as error:
-            raise_if_from_handler(error)
-            error.tag = users_tag(tag)
-            raise
-        except ProtocolError as error:
-            raise_if_from_handler(error)
-            self._driver.fail(error)
-            raise
-        finally:
+    def _take_filled(self, receive: Receive) -> Delivery:
+        message, sink = receive.message, _sink_of(receive)
+        assert message is not None
+        self._session.inbox.take(receive)
+        delivery = new_delivery(self._driver, message.tag, message.label, message.number, sink)
+        if sink is None:
+            delivery.error = _dropped(message, self._session.peer)
+        elif receive.copy is not None:
             sink.close()
-        return (users_tag(tag), obj) if key is None else obj
+        receive.copy = None
+        message.discard()
+        self._flush_credit()
+        return delivery
+
+    def _refused(self, message: Incoming, error: Exception) -> Delivery:
+        """A request that has no place here is answered with the error, and doesn't stay queued."""
+        self._session.inbox.forget(message)
+        delivery = new_delivery(self._driver, message.tag, message.label, message.number, None)
+        delivery.error = error
+        return delivery
+
+    def _cancel(self, receive: Receive, cause: BaseException) -> None:
+        """Raises BufferTorn if `out` is left with a part of a message."""
+        copy, receive.copy, receive.refusal = receive.copy, None, None
+        if copy is not None and receive.message is not None:
+            receive.message.cancelled_copies += 1
+            copy.close()
+            copy.sink.close()
+        if not self._stop_waiting_unposted(receive):
+            self._session.cancel_receive(receive)
+        self._driver.schedule()
+        if receive.target.is_torn and not isinstance(cause, (GeneratorExit, SystemExit)):
+            raise torn_by(cause) from cause
+
+    def _stop_waiting_unposted(self, receive: Receive) -> bool:
+        was_waiting = self._driver.unposted is receive
+        if was_waiting:
+            self._driver.unposted = None
+        return was_waiting
+
+    def _flush_credit(self) -> None:
+        if self._session.controls.pending:
+            self._driver.activate()
+            self._driver.flush()
 
     def _ending(self) -> Exception:
         assert self._session.receive_ending is not None
         return self._session.receive_ending.error()
+
+
+def new_receive(key: bytes | None, target: Target, deadline: float) -> Receive:
+    receive = Receive(key, with_current_gpu(target))
+    receive.deadline = deadline
+    return receive
+
+
+# Compiled, a bound method of these two classes can't be passed on.
+def _is_settled(sink: Sink) -> bool:
+    return sink.settled()
+
+
+def _step(copy: Copy) -> bool:
+    return copy.step()
+
+
+def _sink_of(receive: Receive) -> Sink | None:
+    if receive.copy is not None:
+        return receive.copy.sink
+    return None if receive.message is None else receive.message.sink
+
+
+def _progress_of(receive: Receive) -> int:
+    sink = _sink_of(receive)
+    return 0 if sink is None else sink.progress()
+
+
+def _dropped(message: Incoming, peer: str) -> SerializationError:
+    failure = message.failure
+    cause = describe_os_error(failure) if isinstance(failure, OSError) else repr(failure)
+    error = SerializationError(
+        f"a message of {message.plan.nbytes} bytes from {peer} had to be dropped: {cause}"
+    )
+    error.tag, error.__cause__ = users_tag(message.tag), failure
+    return error

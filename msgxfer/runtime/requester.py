@@ -1,20 +1,16 @@
 """A request from start to end: sending it, and taking its answer or giving it up."""
 
+from functools import partial
 from typing import Any
 
-from msgxfer.codec.targets import host_target, make_target
-from msgxfer.errors import (
-    MessageTooLarge,
-    ProtocolError,
-    RemoteError,
-    SerializationError,
-)
-from msgxfer.protocol.call_tags import RESULT, answer_tag, request_tag
-from msgxfer.protocol.outgoing import Outgoing
+from msgxfer.errors import MessageTooLarge, ProtocolError, RemoteError, SerializationError
+from msgxfer.frames import Encoded
+from msgxfer.protocol.call_tags import RESULT, answer_tag
+from msgxfer.runtime.delivery import Delivery
 from msgxfer.runtime.driver import Driver
-from msgxfer.runtime.receiver import NOT_YET, Receiver
+from msgxfer.runtime.receiver import Receiver, new_receive
 from msgxfer.runtime.sender import Sender
-from msgxfer.tags import encode_tag
+from msgxfer.sink import Target
 
 
 class UnserializableCall(RemoteError, SerializationError):
@@ -25,82 +21,74 @@ class OversizedCall(RemoteError, MessageTooLarge):
     pass
 
 
-class Request:
-    number: int
-    answer: bytes
-    """The tag of its answer."""
-    outgoing: Outgoing | None
-    """Set unless it left at once."""
-
-
 class Requester:
-    def __init__(self, driver: Driver, sender: Sender, receiver: Receiver) -> None:
+    """A request is `encode`, `exchange` and `result_of`. Only the second needs the lock."""
+
+    def __init__(
+        self, driver: Driver, sender: Sender, receiver: Receiver, allow_pickle: bool
+    ) -> None:
         self._driver = driver
         self._requests = driver.session.requests
         self._sender = sender
         self._receiver = receiver
+        self._allow_pickle = allow_pickle
         self._count = 0
 
-    async def request(self, obj: object, tag: object, device: str | None, deadline: float) -> Any:
-        request = self.begin(obj, tag, device)
+    def encode(self, obj: object) -> Encoded:
         try:
-            if request.outgoing is not None:
-                request.outgoing.deadline = deadline
-                await self._sender.finish(request.outgoing)
-            # In a crowd, one read serves many, and requests that follow each other share packets.
-            is_in_crowd = len(self._requests.awaited) > 1 and self._driver.has_other_work()
-            answer = NOT_YET
-            if not is_in_crowd:
-                answer = self._receiver.take_now(request.answer, host_target(device), deadline)
-            if answer is NOT_YET:
-                target = make_target(None, device)
-                answer = await self._receiver.receive(request.answer, target, deadline, is_in_crowd)
-        except BaseException as error:
-            self.abandon(request, error)
-            raise
-        return self.finish(request, answer)
-
-    def begin(self, obj: object, tag: object, device: str | None) -> Request:
-        """The request must then be finished or abandoned."""
-        session = self._driver.session
-        self._driver.check_caller_quickly()
-        key = request_tag(encode_tag(tag))
-        if device is not None:
-            make_target(None, device)
-        if not session.has_requests:
-            reason = f"{session.peer} runs an earlier msgxfer, which has no serve: upgrade it"
-            raise _remote(RemoteError, "NotImplementedError", reason)
-        request = Request.__new__(Request)
-        self._count += 1
-        request.number, request.answer = self._count, answer_tag(self._count)
-        try:
-            request.outgoing = self._sender.begin(obj, key, request.number, False, False)
+            return self._sender.encoding.encode(obj)
         except (SerializationError, MessageTooLarge) as error:
-            kind = UnserializableCall if isinstance(error, SerializationError) else OversizedCall
-            raise _remote(kind, type(error).__name__, str(error)) from error.__cause__
-        self._requests.awaited.add(request.answer)
-        return request
+            raise _refused_here(error) from error.__cause__
 
-    def finish(self, request: Request, answer: Any) -> Any:
-        """Call straight after the receive that gave `answer`."""
-        self._requests.awaited.discard(request.answer)
-        if self._receiver.label == RESULT:
+    async def exchange(
+        self, encoded: Encoded, key: bytes, target: Target, deadline: float
+    ) -> Delivery:
+        driver, requests = self._driver, self._requests
+        self._count += 1
+        number, answer = self._count, answer_tag(self._count)
+        try:
+            outgoing = self._sender.post(encoded, key, number, None, False)
+        except MessageTooLarge as error:
+            raise _refused_here(error) from None
+        del encoded
+        requests.awaited.add(answer)
+        try:
+            if outgoing is not None:
+                outgoing.deadline = deadline
+                await self._sender.finish(outgoing)
+            # In a crowd, one read serves many, and requests that follow each other share packets.
+            is_in_crowd = len(requests.awaited) > 1 and driver.has_other_work()
+            delivery = None if is_in_crowd else self._receiver.take_now(answer, target, deadline)
+            if delivery is None:
+                receive = new_receive(answer, target, deadline)
+                delivery = await self._receiver.take(receive, is_in_crowd)
+        except BaseException:
+            requests.abandon(number, answer, outgoing is None or outgoing.has_left)
+            driver.schedule()
+            raise
+        requests.awaited.discard(answer)
+        return delivery
+
+    def result_of(self, delivery: Delivery) -> Any:
+        try:
+            answer = delivery.build(self._allow_pickle, False).committed
+        except SerializationError as error:
+            raise _refused_here(error) from error
+        if delivery.label == RESULT:
             return answer
         if type(answer) is not tuple or list(map(type, answer)) != [str, str]:
             broken = ProtocolError("an answer tells of an error in the wrong form")
-            self._driver.fail(broken)
+            self._driver.reactor.call_locked(partial(self._driver.fail, broken))
             raise broken
         raise _remote(RemoteError, answer[0], answer[1])
 
-    def abandon(self, request: Request, error: BaseException) -> None:
-        """Raises what should take the place of `error`, if anything."""
-        outgoing = request.outgoing
-        if outgoing is not None:
-            self._driver.session.writer.cancel(outgoing)
-        self._requests.abandon(request.number, request.answer, not outgoing or outgoing.has_left)
-        self._driver.nudge()
-        if isinstance(error, SerializationError):
-            raise _remote(UnserializableCall, "SerializationError", str(error)) from error
+
+def _refused_here(error: Exception) -> RemoteError:
+    if not isinstance(error, SerializationError):
+        return _remote(OversizedCall, "MessageTooLarge", str(error))
+    refusal: Any = _remote(UnserializableCall, "SerializationError", str(error))
+    refusal.serialized = error.serialized
+    return refusal  # type: ignore[no-any-return]
 
 
 def _remote(kind: type[RemoteError], type_name: str, message: str) -> RemoteError:

@@ -6,7 +6,9 @@ from functools import partial
 
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.session import Session
+from msgxfer.runtime.symptoms import why_sends_wait
 from msgxfer.system.reactor import Reactor, Timer
+from msgxfer.transports.stream import Stream
 
 logger = logging.getLogger("msgxfer")
 
@@ -18,17 +20,12 @@ _STALL_CHECKS = 10
 
 class SendTimers:
     def __init__(
-        self,
-        reactor: Reactor,
-        session: Session,
-        nudge: Callable[[], None],
-        explain: Callable[[], str],
+        self, reactor: Reactor, session: Session, stream: Stream, schedule: Callable[[], None]
     ) -> None:
-        self.warns = True
         self._reactor = reactor
         self._session = session
-        self._nudge = nudge
-        self._explain = explain
+        self._stream = stream
+        self._schedule = schedule
         self._grace_timer: Timer | None = None
         self._stall_timer: Timer | None = None
 
@@ -47,14 +44,14 @@ class SendTimers:
             elif self._grace_timer is None:
                 end_grace = partial(self._end_grace, blocked)
                 self._grace_timer = self._reactor.call_later(_GRACE_SECONDS, end_grace)
-        if self._stall_timer is None and self.warns:
+        if self._stall_timer is None:
             self._check_later(self._state(), 0)
 
     def _end_grace(self, blocked: Outgoing) -> None:
         self._grace_timer = None
         if self._session.outbox.overdraft_candidate() is blocked:
             self._session.outbox.overdraw(blocked)
-        self._nudge()
+        self._schedule()
 
     def _state(self) -> tuple[int, int]:
         """The oldest send that waits, and how far it has come. Other tags may well be moving."""
@@ -82,5 +79,5 @@ class SendTimers:
             "a send to %s has waited %g s: %s",
             session.peer,
             _STALL_WARNING_SECONDS,
-            self._explain(),
+            why_sends_wait(session, self._stream),
         )

@@ -1,6 +1,7 @@
 """When a wait should poll, and for how long."""
 
 from collections.abc import Callable
+from typing import Any
 
 from msgxfer.gpu.at_once import LONGEST_POLL
 from msgxfer.runtime.scheduler import Scheduler
@@ -75,13 +76,13 @@ class SpinPolicy:
         self._long_spins -= 1
         return _TRIAL_FACTOR * self._limit
 
-    def poll(self, is_done: Callable[[], bool]) -> bool:
+    def poll(self, is_done: Callable[[Any], bool], subject: object) -> bool:
         """Ask a GPU again and again, for `poll_seconds`."""
-        if is_done():
+        if is_done(subject):
             return True
         end = monotonic() + self.poll_seconds
         while monotonic() < end:
-            if is_done():
+            if is_done(subject):
                 return True
         return False
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from msgxfer.protocol.call_tags import answer_tag, is_answer, is_call, users_tag
 from msgxfer.protocol.inbox import Receive
 from msgxfer.protocol.session import Session
+from msgxfer.transports.stream import Stream
 
 logger = logging.getLogger("msgxfer")
 
@@ -23,6 +24,20 @@ def describe(session: Session, receives: list[Receive]) -> list[str]:
         "unread": [each.tag for each in inbox.unclaimed()],
     }
     return [f"{name}: {_list_tags(tags)}" for name, tags in lists.items() if tags]
+
+
+def why_sends_wait(session: Session, stream: Stream) -> str:
+    if stream.is_unanswered():
+        return "the peer's host acknowledges nothing, so it or the network is down"
+    if session.writer.backlog or any(each.is_waiting_for_peer() for each in session.channels):
+        return "the peer isn't reading the connection, so it or its event loop is busy or stopped"
+    if session.outbox.credit < 0:
+        return (
+            "the peer holds max_buffered of unread messages and isn't receiving them; "
+            "check that it calls recv or serve with the right tag, and discard for replies "
+            "that it has given up, or raise its max_buffered"
+        )
+    return "the array's stream hasn't finished its work"
 
 
 class Symptoms:

@@ -1,54 +1,57 @@
 cimport cython
 
-from msgxfer.system.interrupts cimport Interrupts
+from msgxfer.system cimport signals
 from msgxfer.system.intrinsics cimport check_signals, get_ident, monotonic
-from msgxfer.system.lock cimport ReentrantLock
+from msgxfer.system.lock cimport Lock
 
 cdef double NEVER, _LONGEST_POLL_SECONDS
 cdef int _READABLE, _WRITABLE
 
 @cython.final
 cdef class Sleeper:
-    cdef bint is_woken
+    cdef readonly bint is_woken
+    cdef readonly unsigned long thread
+    cdef object interruption
 
 @cython.final
 cdef class ThreadReactor:
-    cdef readonly object backlog
-    cdef readonly dict observers, alarms
-    cdef ReentrantLock _mutex
-    cdef object _waker, _spare_poller
-    cdef bint _is_working, _is_shared
-    cdef int _nested_calls, _contenders, _waiters
-    cdef unsigned long _polling_thread
-    cdef dict _followers, _readers, _writers
+    cdef readonly object backlog, cancellation
+    cdef readonly dict observers
+    cdef readonly list sleepers
+    cdef readonly int nested_calls
+    cdef public bint always_holds_signals
+    cdef Lock _lock
+    cdef list _contenders
+    cdef object _waker, _spare_poller, __weakref__
+    cdef unsigned long _leader
+    cdef dict _followers, _readers, _writers, _alarms
     cdef long long _watch_changes
 
+    cpdef release_descriptors(self)
+    cpdef hold_signals(self)
     cpdef enter(self)
     cpdef leave(self)
-    cpdef leave_undisturbed(self)
     cpdef run(self, call)
+    cpdef interrupt(self, Sleeper sleeper, error)
     cpdef run_ready(self)
     cpdef look(self)
-    cpdef bint is_alone(self)
-    cpdef doze(self, double deadline)
-    cpdef release_descriptors(self)
-    cpdef admit_signals(self, work=*)
-    cdef _step_through(self, steps, Interrupts interrupts)
-    cdef _wait(self, Sleeper sleeper, Interrupts interrupts)
-    cdef _turn(self, Interrupts interrupts)
-    cdef _follow(self, Sleeper sleeper, Interrupts interrupts)
-    @cython.locals(changes=cython.longlong, outer_thread=cython.ulong, events=list)
-    cdef _poll(self, double deadline, Interrupts interrupts)
+    cpdef take_turn(self)
+    cdef _wait(self, Sleeper sleeper)
+    cdef _follow(self, Sleeper sleeper)
+    @cython.locals(changes=cython.longlong, outer_leader=cython.ulong, events=list)
+    cdef _lead(self)
     cdef _take_poller(self)
     @cython.locals(happened=int)
     cdef _dispatch(self, poller, long long changes, list events)
     cdef double _next_alarm(self)
-    cdef _lock(self)
-    @cython.locals(nested_calls=int)
-    cdef _unlocked(self, block, argument, Interrupts interrupts)
+    @cython.locals(sleeper=Sleeper)
+    cdef bint _is_nested(self)
+    cdef _acquire(self)
+    cdef _relock(self, bint holds_signals)
+    cdef _unlocked(self, block, argument)
     cdef _hand_over(self)
     cpdef _wake(self, Sleeper sleeper)
-    cdef _stir(self)
+    cdef _wake_pollers(self)
     cdef _tell_observers(self)
 
 cpdef double milliseconds_until(double deadline)

@@ -1,10 +1,14 @@
 """The threads that call one blocking connection, as its `Reactor`. It has no thread of its own.
 
 A call holds the lock while it works, which also keeps the ring mapped while it spins. Of the calls
-that wait, one polls the descriptors and runs the callbacks for all. The others follow: they sleep
-until they are woken, or until it is their turn to poll.
+that wait, the leader polls the descriptors and runs the callbacks for all. The others follow: they
+sleep until they are woken, or until it is their turn to lead.
+
+None of the program's code runs under the lock: no encoder, decoder, served function or signal
+handler. So each of those may make calls of its own.
 """
 
+import concurrent.futures
 import select
 import threading
 import time
@@ -14,9 +18,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from msgxfer.protocol.operation import NEVER
-from msgxfer.system.interrupts import Interrupts
+from msgxfer.system import signals
 from msgxfer.system.intrinsics import check_signals, get_ident, monotonic
-from msgxfer.system.lock import ReentrantLock
+from msgxfer.system.lock import Lock
 from msgxfer.system.reactor import Callback
 from msgxfer.system.waker import Waker
 
@@ -32,6 +36,8 @@ _WRITABLE = select.POLLOUT
 class Sleeper:
     def __init__(self, is_woken: bool) -> None:
         self.is_woken = is_woken
+        self.thread = get_ident()
+        self.interruption: BaseException | None = None
 
     def __await__(self) -> Generator["Sleeper", None, None]:
         yield self
@@ -47,23 +53,26 @@ class Alarm:
 
 
 class ThreadReactor:
-    """Everything but `enter` and `call_from_any_thread` needs the lock."""
+    """Everything but `enter`, `call_locked` and `call_from_any_thread` needs the lock."""
 
     def __init__(self) -> None:
+        self.cancellation = concurrent.futures.CancelledError
         self.backlog: deque[Callback] = deque()
         # Those who poll `watched` from outside, each with a test of whether to wake it.
         self.observers: dict[Waker, Callable[[], bool]] = {}
-        # Reentrant for a signal handler that makes a call while its thread dozes.
-        self._mutex = ReentrantLock()
-        self._nested_calls = 0
-        self._is_working = False
-        self._is_shared = False
-        self._contenders = self._waiters = 0
-        self._polling_thread = 0
+        self.sleepers: list[Sleeper] = []
+        # How many calls are being made by signal handlers, from within their thread's own wait.
+        self.nested_calls = 0
+        # Set if even a small message meets uncompiled code.
+        self.always_holds_signals = not signals.IS_COMPILED
+        self._lock = Lock()
+        # One item for each thread that wants the lock.
+        self._contenders: list[None] = []
+        self._leader = 0
         self._followers: dict[Sleeper, threading.Lock] = {}
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
-        self.alarms: dict[Alarm, float] = {}
+        self._alarms: dict[Alarm, float] = {}
         self._waker: Waker | None = Waker()
         self._spare_poller: Any = None
         self._watch_changes = 0
@@ -80,9 +89,9 @@ class ThreadReactor:
         self._watch(self._writers, descriptor, callback)
 
     def call_later(self, seconds: float, callback: Callback) -> Alarm:
-        alarm = Alarm(self.alarms, callback)
-        self.alarms[alarm] = monotonic() + seconds
-        self._stir()
+        alarm = Alarm(self._alarms, callback)
+        self._alarms[alarm] = monotonic() + seconds
+        self._wake_pollers()
         return alarm
 
     def call_soon(self, callback: Callback) -> None:
@@ -90,7 +99,7 @@ class ThreadReactor:
 
     def call_from_any_thread(self, callback: Callback) -> None:
         self.backlog.append(callback)
-        self._stir()
+        self._wake_pollers()
 
     def sleep(self) -> tuple[Awaitable[None], Callback]:
         sleeper = Sleeper(False)
@@ -99,59 +108,77 @@ class ThreadReactor:
     def turn(self) -> Awaitable[None]:
         return Sleeper(True)
 
+    def release_descriptors(self) -> None:
+        """A later wait, as for a GPU's copy of a message that was left, opens them again."""
+        if self._waker is not None and not self._leader:
+            self._waker.close()
+            self._waker = self._spare_poller = None
+
+    def hold_signals(self) -> None:
+        if signals.are_exposed():
+            self._unlocked(None, None)
+
+    def call_unlocked(self, function: Callable[[Any], Any], argument: object) -> Any:
+        try:
+            self.leave()
+            return function(argument)
+        finally:
+            self._relock(self.always_holds_signals)
+            self.nested_calls += self._is_nested()
+
+    def call_locked(self, callback: Callback) -> None:
+        if self._lock.is_mine():
+            callback()
+            return
+        self.enter()
+        try:
+            self.hold_signals()
+        finally:
+            try:
+                callback()
+            finally:
+                self.leave()
+
     # For the calls.
 
     def enter(self) -> None:
-        self._lock()
-        if self._is_working:
-            self._mutex.release()
-            raise RuntimeError(
-                "this connection is in the middle of a call in the same thread, so an encoder, "
-                "a decoder or a signal handler can't use it now"
-            )
-        self._nested_calls += 1
-        self._is_working = True
+        if self._lock.is_mine():
+            raise RuntimeError("this thread is in the middle of a call on this connection")
+        if self.always_holds_signals:
+            signals.intercept()
+        self._acquire()
+        self.nested_calls += self._is_nested()
 
     def leave(self) -> None:
         try:
-            if self._waiters or self._polling_thread or self.observers:
+            if self.sleepers or self.observers:
+                self.nested_calls -= self._is_nested()
                 self._hand_over()
         finally:
-            self._nested_calls -= 1
-            self._is_working = False
-            self._mutex.release()
-
-    def leave_undisturbed(self) -> None:
-        """Leaving does the work that others wait for, so hold handlers back until it is done."""
-        self._is_working = False
-        with Interrupts():
-            self._is_working = True
-            self.leave()
+            self._lock.release()
+            signals.note_unlocked(True)
 
     def run(self, call: Awaitable[_T]) -> _T:
         """See a call through. Whatever interrupts its waiting is thrown in, as a cancellation."""
-        steps = call.__await__()
-        # Handlers can run on the way in and out, where they may make calls of their own.
-        self._is_working = False
+        steps: Any = call.__await__()
+        interruption = None
         try:
-            with Interrupts() as interrupts:
-                self._is_working = True
+            while True:
+                sleeper = steps.send(None) if interruption is None else steps.throw(interruption)
                 try:
-                    return self._step_through(steps, interrupts)  # type: ignore[no-any-return]
-                finally:
-                    self._is_working = False
+                    interruption = None
+                    self._wait(sleeper)
+                except BaseException as error:
+                    interruption = error
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
         finally:
-            self._is_working = True
+            interruption = None  # Its traceback leads back to this frame.
 
-    def admit_signals(self, work: Callable[[], _T] | None = None) -> _T | None:
-        """Let handlers run, and make calls, now and during `work`. It leaves the session alone."""
-        self._is_working = False
-        try:
-            result = None if work is None else work()
-            check_signals()
-            return result
-        finally:
-            self._is_working = True
+    def interrupt(self, sleeper: Sleeper, error: BaseException) -> None:
+        """End any thread's wait as a signal handler that raises would end the main thread's."""
+        sleeper.interruption = error
+        self._wake(sleeper)
 
     def run_ready(self) -> None:
         for _ in range(len(self.backlog)):
@@ -162,13 +189,12 @@ class ThreadReactor:
         poller, changes = self._take_poller(), self._watch_changes
         self._dispatch(poller, changes, poller.poll(0))
 
-    def is_alone(self) -> bool:
-        """Whether the caller may keep the lock while it waits."""
-        return not (self._is_shared or self._waiters or self.observers)
-
-    def doze(self, deadline: float) -> None:
-        """Poll once with the lock held. A thread that wants the lock ends that."""
-        self._poll(deadline, None)
+    def take_turn(self) -> None:
+        """Do all that is ready, and let other threads and signal handlers in."""
+        self.hold_signals()
+        self.run_ready()
+        self.look()
+        self._unlocked(time.sleep if self._contenders else None, _COURTESY_SECONDS)
 
     def watched(self) -> dict[int, int]:
         events = dict.fromkeys(self._readers, _READABLE)
@@ -179,77 +205,50 @@ class ThreadReactor:
     def next_due(self) -> float:
         return 0.0 if self.backlog else self._next_alarm()
 
-    def release_descriptors(self) -> None:
-        """A later wait, as for a GPU's copy of a message that was left, opens them again."""
-        if self._waker is not None and not self._polling_thread:
-            self._waker.close()
-            self._waker = self._spare_poller = None
-
     # Waiting.
 
-    def _step_through(self, steps: Any, interrupts: Interrupts) -> Any:
-        try:
-            while True:
-                sleeper = steps.send(None)
-                try:
-                    self._wait(sleeper, interrupts)
-                except BaseException as error:
-                    steps.throw(error)
-                    raise
-        except StopIteration as end:
-            return end.value
-
-    def _wait(self, sleeper: Sleeper, interrupts: Interrupts) -> None:
-        self._waiters += 1
+    def _wait(self, sleeper: Sleeper) -> None:
+        self.sleepers.append(sleeper)
         try:
             if sleeper.is_woken:
-                self._turn(interrupts)
+                self.take_turn()
             while not sleeper.is_woken:
+                self.hold_signals()
                 self.run_ready()
                 if sleeper.is_woken:
                     break
                 self._tell_observers()
                 if self.backlog:
-                    self._turn(interrupts)
-                elif self._polling_thread and self._polling_thread != get_ident():
-                    self._follow(sleeper, interrupts)
+                    self.take_turn()
+                elif self._leader and self._leader != get_ident():
+                    self._follow(sleeper)
                 else:
-                    self._poll(NEVER, interrupts)
+                    self._lead()
         finally:
-            self._waiters -= 1
+            self.sleepers.remove(sleeper)
+        if sleeper.interruption is not None:
+            raise sleeper.interruption
 
-    def _turn(self, interrupts: Interrupts) -> None:
-        self.run_ready()
-        self.look()
-        self._unlocked(time.sleep if self._contenders else None, _COURTESY_SECONDS, interrupts)
-
-    def _follow(self, sleeper: Sleeper, interrupts: Interrupts) -> None:
+    def _follow(self, sleeper: Sleeper) -> None:
         bell = self._followers[sleeper] = threading.Lock()
         bell.acquire()
         try:
-            self._unlocked(bell.acquire, True, interrupts)
+            self._unlocked(bell.acquire, True)
         finally:
             if self._followers.pop(sleeper, None) is None:
-                self._contenders -= 1
+                self._contenders.pop()
 
-    def _poll(self, deadline: float, interrupts: Interrupts | None) -> None:
-        """Without `interrupts` it is a doze, which leaves the scheduler's turn in the backlog."""
+    def _lead(self) -> None:
         if self._waker is None:
             self._waker, self._spare_poller = Waker(), None
         waker, poller, changes = self._waker, self._take_poller(), self._watch_changes
-        outer_thread, self._polling_thread = self._polling_thread, get_ident()
+        outer_leader, self._leader = self._leader, get_ident()
         try:
             # From here on, whoever adds to the backlog also rings.
-            has_work = len(self.backlog) > (1 if interrupts is None else 0)
-            timeout = 0 if has_work else milliseconds_until(min(deadline, self._next_alarm()))
-            if interrupts is None:
-                self._is_working = False
-                check_signals()
-                events = poller.poll(timeout)
-            else:
-                events = self._unlocked(poller.poll, timeout, interrupts)
+            timeout = 0 if self.backlog else milliseconds_until(self._next_alarm())
+            events = self._unlocked(poller.poll, timeout)
         finally:
-            self._polling_thread, self._is_working = outer_thread, True
+            self._leader = outer_leader
         for descriptor, _ in events:
             if descriptor == waker.descriptor:
                 waker.clear()
@@ -275,15 +274,15 @@ class ThreadReactor:
                 self._readers.get(descriptor, _nothing)()
             if changes == self._watch_changes and happened & ~_READABLE:
                 self._writers.get(descriptor, _nothing)()
-        if self.alarms:
+        if self._alarms:
             now = monotonic()
-            for alarm in list(self.alarms):
-                if self.alarms.get(alarm, NEVER) <= now:
+            for alarm in list(self._alarms):
+                if self._alarms.get(alarm, NEVER) <= now:
                     alarm.cancel()
                     alarm.callback()
 
     def _next_alarm(self) -> float:
-        return min(self.alarms.values()) if self.alarms else NEVER
+        return min(self._alarms.values()) if self._alarms else NEVER
 
     def _watch(self, watchers: dict[int, Any], descriptor: int, callback: Callback | None) -> None:
         if callback is None:
@@ -292,72 +291,73 @@ class ThreadReactor:
             watchers[descriptor] = callback
         self._watch_changes += 1
         self._spare_poller = None
-        self._stir()
+        self._wake_pollers()
 
     # Among threads.
 
-    def _lock(self) -> None:
-        if self._mutex.try_acquire():
-            return
-        self._contenders += 1
-        try:
-            self.backlog.append(_nothing)  # A backlog ends a spin.
-            if not self._is_shared:
-                self._is_shared = True
-                self._stir()
-            self._mutex.acquire()
-        finally:
-            self._contenders -= 1
+    def _is_nested(self) -> bool:
+        thread = get_ident()
+        for sleeper in self.sleepers:  # noqa: SIM110, since a generator costs as much as a send
+            if sleeper.thread == thread:
+                return True
+        return False
 
-    def _unlocked(self, block: Any, argument: object, interrupts: Interrupts) -> Any:
-        # A handler's call lets go for the one that it interrupted too, so that others can poll.
-        nested_calls, self._nested_calls = self._nested_calls, 0
-        self._is_working = False
-        for _ in range(nested_calls):
-            self._mutex.release()
+    def _acquire(self) -> None:
+        signals.note_locked()
+        if not self._lock.try_acquire():
+            self._contenders.append(None)
+            self.backlog.append(_nothing)  # A backlog ends a spin.
+            self._lock.acquire()
+            self._contenders.pop()
+
+    def _relock(self, holds_signals: bool) -> None:
+        """Even a call that a signal ends has to tidy up, so this locks even if it raises."""
         try:
-            interrupts.admit()
+            if holds_signals:
+                signals.intercept()
+        finally:
+            self._acquire()
+
+    def _unlocked(self, block: Any, argument: object) -> Any:
+        self._lock.release()
+        try:
+            signals.note_unlocked(False)
             check_signals()
             return None if block is None else block(argument)
         finally:
-            try:
-                interrupts.hold()
-                self._lock()
-            except BaseException:
-                self._lock()  # Even a call that a signal ends has to tidy up.
-                raise
-            finally:
-                for _ in range(nested_calls - 1):
-                    self._mutex.try_acquire()
-                self._nested_calls, self._is_working = nested_calls, True
+            self._relock(True)
 
     def _hand_over(self) -> None:
         """Leave the connection armed and polled, for those that still wait."""
         try:
-            self.run_ready()
+            if self.backlog:
+                self.hold_signals()
         finally:
-            self._tell_observers()
-            if self.backlog or self._polling_thread == get_ident():
-                self._stir()
-            if self._followers and not self._polling_thread:
-                self._rouse(next(iter(self._followers)))
+            try:
+                self.run_ready()
+            finally:
+                self._tell_observers()
+                if self.backlog or self._leader == get_ident():
+                    self._wake_pollers()
+                if self._followers and not self._leader:
+                    self._wake_follower(next(iter(self._followers)))
 
     def _wake(self, sleeper: Sleeper) -> None:
         if not sleeper.is_woken:
             sleeper.is_woken = True
             if sleeper in self._followers:
-                self._rouse(sleeper)
-            elif self._polling_thread:
-                self._stir()
+                self._wake_follower(sleeper)
+            elif self._leader:
+                self._wake_pollers()
 
-    def _rouse(self, follower: Sleeper) -> None:
-        self._contenders += 1
+    def _wake_follower(self, follower: Sleeper) -> None:
+        self._contenders.append(None)
         self._followers.pop(follower).release()
 
-    def _stir(self) -> None:
-        """Have those who poll look again."""
+    def _wake_pollers(self) -> None:
+        """Have the leader and the observers look again."""
         waker = self._waker
-        if self._polling_thread and waker is not None:
+        if self._leader and waker is not None:
             waker.ring()
         if self.observers:
             for waker in list(self.observers):

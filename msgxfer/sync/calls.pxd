@@ -1,36 +1,36 @@
 cimport cython
 
-from msgxfer.payload cimport Target
+from msgxfer.codec.targets cimport target_on
+from msgxfer.protocol.call_tags cimport request_tag
+from msgxfer.runtime.delivery cimport Delivery
 from msgxfer.runtime.driver cimport Driver
-from msgxfer.runtime.receiver cimport Receiver
+from msgxfer.runtime.receiver cimport Receiver, new_receive
+from msgxfer.runtime.requester cimport Requester
 from msgxfer.runtime.sender cimport Sender
 from msgxfer.runtime.thread_reactor cimport ThreadReactor
+from msgxfer.sink cimport Target
 from msgxfer.system.intrinsics cimport monotonic
 from msgxfer.tags cimport encode_tag
 
-cdef double NEVER
-cdef object ANY_TAG, NOT_YET
-cdef Target _ANYWHERE
+cdef double NEVER, _POLLING_SECONDS
+cdef object ANY_TAG
 
 cpdef double deadline_of(timeout) except? -1
 
 @cython.final
-cdef class Calls:
+cdef class BlockingCalls:
     cdef ThreadReactor _reactor
     cdef Driver _driver
     cdef Sender _sender
     cdef Receiver _receiver
-    cdef readonly bint always_runs
+    cdef Requester _requester
+    cdef bint _allow_pickle
 
     cpdef send(self, obj, tag, bint may_move, timeout)
-    cpdef receive(self, tag, Target into, device, timeout)
-    @cython.locals(target=Target)
-    cpdef take(self, bytes key, Target into, device, double deadline)
-    cdef _take_now(self, bytes key, Target target, double deadline)
-    cdef bint _doze(self, double deadline)
-    cpdef see_through(self, call)
-    cpdef flush(self)
-    cpdef turn_if_overdue(self)
-    cdef _turn(self)
-    cpdef enter(self)
-    cpdef leave(self)
+    @cython.locals(key=bytes, target=Target, delivery=Delivery)
+    cpdef Delivery receive(self, tag, Target into, device, timeout)
+    cpdef request(self, obj, tag, device, timeout)
+    cdef _turn_if_overdue(self)
+    cdef _see_through(self, call)
+    cdef _enter(self)
+    cdef _leave(self)

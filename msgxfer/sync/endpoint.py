@@ -1,23 +1,31 @@
 """The blocking face of a connection."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from msgxfer.codec.targets import target_in
 from msgxfer.errors import EndpointClosed, call_name
-from msgxfer.frames import target_in
 from msgxfer.protocol.inbox import MessageInfo
-from msgxfer.runtime.face import Face, Stats
-from msgxfer.runtime.receiver import ANY_TAG
+from msgxfer.runtime.calls import ANY_TAG
+from msgxfer.runtime.face import Face, Stats, abort_and_forget
+from msgxfer.runtime.server import NOT_PLAIN, Server
 from msgxfer.runtime.thread_reactor import ThreadReactor
-from msgxfer.sync.calls import Calls, Outlook
-from msgxfer.sync.requests import Requests
+from msgxfer.sync.background import has_other_threads
+from msgxfer.sync.calls import BlockingCalls, Outlook
 from msgxfer.system.reactor import Reactor
 from msgxfer.system.waker import Waker
 from msgxfer.tags import Tag, encode_tag
 
 _Out = TypeVar("_Out")
+
+
+class _BlockingServer(Server):
+    def is_alone(self) -> bool:
+        # Other threads run while this one waits for the lock, or writes.
+        return not has_other_threads()
 
 
 class Endpoint(Face):
@@ -31,15 +39,15 @@ class Endpoint(Face):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._calls = Calls(self._reactor, self._driver, self._sender, self._receiver)
-        self._requests = Requests(self._calls, self._driver, self._sender, self._requester)
+        parts = self._driver, self._sender, self._receiver, self._requester
+        self._calls = BlockingCalls(self._reactor, *parts, self._options.allow_pickle)
 
     @property
     def closed(self) -> bool:
         """Whether sending is impossible. Messages may still be left to read."""
         if not super().closed:
             with contextlib.suppress(RuntimeError):  # This thread is within a call.
-                self._calls.catch_up()
+                self._calls.do(self._reactor.take_turn)
         return super().closed
 
     @property
@@ -63,13 +71,13 @@ class Endpoint(Face):
         self, tag: Tag = None, *, device: str | None = None, timeout: float | None = None
     ) -> Any:
         """Return the next message with this tag. A timeout loses nothing."""
-        return self._calls.receive(tag, None, device, timeout)
+        return self._calls.receive(tag, None, device, timeout).committed
 
     def recv_any(
         self, *, device: str | None = None, timeout: float | None = None
     ) -> tuple[Any, Any]:
         """Return `(tag, message)` for the message of any tag that first began to arrive."""
-        return self._calls.receive(ANY_TAG, None, device, timeout)  # type: ignore[no-any-return]
+        return self._calls.receive(ANY_TAG, None, device, timeout).committed  # type: ignore[no-any-return]
 
     def recv_into(self, out: _Out, tag: Tag = None, *, timeout: float | None = None) -> _Out:
         """Fill `out` with the next message with this tag, and return it.
@@ -77,10 +85,10 @@ class Endpoint(Face):
         `out` may also be dicts, lists and tuples of arrays. Each is then filled from the array at
         the same path, and the message is returned with those arrays in it.
 
-        After a timeout the message passes to the next receive. The contents of `out` are then
-        unspecified, and it is never written again.
+        After a timeout the message passes to the next receive. `out` is then as it
+        was. If a sender stalls while `out` is being filled, the call raises BufferTorn instead.
         """
-        return self._calls.receive(tag, target_in(out), None, timeout)  # type: ignore[no-any-return]
+        return self._calls.receive(tag, target_in(out), None, timeout).committed  # type: ignore[no-any-return]
 
     def probe(self, tag: Tag = None, *, timeout: float | None = None) -> MessageInfo:
         """Wait for a message with this tag and describe it, without reserving it."""
@@ -100,7 +108,7 @@ class Endpoint(Face):
         A timeout leaves nothing behind on either side, and doesn't interrupt the peer's function.
         Raises RemoteError if that fails.
         """
-        return self._requests.request(obj, tag, device, timeout)
+        return self._calls.request(obj, tag, device, timeout)
 
     def serve(
         self,
@@ -111,7 +119,12 @@ class Endpoint(Face):
         timeout: float | None = None,
     ) -> None:
         """Answer requests with `function(obj)`, one at a time, until the connection is closed."""
-        self._requests.serve(self._answerer_for(function, tag, device), function, device, timeout)
+        if inspect.iscoroutinefunction(function):
+            raise TypeError(NOT_PLAIN)
+        server = self._new_server(_BlockingServer, function, tag, device, 1)
+        with contextlib.suppress(EndpointClosed):
+            why = "the connection to {} is still open"
+            self._calls.run(server.answerer.name, server.run, timeout, why)
 
     def discard(self, tag: Tag = None) -> None:
         """Throw away the next message with this tag, whether it has come or is yet to come."""
@@ -143,7 +156,7 @@ class Endpoint(Face):
 
     def __next__(self) -> Any:
         try:
-            return self._calls.receive(None, None, None, None)
+            return self._calls.receive(None, None, None, None).committed
         except EndpointClosed:
             raise StopIteration from None
 
@@ -157,7 +170,8 @@ class Endpoint(Face):
             self._abort()
 
     def _abort(self, delivers: bool = True) -> None:
-        self._calls.abort(delivers)
+        if not self._driver.is_inherited:
+            self._calls.do(partial(self._driver.abort, delivers))
         self._has_closed = True
 
     def __repr__(self) -> str:
@@ -174,7 +188,7 @@ class Endpoint(Face):
         return ThreadReactor()
 
     def _forget(self) -> None:
-        self._driver.abort_and_forget()
+        abort_and_forget(self._driver)
         self._reactor.release_descriptors()
 
     def _observe(self, waker: Waker, has_events: bool) -> Outlook:

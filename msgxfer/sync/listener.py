@@ -1,23 +1,18 @@
 """Listening for connections, and running a handler for each in a thread of its own."""
 
 import inspect
-import logging
 import threading
-from collections import deque
 from collections.abc import Callable
 from typing import Self, TypeAlias, Unpack
 
-from msgxfer.connection.acceptor import MAX_UNACCEPTED, Acceptor
 from msgxfer.connection.address import AddressLike
 from msgxfer.connection.binding import listen_error
-from msgxfer.connection.listening import Bound, log_failure
-from msgxfer.errors import ConnectionLost, EndpointClosed, Error, describe_os_error
+from msgxfer.connection.listening import Listening, log_failure, logging_loss, until_closed
+from msgxfer.errors import ConnectionLost, EndpointClosed, describe_os_error
 from msgxfer.options import ListenArguments
 from msgxfer.sync.background import Background, forever
 from msgxfer.sync.calls import deadline_of, seconds_until
 from msgxfer.sync.endpoint import Endpoint
-
-logger = logging.getLogger("msgxfer")
 
 Handler: TypeAlias = Callable[[Endpoint], object]
 
@@ -32,24 +27,20 @@ def listen(
     `handler(endpoint)` runs in one thread per connection. The endpoint is closed when the handler
     returns or lets EndpointClosed out. Any other exception is logged, and aborts the endpoint.
     """
-    if handler is not None and not callable(handler):
-        raise TypeError(f"handler must be a function, not {type(handler).__name__}")
     if inspect.iscoroutinefunction(handler):
         raise TypeError(_NOT_PLAIN)
     return Listener(address, handler, options)
 
 
-class Listener(Bound):
+class Listener(Listening[Endpoint]):
     """A bound address that takes connections. Made by `listen`. Any thread may use it."""
 
     def __init__(
         self, address: AddressLike, handler: Handler | None, options: ListenArguments
     ) -> None:
-        super().__init__(address, options)
-        self._handler = handler
+        super().__init__(address, handler, options)
         self._handled: dict[threading.Thread, Endpoint] = {}
-        self._unaccepted: deque[Endpoint] = deque()
-        self._is_stopped = self._is_closing = False
+        self._is_closing = False
         self._changed = threading.Condition()
         try:
             self._accepting = Background(f"msgxfer listener on {self.address}", self._accept_all)
@@ -60,14 +51,10 @@ class Listener(Bound):
 
     def accept(self, *, timeout: float | None = None) -> Endpoint:
         """Return the next connection, which is the caller's to close."""
-        if self._handler is not None:
-            raise RuntimeError("this listener has a handler, which gets every connection")
-        self._check_process()
+        self._check_may_accept()
         with self._changed:
-            self._wait("accept", lambda: bool(self._unaccepted) or self._is_stopped, timeout)
-            if self._is_stopped:
-                raise EndpointClosed(f"the listener on {self.address} has stopped")
-            return self._unaccepted.popleft()
+            self._wait("accept", self._can_accept, timeout)
+            return self._accept_now()
 
     def serve_forever(self, *, timeout: float | None = None) -> None:
         """Return once the listener has stopped. A timeout or Ctrl-C closes the listener."""
@@ -84,11 +71,7 @@ class Listener(Bound):
             return
         self._accepting.finish()
         with self._changed:
-            self._binding.close()
-            while self._unaccepted:
-                self._unaccepted.popleft().abort()
-            self._is_stopped = True
-            self._changed.notify_all()
+            self._finish_stopping()
 
     def close(self, *, timeout: float | None = None) -> None:
         """Stop, abort the handlers' endpoints, and wait for the handlers to return."""
@@ -121,30 +104,23 @@ class Listener(Bound):
         except EndpointClosed:
             raise StopIteration from None
 
-    def __repr__(self) -> str:
-        return f"<Listener {self.address}, {'stopped' if self._is_stopped else 'open'}>"
-
     def _wait(self, call: str, condition: Callable[[], bool], timeout: float | None) -> None:
         with self._changed:
             if not self._changed.wait_for(condition, seconds_until(deadline_of(timeout))):
                 raise TimeoutError(f"{call} on {self.address} timed out after {timeout} s")
 
     async def _accept_all(self) -> None:
-        acceptor = Acceptor(self._binding, self._options, Endpoint, self._take, self._has_room)
+        acceptor = self._new_acceptor(Endpoint)
         try:
             await forever()
         finally:
             await acceptor.close()
 
-    def _has_room(self) -> bool:
-        return len(self._unaccepted) < MAX_UNACCEPTED
+    def _notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
 
-    def _take(self, endpoint: Endpoint) -> None:
-        if self._handler is None:
-            with self._changed:
-                self._unaccepted.append(endpoint)
-                self._changed.notify_all()
-            return
+    def _start_handler(self, endpoint: Endpoint) -> None:
         name = f"msgxfer handler for {endpoint.peer_address}"
         thread = threading.Thread(None, self._handle, name, (self._handler, endpoint), daemon=True)
         self._handled[thread] = endpoint
@@ -157,20 +133,16 @@ class Listener(Bound):
 
     def _handle(self, handler: Handler, endpoint: Endpoint) -> None:
         try:
-            try:
+            with until_closed():
                 if inspect.iscoroutine(result := handler(endpoint)):
                     result.close()
                     raise TypeError(_NOT_PLAIN)
-            except* EndpointClosed:
-                pass
         except Exception as error:
             if not (self._is_closing and isinstance(error, ConnectionLost)):
                 log_failure(endpoint, error)
         else:
-            try:
+            with logging_loss():
                 endpoint.close()
-            except Error as error:
-                logger.warning("after its handler returned: %s", error)
         finally:
             endpoint._abort()
             with self._changed:

@@ -69,11 +69,14 @@ _UNUSED = _references((np.empty(0, np.uint8), 0))
 
 def take_block(nbytes: int) -> _Block:
     """It is in use for as long as anything refers to its memory."""
-    for block in _pool.get(nbytes, ()):
-        # Claiming before counting keeps two threads from both finding the block unused.
-        claim = (block[0], block[1])
-        if _references(block) == _UNUSED + 1:
-            return claim
+    # Never waits: a forked child may have inherited the lock held.
+    if _pool_lock.acquire(False):
+        try:
+            for block in _pool.get(nbytes, ()):
+                if _references(block) == _UNUSED:
+                    return block[0], block[1]
+        finally:
+            _pool_lock.release()
     spare = _PAGE_MARGIN if nbytes >= _MARGIN_FROM else 0
     memory = np.empty(nbytes + spare + ALIGNMENT - 1, np.uint8)
     address = memory.__array_interface__["data"][0]
@@ -86,7 +89,6 @@ def take_block(nbytes: int) -> _Block:
 
 
 def _remember(nbytes: int, block: _Block) -> None:
-    # Never waits: a forked child may have inherited the lock held.
     if not _pool_lock.acquire(blocking=False):
         return
     try:

@@ -4,9 +4,9 @@ import ctypes
 
 
 def suited(extra: str) -> str:
-    """For "cuda" or "ucx", the extra of this machine's CUDA, or the same if it has none."""
+    """For "cuda" or "ucx", the extra of this machine's CUDA, or of the newest if it has none."""
     major = _of_packages() or _of_driver()
-    return f"{extra}{min(major, 13)}" if major >= 12 else extra
+    return f"{extra}{12 if major == 12 else 13}"
 
 
 def _of_packages() -> int:

@@ -1,4 +1,4 @@
-"""Calls that cost more through Python than they do themselves. `intrinsics.pyx` is the twin."""
+"""Calls that cost more through Python than they do themselves. See `intrinsics.pyx`."""
 
 import _signal  # type: ignore[import-not-found]
 import os

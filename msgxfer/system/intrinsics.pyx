@@ -1,5 +1,5 @@
 # cython: language_level=3
-"""The compiled twin of `intrinsics.py`."""
+"""The compiled form of `intrinsics.py`."""
 
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport PyThread_get_thread_ident

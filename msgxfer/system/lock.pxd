@@ -1,12 +1,12 @@
 cimport cython
+from cpython.pythread cimport PyThread_type_lock
 
 @cython.final
-cdef class ReentrantLock:
-    cdef object _queue
+cdef class Lock:
+    cdef PyThread_type_lock _lock
     cdef unsigned long _owner
-    cdef int _depth, _waiting
-    cdef bint _holds_queue
 
     cpdef bint try_acquire(self) noexcept
     cpdef acquire(self)
     cpdef release(self)
+    cpdef bint is_mine(self) noexcept

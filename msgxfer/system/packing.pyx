@@ -1,5 +1,5 @@
 # cython: language_level=3, auto_pickle=False
-"""The compiled twin of `packing.py`, which says what each name does.
+"""The compiled form of `packing.py`, which says what each name does.
 
 msgpack's own packer and unpacker reach a hook only through a Python call and temporary objects.
 Every tuple needs one, which alone makes a list of tuples slower than pickle.

@@ -1,7 +1,7 @@
 """The one seam to whatever waits. Nothing below the endpoint knows that it is an asyncio loop."""
 
 from collections.abc import Awaitable, Callable, Sized
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 Callback: TypeAlias = Callable[[], object]
 
@@ -12,6 +12,9 @@ class Timer(Protocol):
 
 class Reactor(Protocol):
     """Runs callbacks one at a time. Once it has shut down, it ignores requests for them."""
+
+    cancellation: Any
+    """The type of exception by which its calls are cancelled."""
 
     @property
     def backlog(self) -> Sized:
@@ -39,3 +42,12 @@ class Reactor(Protocol):
 
     def release_descriptors(self) -> None:
         """A connection has ended, so close those that were opened for it alone."""
+
+    def hold_signals(self) -> None:
+        """Call before work that may run uncompiled code, at a point where another call could."""
+
+    def call_unlocked(self, function: Callable[[Any], Any], argument: object) -> Any:
+        """Run the program's own code from within a call."""
+
+    def call_locked(self, callback: Callback) -> None:
+        """The reverse: touch the connection from the program's own code."""

@@ -6,8 +6,8 @@ from collections import OrderedDict
 import msgpack
 import numpy as np
 
-from msgxfer import frames
 from msgxfer.arrays.dtypes import has_padding
+from tests.support import frames
 
 
 def chunks(parts):
@@ -29,7 +29,7 @@ def payload_of(parts):
 def fill(sink, parts, step=None):
     for chunk in chunks(parts):
         while len(chunk):
-            window = sink.window()
+            window = sink.get_buffer()
             assert (window.format, window.ndim, window.readonly) == ("B", 1, False) and len(window)
             count = min(len(window), len(chunk), step or len(chunk))
             window[:count] = chunk[:count]
@@ -44,7 +44,7 @@ def transfer(message, *, out=None, allow_pickle=False, step=None):
     sink = plan.new_sink(frames.make_target(out, None))
     fill(sink, parts, step)
     assert sink.settled()
-    return sink.build(allow_pickle)
+    return frames.build(sink, allow_pickle)
 
 
 def through_serialize(message, *, allow_pickle=False):

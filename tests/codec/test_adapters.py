@@ -22,9 +22,9 @@ import torch
 from scipy import sparse
 
 import msgxfer
-from msgxfer import frames
 from msgxfer.arrays.base import Library
 from msgxfer.errors import SerializationError
+from tests.support import frames
 
 from .support import through_serialize, transfer
 from .tables import assert_same_table
@@ -90,12 +90,6 @@ def test_they_can_be_keys_and_one_that_occurs_twice_arrives_once():
 def test_what_would_arrive_changed_is_refused(value, words):
     with pytest.raises(SerializationError, match=words):
         frames.encode(value, False)
-
-
-def test_an_earlier_release_gets_what_it_got_before():
-    with pytest.raises(SerializationError, match=r"too old for a torch\.Size"):
-        frames.encode(torch.Size([1]), False, False)
-    assert b"standard" not in frames.encode(range(3), True)[0]
 
 
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")

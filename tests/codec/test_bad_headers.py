@@ -11,9 +11,9 @@ import msgpack
 import numpy as np
 import pytest
 
-from msgxfer import frames
 from msgxfer.codec.nodes import Marker
 from msgxfer.errors import ProtocolError, SerializationError
+from tests.support import frames
 
 from .golden import MESSAGES, STORED
 from .support import bare_header, payload_of, queued, single_header, tagged
@@ -109,7 +109,7 @@ BROKEN_CONTENTS = [
 def test_build_refuses(header):
     sink = queued(header, b"\xff" * frames.read_plan(header).nbytes)
     with pytest.raises(ProtocolError):
-        sink.build(False)
+        frames.build(sink, False)
 
 
 @pytest.mark.parametrize(
@@ -131,24 +131,24 @@ def test_the_unknown_fails_only_its_own_message(header):
     assert dtype is not None or shape is None
     sink = queued(header, bytes(plan.nbytes))
     with pytest.raises(SerializationError, match="can't rebuild"):
-        sink.build(False)
+        frames.build(sink, False)
 
 
 def test_a_chain_of_object_arrays_too_long_to_free_is_refused():
     chain = [objects(None), *(objects(msgpack.ExtType(1, n.to_bytes(3))) for n in range(50_000))]
     with pytest.raises(SerializationError, match="deep"):
-        queued(bare_header(chain)).build(False)
+        frames.build(queued(bare_header(chain)), False)
 
 
 def test_a_short_message_cannot_ask_for_much_memory():
     copies = [tagged(Marker.INTEGER, FIRST_FRAME)] * 1000
     header = tree_header([["bytes", "|u1", "C", "cpu"]], 0, 2**16, [[2**16]], copies)
     with pytest.raises(SerializationError, match="copied from one frame"):
-        queued(header, bytes(2**16)).build(False)
+        frames.build(queued(header, bytes(2**16)), False)
     padded = record(["o", "|O", 0], itemsize=2**30)
     header = bare_header(tagged(Marker.OBJECT_RECORDS, padded, [1], "C", False, [objects(None)]))
     with pytest.raises(SerializationError, match="padding"):
-        queued(header).build(False)
+        frames.build(queued(header), False)
 
 
 @pytest.mark.parametrize("name", MESSAGES)
@@ -171,12 +171,12 @@ def test_damage_raises_only_the_named_errors(name):
         if plan.nbytes <= len(payload):
             sink = queued(bytes(damaged), payload[: plan.nbytes])
             with contextlib.suppress(ProtocolError, SerializationError):
-                sink.build(False)
+                frames.build(sink, False)
 
 
 MISSING_PACKAGES = """
 import sys
-from msgxfer import frames
+from tests.support import frames
 from msgxfer.errors import SerializationError
 
 optional = {"torch", "ml_dtypes", "cupy"}
@@ -185,7 +185,7 @@ for package, header in zip(["torch", "ml_dtypes"], sys.argv[1:]):
     assert not any(sys.modules.get(name) for name in optional)
     sys.modules[package] = None
     try:
-        sink.build(False)
+        frames.build(sink, False)
     except SerializationError as error:
         print(error)
 """

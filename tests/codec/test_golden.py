@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from msgxfer import frames
 from msgxfer.codec.nodes import Marker
+from tests.support import frames
 
 from .golden import MESSAGES, STORED
 from .support import assert_same, queued
@@ -26,7 +26,7 @@ def stored(name):
 def test_stored_bytes_open(name):
     header, buffers = stored(name)
     assert_same(frames.deserialize(header, buffers), MESSAGES[name])
-    assert_same(queued(header, b"".join(buffers)).build(False), MESSAGES[name])
+    assert_same(frames.build(queued(header, b"".join(buffers)), False), MESSAGES[name])
 
 
 @pytest.mark.parametrize("name", MESSAGES)

@@ -5,9 +5,9 @@ import pickle
 import numpy as np
 import pytest
 
-from msgxfer import frames
 from msgxfer.arrays.memory import numeric_code
 from msgxfer.errors import SerializationError
+from tests.support import frames
 
 from .support import (
     assert_same,
@@ -166,7 +166,7 @@ def test_another_machines_long_double_is_refused():
     bits = 112 if np.finfo(np.longdouble).nmant != 112 else 63
     sink = queued(single_header(f"<f16:{bits}", [1], 16), bytes(16))
     with pytest.raises(SerializationError, match=r"long double.*float64"):
-        sink.build(False)
+        frames.build(sink, False)
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4"])

@@ -10,10 +10,10 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from msgxfer import frames
 from msgxfer.codec import registry
 from msgxfer.codec.registry import register
 from msgxfer.errors import SerializationError
+from tests.support import frames
 
 from .support import assert_same, payload_of, queued, through_serialize, transfer
 
@@ -179,7 +179,7 @@ def test_what_the_receiver_cannot_rebuild_fails_only_in_build(cls, options, prob
     register(cls, **options)
     sink = queued(header, payload_of(parts))
     with pytest.raises(SerializationError, match=problem):
-        sink.build(False)
+        frames.build(sink, False)
 
 
 def test_a_decoder_that_returns_an_unhashable_key():
@@ -197,8 +197,8 @@ def test_pickle_needs_both_ends():
     with pytest.raises(SerializationError, match="allow_pickle=True"):
         frames.encode(Explosive(), False)
     with pytest.raises(SerializationError, match="allow_pickle=True here too"):
-        sent_and_queued([Explosive()], True).build(False)
-    assert_same(sent_and_queued([np.ones(1)], True).build(False), [np.ones(1)])
+        frames.build(sent_and_queued([Explosive()], True), False)
+    assert_same(frames.build(sent_and_queued([np.ones(1)], True), False), [np.ones(1)])
 
 
 class Unloadable:
@@ -272,7 +272,7 @@ def test_a_decoder_that_raises_fails_only_in_build():
     register(Key, encode=str, decode=lambda _: 1 / 0)
     sink = sent_and_queued(Key(parts=()))
     with pytest.raises(SerializationError, match="ZeroDivisionError"):
-        sink.build(False)
+        frames.build(sink, False)
 
 
 def test_functions_that_would_never_run_are_refused():

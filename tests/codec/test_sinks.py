@@ -7,9 +7,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from msgxfer import frames
 from msgxfer.errors import BufferMismatch, DeviceError, ProtocolError
 from msgxfer.system import buffers
+from tests.support import frames
 
 from .support import assert_same, chunks, fill, payload_of, queued, single_header, transfer
 
@@ -179,7 +179,7 @@ def test_a_message_can_move_between_sinks_at_any_point(message, share):
         fill(sink, old.contents())
         old.close()
     fill(sink, [payload[cut:]] if cut < nbytes else [])
-    assert_same(sink.build(False), message)
+    assert_same(frames.build(sink, False), message)
 
 
 BIG = 2**24
@@ -275,5 +275,5 @@ def test_many_medium_arrays_are_not_copied_in_one_step():
     sink = frames.read_plan(header).new_sink(None)
     fill(sink, parts)
     built = []
-    assert peak_bytes(lambda: built.append(sink.build(False))) < rows.nbytes / 50
+    assert peak_bytes(lambda: built.append(frames.build(sink, False))) < rows.nbytes / 50
     assert_same(built[0], message)

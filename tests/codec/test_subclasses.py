@@ -8,7 +8,7 @@ import pathlib
 import pytest
 
 import msgxfer
-from msgxfer import frames
+from tests.support import frames
 
 from .support import transfer
 

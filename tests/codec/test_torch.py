@@ -5,9 +5,9 @@ import warnings
 import numpy as np
 import pytest
 
-from msgxfer import frames
 from msgxfer.arrays.torch import TensorType
 from msgxfer.errors import BufferMismatch, SerializationError
+from tests.support import frames
 
 from .support import through_serialize, transfer
 

@@ -11,8 +11,9 @@ import zoneinfo
 import numpy as np
 import pytest
 
-from msgxfer import frames, header
+from msgxfer import header
 from msgxfer.errors import SerializationError
+from tests.support import frames
 
 from .support import assert_same, assert_travels, transfer
 

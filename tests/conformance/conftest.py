@@ -22,7 +22,7 @@ PATIENCE = float(os.environ.get("MSGXFER_TEST_PATIENCE", 40))
 
 
 # Large frames on shared memory take pipes, on both loops. This third case has the ring alone.
-WITHOUT_PIPES = "uvloop_without_pipes"
+WITHOUT_LOANS = "uvloop_without_loans"
 
 # The sides that use msgxfer.sync.
 FACES = {"blocking": ("client", "server"), "mixed": ("client",)}
@@ -35,7 +35,7 @@ def is_in_this_suite(item):
 def pytest_asyncio_loop_factories(item):
     if not is_in_this_suite(item):
         return LOOPS
-    return LOOPS | {WITHOUT_PIPES: LOOPS["uvloop"]} | dict.fromkeys(FACES, LOOPS["asyncio"])
+    return LOOPS | {WITHOUT_LOANS: LOOPS["uvloop"]} | dict.fromkeys(FACES, LOOPS["asyncio"])
 
 
 def faces_of(item):
@@ -60,7 +60,7 @@ def pytest_collection_modifyitems(items):
         if is_in_this_suite(item) and (faces := faces_of(item)):
             is_apt = "link" in item.fixturenames and not item.get_closest_marker("asyncio_only")
             return not is_apt or (faces == "mixed" and transport in skipped)
-        if WITHOUT_PIPES in item.name:
+        if WITHOUT_LOANS in item.name:
             return transport != "shm"
         return is_in_this_suite(item) and "[uvloop" in item.name and transport in skipped
 
@@ -68,8 +68,8 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _without_pipes(request, monkeypatch):
-    if WITHOUT_PIPES in request.node.name:
+def _without_loans(request, monkeypatch):
+    if WITHOUT_LOANS in request.node.name:
         monkeypatch.setattr(loans, "IS_AVAILABLE", False)
 
 

@@ -23,6 +23,7 @@ BASES = {
     "EndpointClosed": ConnectionError,
     "ConnectionLost": ConnectionError,
     "CloseTimeout": TimeoutError,
+    "BufferTorn": Exception,
     "ProtocolError": Exception,
     "SerializationError": TypeError,
     "MessageTooLarge": ValueError,

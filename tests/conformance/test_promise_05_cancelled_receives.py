@@ -7,8 +7,10 @@ import time
 import numpy as np
 import pytest
 
+import msgxfer
 from tests.conformance.programs import stall_mid_message, stalled
 from tests.support.data import CLOG, KiB, MiB, assert_same, pattern
+from tests.support.fixtures import only
 from tests.support.tasks import assert_waiting, cancel, stages, start, turns, until
 
 
@@ -102,7 +104,9 @@ async def test_recv_into_cancelled_mid_message_lets_go_of_out(link, heir):
     out = np.zeros(CLOG, np.uint8)
     receiving = await start(ep.recv_into(out))
     await stalled(child)
-    assert await cancel(receiving)
+    with pytest.raises(msgxfer.BufferTorn) as torn:
+        await cancel(receiving)
+    assert not isinstance(torn.value, TimeoutError | ConnectionError)
     out[:] = 0
     child.tell()
     assert_same(await receive(ep, heir, CLOG), pattern(CLOG))
@@ -190,3 +194,22 @@ async def test_a_copy_that_is_cancelled_at_every_try_gets_through_in_the_end(pai
         if not receiving.cancelled():
             break
     assert_same(receiving.result(), sent)
+
+
+@only("shm")
+@pytest.mark.asyncio_only
+async def test_cancelling_every_other_of_a_crowd_that_have_their_messages(pair):
+    """With a repair for each cancellation, this would outlast the suite's patience."""
+    sender, receiver = pair
+    count = 20_000
+    for tag in range(count):
+        await sender.send(tag, tag)
+    await until(lambda: receiver.stats.messages_received == count)
+    receives = [asyncio.create_task(receiver.recv_any()) for _ in range(count)]
+    await turns(1)
+    for task in receives[::2]:
+        task.cancel()
+    await asyncio.wait(receives)
+    got = [task.result()[1] for task in receives if not task.cancelled()]
+    assert len(got) < count and got == list(range(len(got)))
+    assert [each.tag for each in receiver.pending()] == list(range(len(got), count))

@@ -136,5 +136,6 @@ async def test_autograd_notices_a_cancelled_receive_that_has_written(link):
     await stalled(child)
     assert weights.any()
     saved_meanwhile = weights._version
-    assert await cancel(receiving)
+    with pytest.raises(msgxfer.BufferTorn):
+        await cancel(receiving)
     assert weights._version > saved_meanwhile > 0

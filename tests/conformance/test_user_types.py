@@ -1,9 +1,12 @@
 """`register` and `move`, through a connection."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 import msgxfer
+from msgxfer.codec import registry
 from tests.support.data import MiB, assert_same, pattern
 from tests.support.tasks import cancel, start, turns
 
@@ -72,3 +75,25 @@ async def test_an_ordinary_array_can_be_moved_and_moved_on(link):
     for size in [8, 3 * MiB]:
         await ep.send({"array": pattern(size)}, move=True)
         assert_same(await ep.recv(), {"array": pattern(size) + 1})
+
+
+class Late:
+    def __init__(self, array):
+        self.array = array
+
+
+async def send_late(ep, parent, size):
+    msgxfer.register(Late, name=f"late {size}", encode=lambda late: late.array, decode=Late)
+    await ep.send({"late": Late(pattern(size)), "plain": pattern(size)[::-1]}, "tag")
+
+
+@pytest.mark.parametrize("size", [8, 3 * MiB])
+async def test_a_type_that_is_registered_a_moment_too_late(link, size, monkeypatch):
+    monkeypatch.delitem(registry.BY_NAME, f"late {size}", raising=False)
+    ep, _ = await link.peer(send_late, size)
+    with pytest.raises(msgxfer.SerializationError, match="no type is registered") as caught:
+        await ep.recv("tag")
+    fresh = type("Late", (Late,), {})
+    msgxfer.register(fresh, name=f"late {size}", encode=lambda late: late.array, decode=fresh)
+    got = msgxfer.deserialize(*pickle.loads(pickle.dumps(caught.value)).serialized)
+    assert_same([got["late"].array, got["plain"]], [pattern(size), pattern(size)[::-1]])

@@ -35,7 +35,7 @@ async def test_each_array_is_filled_and_the_rest_arrives(deliver, size):
     def grid(seed):
         return pattern(size, seed).reshape(8, -1)
 
-    sent = {"a": [grid(1), (grid(2).T, "x")], (1, 2): {3: grid(3)}, "b": bytes(pattern(size))}
+    sent = {"a": [grid(1), (grid(2).T, "x")], (1, 2): {3: grid(3)}, "b": bytearray(pattern(size))}
     sent |= {"empty": np.ones(0), "extra": grid(4), "text": "é" * 2000, "step": 7}
     wide = np.zeros((8, size // 4), np.uint8)
     out = {(1, 2): {3: np.zeros((8, size // 8), np.uint8, "F")}, "b": bytearray(size), "step": 0}
@@ -43,7 +43,7 @@ async def test_each_array_is_filled_and_the_rest_arrives(deliver, size):
     got = await deliver(sent, lambda ep: ep.recv_into(out))
     assert_same(got, sent)
     assert got["a"][0] is out["a"][0] and got["a"][1][0] is out["a"][1][0]
-    assert got[1, 2][3] is out[1, 2][3] and not any(out["b"]) and out["step"] == 0
+    assert got[1, 2][3] is out[1, 2][3] and got["b"] is out["b"] and out["step"] == 0
 
 
 async def test_numpys_keys_and_defaultdicts_are_paths_too(deliver):

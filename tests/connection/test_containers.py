@@ -12,7 +12,7 @@ from tests.support import blocking
 from tests.support.data import MiB, assert_same, pattern
 from tests.support.fixtures import one_loop, only
 from tests.support.namespaces import container, launched
-from tests.transports.pipes.test_loans import LARGE, LOG, lend_early_and_log
+from tests.transports.loans.test_loans import LARGE, LOG, lend_early_and_log
 
 pytestmark = one_loop
 

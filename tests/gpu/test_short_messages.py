@@ -7,12 +7,13 @@ import threading
 import numpy as np
 import pytest
 
-from msgxfer import DeviceError, frames, sync
+from msgxfer import DeviceError, sync
 from msgxfer.gpu import pinned, workers
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import flat_array
 from msgxfer.payload import block_on
 from tests.gpu.harness import exchange
+from tests.support import frames
 from tests.support.data import KiB, assert_same, pattern
 from tests.support.fixtures import only
 from tests.support.tasks import assert_waiting, cancel, start, until
@@ -213,7 +214,7 @@ def test_closing_a_sink_waits_for_a_copy_that_no_thread_has(prompt):
     out, pause = prompt.upload(pattern(100, 1)), prompt.machine.pause_copies()
     plan = frames.read_plan(frames.encode(pattern(100), False)[0])
     sink = plan.new_sink(frames.make_target(out, None))
-    sink.window()[:] = pattern(100).data
+    sink.get_buffer()[:] = pattern(100).data
     sink.advance(100)
     release = threading.Timer(0.1, pause.release)
     release.start()
@@ -225,7 +226,7 @@ def test_closing_a_sink_waits_for_a_copy_that_no_thread_has(prompt):
 def filled_sink(host):
     plan = frames.read_plan(frames.encode(host, False)[0])
     sink = plan.new_sink(frames.make_target(None, "cuda"))
-    sink.window()[:] = host.data
+    sink.get_buffer()[:] = host.data
     sink.advance(host.nbytes)
     return sink
 

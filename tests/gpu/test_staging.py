@@ -6,9 +6,9 @@ import threading
 import numpy as np
 import pytest
 
-from msgxfer import frames
 from msgxfer.gpu import pinned
 from tests.gpu.harness import exchange
+from tests.support import frames
 from tests.support.data import CLOG, MiB, assert_same, pattern
 from tests.support.fixtures import only
 from tests.support.tasks import start, until, until_steady
@@ -114,14 +114,14 @@ def test_device_pieces_are_ordered_and_skip_the_host(gpu, step, out_step):
         kernels.append(gpu.fill_later(stream, destination, before))
         sink = frames.read_plan(header).new_sink(frames.make_target(out, None))
     assert source.read_device(1001) is None
-    assert sink.device_window(1001) is None
+    assert sink.next_region().get_device_buffer(1001) is None
     for kernel in kernels:
         kernel.release()
 
     for offset in range(0, nbytes, 1001):
-        size = min(1001, sink.device_bytes_ahead)
+        size = min(1001, nbytes - offset)
         piece = when_ready(lambda n=size: source.read_device(n), source)
-        window = when_ready(lambda n=size: sink.device_window(n), sink)
+        window = when_ready(lambda n=size: sink.next_region().get_device_buffer(n), sink)
         assert piece.shape == window.shape == (size,)
         assert piece.data.ptr != array.data.ptr + offset
         assert window.data.ptr != out.data.ptr + offset
@@ -129,7 +129,7 @@ def test_device_pieces_are_ordered_and_skip_the_host(gpu, step, out_step):
         channel.synchronize()
         sink.advance(window.nbytes)
     when_ready(sink.settled, sink)
-    assert sink.build(False) is out
+    assert frames.build(sink, False) is out
     before[::out_step] = host[::step]
     assert_same(gpu.peek(destination), before)
     assert gpu.machine is None or not gpu.machine.host_copies
@@ -165,10 +165,10 @@ def test_device_windows_mix_with_host_windows(simulated):
     sink = frames.read_plan(frames.encode(host, False)[0]).new_sink(
         frames.make_target(None, "cuda")
     )
-    sink.window()[:100] = host[:100].data
+    sink.get_buffer()[:100] = host[:100].data
     sink.advance(100)
     for start_at in (100, 200):
-        window = when_ready(lambda: sink.device_window(100), sink)
+        window = when_ready(lambda: sink.next_region().get_device_buffer(100), sink)
         stream = gpu.stream()
         gpu.fill_later(stream, window, host[start_at : start_at + 100]).release()
         stream.synchronize()
@@ -179,7 +179,7 @@ def test_device_windows_mix_with_host_windows(simulated):
     ]
     assert b"".join(pieces) == host.tobytes()
     when_ready(sink.settled, sink)
-    assert_same(gpu.peek(sink.build(False)), host)
+    assert_same(gpu.peek(frames.build(sink, False)), host)
 
 
 @on_tcp

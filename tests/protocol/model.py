@@ -10,16 +10,17 @@ import math
 import numpy as np
 
 from msgxfer.errors import BufferMismatch, ConnectionLost, EndpointClosed
-from msgxfer.frames import encode, make_target
-from msgxfer.payload import PayloadCopy
 from msgxfer.protocol.inbox import Probe, Receive
-from msgxfer.protocol.records import FEATURES
+from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.session import Ending
 from msgxfer.protocol.wire import StreamEnded
+from msgxfer.sink import Copy
 from msgxfer.tags import decode_tag, encode_tag
 from tests.protocol.model_requests import Exchanges
 from tests.protocol.wires import MemoryWire, Pipe, make_session
+from tests.support import frames
 from tests.support.data import pattern
+from tests.support.frames import encode, make_target
 
 ANY = "any tag"
 SCRIBBLE = 0xEE
@@ -89,14 +90,13 @@ class Call:
 
 
 class Side:
-    def __init__(self, wire, window, peer_window, numbers, chunk_bytes, features):
+    def __init__(self, wire, window, peer_window, numbers, chunk_bytes):
         self.wire, self.window, self.peer = wire, window, None
         self.session = make_session(
             wire,
             window,
             peer_window,
             lambda: self.session.resume(),
-            features=features,
             chunk_bytes=chunk_bytes,
         )
         self.unreceived = []
@@ -133,7 +133,7 @@ class Side:
         # The call goes on to look at its message, which may be after a turn of the loop.
         operation.woken = True
 
-    def take_next(self, tag, out_size, patience):
+    def take_next(self, tag, out_size, patience, puts_back=False):
         """The start of a receive, which is cancelled at once if its message isn't the next."""
         session, key = self.session, None if tag == ANY else encode_tag(tag)
         if not (session.reader.between_messages() and session.inbox.is_first_in_line(key)):
@@ -143,14 +143,26 @@ class Side:
             sink = None
             if session.reader.read_prefix():
                 sink = session.reader.read_for(key, make_target(out, None), patience)
-            if sink is not None:
-                found, obj = decode_tag(session.reader.tag), sink.build(False)
+            if sink is not None and puts_back:
+                self._put_back(sink)
+            elif sink is not None:
+                if out is not None and sink.target is None:
+                    landed, sink = sink, sink.plan.new_sink(make_target(out, None))
+                    assert Copy(landed.contents(), sink).run()
+                found, obj = decode_tag(session.reader.tag), frames.build(sink, False)
                 assert tag in (ANY, found) and (out is None or obj is out)
                 for call in self.receives:
                     assert call.tag != found, "an earlier receive was passed over"
                     assert call.tag != ANY or call.operation.message is not None
                 self._got(session.reader.tag, obj)
         self._let_go_of(out)
+
+    def _put_back(self, sink):
+        """As a receive does that is interrupted before it has committed."""
+        reader = self.session.reader
+        message = Incoming(reader.count, reader.tag, reader.label, 0, sink.plan.nbytes, None)
+        message.set_whole(sink)
+        self.session.inbox.restore(message)
 
     def probe(self, tag):
         self.probes.append(Call(tag, Probe(encode_tag(tag))))
@@ -336,9 +348,7 @@ class Side:
             except BufferMismatch:
                 self._abandon(call)
                 return
-            with PayloadCopy(message.sink.contents(), sink) as transfer:
-                while not transfer.done:
-                    transfer.step()
+            assert Copy(message.sink.contents(), sink).run()
             message.discard()
         else:
             tag = next(s.tag for s in self.peer.unreceived if encode_tag(s.tag) == message.tag)
@@ -349,7 +359,7 @@ class Side:
                 return
         self.session.inbox.take(receive)
         self.receives.remove(call)
-        obj = sink.build(False)
+        obj = frames.build(sink, False)
         sink.close()
         assert call.out is None or obj is call.out
         self._got(message.tag, obj)
@@ -392,10 +402,10 @@ class Side:
 
 
 class Connection:
-    def __init__(self, windows, capacity, chunk_bytes, features=FEATURES):
+    def __init__(self, windows, capacity, chunk_bytes):
         there, back, numbers = Pipe(capacity), Pipe(capacity), itertools.count(1)
-        first = Side(MemoryWire(there, back), *windows, numbers, chunk_bytes, features)
-        second = Side(MemoryWire(back, there), *reversed(windows), numbers, chunk_bytes, features)
+        first = Side(MemoryWire(there, back), *windows, numbers, chunk_bytes)
+        second = Side(MemoryWire(back, there), *reversed(windows), numbers, chunk_bytes)
         first.peer, second.peer = second, first
         self.sides = [first, second]
 

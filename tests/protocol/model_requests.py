@@ -4,10 +4,11 @@ import itertools
 
 import numpy as np
 
-from msgxfer.frames import encode, make_target
 from msgxfer.protocol.call_tags import RESULT, answer_tag, request_tag
 from msgxfer.protocol.inbox import Receive
+from tests.support import frames
 from tests.support.data import pattern
+from tests.support.frames import encode, make_target
 
 KEY = request_tag(b"")
 
@@ -31,7 +32,7 @@ class Exchanges:
         self._servers, self._running, self._answers, self._seen = [], [], {}, set()
 
     def request(self, nbytes):
-        if self._session.has_requests and self._session.send_ending is None:
+        if self._session.send_ending is None:
             number = next(self._numbers)
             self._sizes[number] = nbytes
             self._session.requests.awaited.add(answer_tag(number))
@@ -42,7 +43,7 @@ class Exchanges:
             self._abandon(self._waiting[index % len(self._waiting)])
 
     def serve(self):
-        if self._session.has_requests and not self._servers:
+        if not self._servers:
             self.has_served = True
             self._servers.append(self._post(KEY))
 
@@ -103,7 +104,7 @@ class Exchanges:
 
     def _take(self, receive):
         self._session.inbox.take(receive)
-        return receive.message.sink.build(False)
+        return frames.build(receive.message.sink, False)
 
     def _run_server(self, receive):
         if not self._is_due(receive):

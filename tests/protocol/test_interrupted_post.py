@@ -7,11 +7,11 @@ import math
 import numpy as np
 import pytest
 
-from msgxfer.frames import make_target
 from msgxfer.protocol.inbox import Receive
 from msgxfer.tags import encode_tag
 from tests.faults.test_interrupts import Interrupt, interrupt_at_call
 from tests.protocol.model import Connection
+from tests.support.frames import make_target
 
 SIZE = 3000
 

@@ -12,7 +12,6 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from msgxfer.protocol.records import FEATURES
 from tests.protocol.model import ANY, Connection
 
 RUNS = int(os.environ.get("MSGXFER_MODEL_RUNS", 1))
@@ -25,7 +24,7 @@ WINDOWS = [(first, second) for first in (0, 2500, 9000, 2**26) for second in (0,
 CAPACITIES = [9000, 2**15, math.inf]
 # The first is shorter than a header.
 CHUNK_SIZES = [20, 700, 2**20, 2**20]
-SETUPS = WINDOWS, CAPACITIES, CHUNK_SIZES, [FEATURES, FEATURES, ()]
+SETUPS = WINDOWS, CAPACITIES, CHUNK_SIZES
 # The last goes as a large request where chunks allow, and is too large to nest.
 CALL_SIZES = [8, 8, 100, 3000, 12_000, 1_200_000]
 BOTH = [False, True]
@@ -35,7 +34,7 @@ INDICES = range(4)
 STEPS = {
     "send": (60, TAGS, SIZES, [False, False, True], [False, False, True]),
     "receive": (50, [*TAGS, ANY], OUT_SIZES),
-    "take_next": (80, [*TAGS, ANY], OUT_SIZES, [0.0, 1e-6]),
+    "take_next": (80, [*TAGS, ANY], OUT_SIZES, [0.0, 1e-6], [False, False, True]),
     "probe": (10, TAGS),
     "cancel_send": (20, INDICES),
     "cancel_receive": (25, INDICES),

@@ -4,10 +4,11 @@ import random
 
 import pytest
 
-from msgxfer.frames import make_target
 from msgxfer.protocol.inbox import Receive
 from msgxfer.tags import encode_tag
 from tests.protocol.model import FAILED, Connection
+from tests.support import frames
+from tests.support.frames import make_target
 
 CHUNK = 700
 
@@ -53,7 +54,7 @@ def test_discards_take_their_turn():
                     receive.woken = False
                     if inbox.is_ready(receive):
                         inbox.take(receive)
-                        taken[receive] = receive.message.sink.build(False)
+                        taken[receive] = frames.build(receive.message.sink, False)
 
         def post(inbox=inbox, line=line):
             line.append(Receive(encode_tag(7), make_target(None, None)))

@@ -2,7 +2,7 @@
 
 import math
 
-from msgxfer import frames
+from msgxfer.codec.plans import PlanReader
 from msgxfer.protocol.channel import ChannelContext
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.session import Session
@@ -72,13 +72,11 @@ class MemoryWire:
         return data
 
 
-def make_session(
-    wire, window, peer_window, retry=lambda: None, channels=lambda _: [], features=(), **options
-):
-    context = ChannelContext("the peer", frozenset(features), None, Controls(), retry)
+def make_session(wire, window, peer_window, retry=lambda: None, channels=lambda _: [], **options):
+    context = ChannelContext("the peer", frozenset(), None, Controls(), retry)
     return Session(
         wire,
-        frames,
+        PlanReader(),
         context,
         channels(context),
         max_buffered=window,

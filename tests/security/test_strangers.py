@@ -30,7 +30,8 @@ JUNK = {
     "a forged log line": (FORGED_LINE.encode(), r"\nCRITICAL \x1b"),
     "a forged refusal": (note(refused=FORGED_LINE * 1000), r"\nCRITICAL \x1b"),
     "a refusal that isn't text": (note(refused=[1]), "no valid 'refused'"),
-    "a newer version": (framed(b"anything", version=2), "wire version 2"),
+    "a newer version": (framed(b"anything", version=3), "wire version 3"),
+    "an older version": (framed(b"anything", version=1), "wire version 1"),
     "a newer version's long note": (MAGIC + b"\x07\0\xff\xff", "wire version 7"),
     "an empty note": (framed(b""), "not a msgpack map"),
     "a note that isn't a map": (framed(b"\x90"), "not a msgpack map"),
@@ -111,10 +112,25 @@ async def test_junk_in_place_of_tls(stage, link, caplog, junk, expected):
     await assert_serves(link, listener)
 
 
-async def test_a_newer_client_is_told_which_version_the_listener_speaks(stage, link):
+@pytest.mark.parametrize("version", [1, 3])
+async def test_a_client_of_another_version_is_told_to_upgrade_both_ends(stage, link, version):
     raw = await stage.dial_securely(await link.listen())
-    await raw.write(framed(b"", version=2))
-    assert "upgrade" in (await raw.hear())["refused"]
+    await raw.write(framed(b"", version=version))
+    assert "upgrade both ends" in (await raw.hear())["refused"]
+
+
+@only("tcp")
+@pytest.mark.parametrize("version", [1, 3])
+async def test_a_listener_of_another_version_is_refused_at_once(transport, version):
+    async def answer(reader, writer):
+        await reader.read(1)
+        writer.write(framed(b"", version=version))
+        await reader.read()
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as listener:
+        with pytest.raises(msgxfer.ConnectError, match=f"version {version}.*upgrade both ends"):
+            await msgxfer.connect(listener.sockets[0].getsockname(), retry_for=1000)
 
 
 @pytest.mark.parametrize("count", [0, 4, 11, 30])

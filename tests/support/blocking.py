@@ -1,24 +1,25 @@
 """`msgxfer.sync` behind the asyncio API, so that the conformance suite can run on it.
 
-Each call runs in a thread of its own, with a distant timeout. Cancelling it brings that forward.
-Between calls, a thread sits in `wait_closed` for as long as the event loop turns.
+Each call runs in a thread of its own, and cancelling it interrupts that as Ctrl-C would the main
+thread. Calls have no timeout, or a distant one if `with_timeouts` says so. Between calls, a thread
+sits in `wait_closed` for as long as the event loop turns.
 """
 
 import asyncio
 import concurrent.futures
 import contextlib
-import importlib
-import itertools
 import threading
-import time
 import weakref
 
 import msgxfer
+from msgxfer import sync
 
-# Each call's timeout is another multiple of this, which tells its operation from the others.
-_SPACING = 1e4
-_numbers = itertools.count(1)
+_DISTANT = 1e4
 _reactors = weakref.WeakKeyDictionary()
+
+
+class _Cancelled(BaseException):
+    pass
 
 
 @contextlib.contextmanager
@@ -38,6 +39,7 @@ class _Call:
             target=self._run, args=(self.result, function, args, kwargs), daemon=True
         )
         self._thread.start()
+        self.thread_id = self._thread.ident
 
     @staticmethod
     def _run(result, function, args, kwargs):
@@ -76,8 +78,9 @@ async def _in_thread(function, *args, **kwargs):
 
 
 class Endpoint:
-    def __init__(self, endpoint):
+    def __init__(self, endpoint, with_timeouts):
         self._endpoint = endpoint
+        self._timeout = _DISTANT if with_timeouts else None
         self._under_way = []
         _reactors[endpoint] = endpoint._reactor
         self._pump = asyncio.create_task(_pump(weakref.ref(endpoint)))
@@ -91,57 +94,63 @@ class Endpoint:
         await asyncio.shield(self._pump)
 
     async def _call(self, name, *args, **kwargs):
-        number = next(_numbers)
-        timeout = number * _SPACING
-        self._under_way.append(number)
+        call = _Call(getattr(self._endpoint, name), *args, timeout=self._timeout, **kwargs)
+        del args
+        self._under_way.append(call)
         try:
-            call = _Call(getattr(self._endpoint, name), *args, timeout=timeout, **kwargs)
-            del args
-            await self._see_through(call, number)
+            await self._see_through(call)
             # Threads return in any order, so let the earlier calls go first that are over too.
-            while self._is_overtaking(number):
+            while self._is_overtaking(call):
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.sleep(0)
             return call.take()
         finally:
-            self._under_way.remove(number)
+            self._under_way.remove(call)
 
-    def _is_overtaking(self, number):
-        earlier = self._under_way[: self._under_way.index(number)]
+    def _is_overtaking(self, call):
+        earlier = self._under_way[: self._under_way.index(call)]
         if not earlier:
             return False
-        with self._waiting() as waiting:
-            # One that has been woken keeps its alarm until its thread gets the lock.
-            return any(each not in waiting or waiting[each].woken for each in earlier)
+        with self._sleepers() as sleepers:
+            asleep = {thread for thread, sleeper in sleepers.items() if not sleeper.is_woken}
+        return any(
+            each.result is None or each.result.done() or each.thread_id not in asleep
+            for each in earlier
+        )
 
-    async def _see_through(self, call, number):
+    async def _see_through(self, call):
         try:
             # A call has its place once it first waits.
             for _ in range(100):
                 if call.has_ended(0.0002):
                     return
-                with self._waiting() as waiting:
-                    if number in waiting:
+                with self._sleepers() as sleepers:
+                    if call.thread_id in sleepers:
                         break
             await call.end()
         except asyncio.CancelledError:
+            is_interrupted = False
             while not call.has_ended(0.0002):
-                with self._waiting() as waiting:
-                    if operation := waiting.get(number):
-                        operation.deadline, operation.late_turns = 0, 1000
-                        operation.wake()
-            if type(call.result.exception()) is TimeoutError:
+                with self._sleepers() as sleepers:
+                    if not is_interrupted and (sleeper := sleepers.get(call.thread_id)):
+                        self._endpoint._reactor.interrupt(sleeper, _Cancelled())
+                        is_interrupted = True
+                if (
+                    is_interrupted
+                ):  # It may be filling the rest of `out`, from a sender in this loop.
+                    with contextlib.suppress(asyncio.CancelledError):
+                        await asyncio.sleep(0)
+            if type(call.result.exception()) is _Cancelled:
                 call.result = None
                 raise
 
     @contextlib.contextmanager
-    def _waiting(self):
-        """Yield the operations of the calls that are asleep, by number."""
-        reactor, now = self._endpoint._reactor, time.monotonic()
+    def _sleepers(self):
+        """Yield those of the calls that wait, by thread."""
+        reactor = self._endpoint._reactor
         reactor.enter()
         try:
-            numbered = [(round((due - now) / _SPACING), it) for it, due in reactor.alarms.items()]
-            yield {number: alarm.callback.__self__ for number, alarm in numbered if number}
+            yield {sleeper.thread: sleeper for sleeper in reactor.sleepers}
         finally:
             reactor.leave()
 
@@ -180,14 +189,14 @@ async def _pump(reference):
 
 
 class Listener:
-    def __init__(self, listener):
-        self._listener = listener
+    def __init__(self, listener, with_timeouts):
+        self._listener, self._with_timeouts = listener, with_timeouts
         self.address, self.port = listener.address, listener.port
 
     async def accept(self):
         while True:
             with contextlib.suppress(TimeoutError):
-                return Endpoint(self._listener.accept(timeout=0))
+                return Endpoint(self._listener.accept(timeout=0), self._with_timeouts)
             await asyncio.sleep(0.001)
 
     async def close(self):
@@ -200,16 +209,11 @@ class Listener:
         await self.close()
 
 
-def _sync():
-    # Not at the top: earlier releases run this support code too.
-    return importlib.import_module("msgxfer.sync")
-
-
-async def listen(address, handler=None, **options):
+async def listen(address, handler=None, *, with_timeouts=False, **options):
     if handler is not None:  # It is async. tests/sync has the tests of blocking handlers.
         return await msgxfer.listen(address, handler, **options)
-    return Listener(_sync().listen(address, **options))
+    return Listener(sync.listen(address, **options), with_timeouts)
 
 
-async def connect(address, **options):
-    return Endpoint(await _in_thread(_sync().connect, address, **options))
+async def connect(address, *, with_timeouts=False, **options):
+    return Endpoint(await _in_thread(sync.connect, address, **options), with_timeouts)

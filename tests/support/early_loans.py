@@ -2,7 +2,7 @@
 
 import pytest
 
-from msgxfer.transports.shm import pipes
+from msgxfer.transports.shm import lending
 from tests.support.data import MiB
 
 EARLY = 24 * MiB
@@ -10,9 +10,9 @@ EARLY = 24 * MiB
 
 def lend_early():
     """For a child process, which has no fixtures."""
-    pipes.LEND_FROM_BYTES = EARLY
+    lending.LEND_FROM_BYTES = EARLY
 
 
 @pytest.fixture(autouse=True)
 def early_loans(monkeypatch):
-    monkeypatch.setattr(pipes, "LEND_FROM_BYTES", EARLY)
+    monkeypatch.setattr(lending, "LEND_FROM_BYTES", EARLY)

@@ -69,8 +69,13 @@ class Transport:
         return api.listen(self.new_address(), handler, **self.listen_options | options)
 
     def connect(self, address, **options):
-        api = blocking if "client" in self.blocking_sides else msgxfer
-        return api.connect(address, **self.connect_options | options)
+        options = self.connect_options | options
+        if "client" not in self.blocking_sides:
+            return msgxfer.connect(address, **options)
+        # Between two blocking ends the calls are ordinary ones, and otherwise they have timeouts.
+        return blocking.connect(
+            address, with_timeouts="server" not in self.blocking_sides, **options
+        )
 
     def new_address(self):
         form = self.form or ADDRESSES[self.name]

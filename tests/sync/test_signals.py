@@ -215,11 +215,13 @@ msgxfer.register(
 )
 
 
-@only("tls", "ucx")
-def test_a_handler_that_was_held_back_can_wait_while_another_thread_polls(links, threads):
+def test_a_handler_within_an_encoder_can_wait_while_another_thread_polls(links, threads):
     ep, _ = links.peer(drain)
     other = waiting(threads.submit(ep.recv, "other"))
-    with pytest.raises(TimeoutError), handling(lambda: ep.recv(timeout=0.05), after=60):
+    with (
+        pytest.raises(msgxfer.SerializationError, match="TimeoutError"),
+        handling(lambda: ep.recv(timeout=0.05), after=60),
+    ):
         ep.send(Signalling())
     ep.close()
     with pytest.raises(msgxfer.EndpointClosed):
@@ -255,20 +257,11 @@ def repeat_until_alarm(call, handler=alarm_without_arguments):
             call()
 
 
-@dataclasses.dataclass
-class Samples:
-    values: list
-
-
-msgxfer.register(Samples, encode=lambda samples: samples.values, decode=Samples)
-
-
 # Making each of these anew calls for Python code, here or in a library.
 MESSAGES = {
     "dates": lambda: np.zeros(10, "M8[s]"),
     "records": lambda: np.zeros(3000, "i1,f8"),
     "standard values": lambda: [{1, 2}, Decimal(3), Path("a"), date(2000, 1, 1)],
-    "registered": lambda: Samples([Samples([n]) for n in range(5)]),
     "large tensor": lambda: pytest.importorskip("torch").zeros(40_000),
 }
 
@@ -290,9 +283,8 @@ def test_what_a_handler_raises_is_not_blamed_on_the_message(links, kind):
         assert repr(ep.recv()) == expected
 
 
-@pytest.mark.parametrize("kind", ["standard values", "registered"])
-def test_what_a_handler_raises_gets_out_of_encoding(kind):
-    encode = functools.partial(msgxfer.serialize, MESSAGES[kind]())
+def test_what_a_handler_raises_gets_out_of_encoding():
+    encode = functools.partial(msgxfer.serialize, MESSAGES["standard values"]())
     encode()
     for _ in range(100):
         repeat_until_alarm(encode)

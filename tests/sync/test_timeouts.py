@@ -1,8 +1,12 @@
 """A timeout is a cancellation: a receive has lost nothing, and a send has delivered nothing."""
 
 import asyncio
+import contextlib
 import itertools
+import os
+import signal
 import socket
+import threading
 import time
 
 import numpy as np
@@ -154,3 +158,39 @@ def test_it_works_in_a_thread_whose_loop_is_running(links):
             return ep.recv(timeout=20)
 
     assert_same(asyncio.run(cell()), pattern(3 * MiB))
+
+
+def publish_versions(ep, size):
+    for version in range(1, 6):
+        ep.send({"a": np.full(size, version), "b": np.full(size, version)})
+
+
+@pytest.mark.parametrize("size", [3000, MiB])
+def test_polling_recv_into_shows_only_whole_versions(links, size):
+    ep, _ = links.peer(publish_versions, size)
+    weights, seen = {"a": np.zeros(size, np.int64), "b": np.zeros(size, np.int64)}, [0]
+    while seen[-1] < 5:
+        with contextlib.suppress(TimeoutError):
+            ep.recv_into(weights, timeout=0)
+            seen.append(seen[-1] + 1)
+        assert {end for each in weights.values() for end in (each.min(), each.max())} == {seen[-1]}
+
+
+def stop_in_mid_message(ep):
+    ep.recv()
+    array = np.ones(CLOG, np.uint8)
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGSTOP)).start()
+    ep.send(array)
+
+
+@only("shm", "tcp")
+def test_a_long_timeout_behind_a_stalled_sender_is_no_timeout_error(links):
+    ep, child = links.peer(stop_in_mid_message)
+    out = np.zeros(CLOG, np.uint8)
+    ep.send("go")
+    time.sleep(0.6)
+    with pytest.raises(msgxfer.BufferTorn) as torn:
+        ep.recv_into(out, timeout=1.1)
+    assert not isinstance(torn.value, TimeoutError) and out.any() and not out.all()
+    os.kill(child.pid, signal.SIGCONT)
+    assert ep.recv_into(out).all()

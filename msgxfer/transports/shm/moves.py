@@ -16,12 +16,13 @@ from msgxfer.arrays.strided import overlaps_itself
 from msgxfer.errors import ProtocolError
 from msgxfer.frames import parts_of
 from msgxfer.gpu.layout import DeviceArray
-from msgxfer.payload import MAX_DIMENSIONS, Plan, SharedFrames, Sink
+from msgxfer.payload import MAX_DIMENSIONS
 from msgxfer.protocol.channel import Channel, ChannelContext
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.records import MAX_BODY_BYTES, Field, control
 from msgxfer.protocol.wire import Contiguous
+from msgxfer.sink import Plan, SharedFrames, Sink
 from msgxfer.system.packing import MSGPACK_ERRORS, Packer
 from msgxfer.transports.shm import segments
 from msgxfer.transports.shm.doorbell import MAX_DESCRIPTORS, Doorbell

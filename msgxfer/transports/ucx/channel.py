@@ -8,6 +8,7 @@ before it reads on, so a slow UCX hides no control record and no death.
 
 from msgxfer.errors import ProtocolError
 from msgxfer.gpu.source import DeviceSource
+from msgxfer.payload import GPU
 from msgxfer.protocol.channel import Channel, ChannelContext
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.outgoing import Outgoing
@@ -99,7 +100,7 @@ class UcxChannel(Channel):
             limit = max(outgoing.nbytes // _FEWEST_LARGE_CHUNKS, CHUNK_BYTES)
             self._chunks.send_copy(outgoing.take(min(limit, MAX_BODY_BYTES), retry))
             return
-        if isinstance(part, DeviceSource) and self._chunks.takes_device_memory:
+        if part.kind == GPU and self._chunks.takes_device_memory:
             if part is not self._source:
                 self._source, self._source_left = part, part.nbytes
             if self._source_left:

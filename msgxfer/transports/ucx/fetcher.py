@@ -6,16 +6,16 @@ that is the library's, to a buffer on the sink's GPU, or else to a spare block.
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 from msgxfer.arrays.strided import EMPTY
-from msgxfer.codec.sinks import HostSink
 from msgxfer.errors import DeviceError
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import flat_array, run_of
-from msgxfer.gpu.sink import DeviceSink
 from msgxfer.gpu.source import DeviceSource
-from msgxfer.payload import Sink
+from msgxfer.payload import FLAT, GPU
 from msgxfer.protocol.incoming import Incoming
+from msgxfer.sink import Sink
 from msgxfer.transports.ucx.chunks import Chunks, Flat
 
 
@@ -65,29 +65,30 @@ class Fetcher:
 
     def _begin_on_device(self, message: Incoming, size: int) -> bool:
         """Return whether the chunk is for a GPU, even if that must be waited for."""
-        sink = message.sink
+        region: Any = message.next_region()
+        is_possible = self._chunks.takes_device_memory and region is not None
+        if not (is_possible and region.kind == GPU and region.nbytes - region.filled >= size):
+            return False
         # On a full device the chunk takes the way through the host, which loses nothing.
         with contextlib.suppress(DeviceError):
-            is_possible = self._chunks.takes_device_memory
-            if is_possible and isinstance(sink, DeviceSink) and sink.device_bytes_ahead >= size:
-                if (window := sink.device_window(size)) is not None:
-                    self._begin(window, sink)
-                else:
-                    sink.notify(self._retry)
-                    message.stalled = True
-                return True
+            if (buffer := region.get_device_buffer(size)) is not None:
+                self._begin(buffer, message.sink)
+            else:
+                region.notify(self._retry)
+                message.stalled = True
+            return True
         return False
 
     def _begin_on_host(self, message: Incoming, size: int) -> None:
-        window = message.window(self._retry)
-        sink = message.sink
-        if window is None:
+        buffer = message.get_buffer(self._retry)
+        region = message.next_region()
+        if buffer is None:
             message.stalled = True
         # A late write must harm nothing, even once the sink is closed.
-        elif len(window) < size or message.is_in_out or not isinstance(sink, HostSink):
+        elif len(buffer) < size or region is None or region.kind != FLAT or region.is_in_out:
             self._begin(None, None)
         else:
-            self._begin(window[:size], sink)
+            self._begin(buffer[:size], message.sink)
 
     def _begin(self, place: Flat | None, sink: Sink | None) -> None:
         self._chunks.begin(place)
@@ -101,12 +102,12 @@ class Fetcher:
             message.fail(error)
             count = left
         else:
-            window = message.window(self._retry) if piece else None
-            if window is None:
+            buffer = message.get_buffer(self._retry) if piece else None
+            if buffer is None:
                 message.stalled = True
                 return False
-            count = min(len(window), len(piece))
-            window[:count] = piece[:count]
+            count = min(len(buffer), len(piece))
+            buffer[:count] = piece[:count]
             self._piece = piece[count:]
         message.advance(count)
         self._copied += count

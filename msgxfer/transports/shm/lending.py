@@ -1,7 +1,7 @@
 """Lending the peer a large stretch of a payload, which it then copies just once.
 
-A PIPED record stands in for the stretch, and the sender waits for the answer. If that is
-PIPE_DECLINED the same bytes follow on the wire, so nothing that goes wrong with a loan is an error.
+A LOAN record stands in for the stretch, and the sender waits for the answer. If that is
+LOAN_DECLINED the same bytes follow on the wire, so nothing that goes wrong with a loan is an error.
 A message's last byte is never lent, which leaves it to the wire to make the message whole.
 """
 
@@ -21,7 +21,7 @@ from msgxfer.transports.shm.doorbell import Doorbell
 
 logger = logging.getLogger("msgxfer")
 
-PIPED, PIPE_TAKEN, PIPE_DECLINED = 17, 18, 19
+LOAN, LOAN_TAKEN, LOAN_DECLINED = 17, 18, 19
 _DOORBELL_BYTE = b"\2"
 
 # A loan takes about 1 ms to set up, and catches up with the ring between 64 and 128 MiB.
@@ -32,11 +32,11 @@ _FREE_PARTS = 256
 _BYTES_PER_PART = 2**18
 
 
-class PipeChannel(Channel):
+class LoanChannel(Channel):
     """Its `nbytes` stays 0: what is lent counts as the ring's."""
 
-    name = feature = "pipes"
-    kinds = dict.fromkeys((PIPED, PIPE_TAKEN, PIPE_DECLINED), Field.VALUE)
+    name = feature = "loans"
+    kinds = dict.fromkeys((LOAN, LOAN_TAKEN, LOAN_DECLINED), Field.VALUE)
 
     def __init__(self, context: ChannelContext, doorbell: Doorbell) -> None:
         self._context = context
@@ -45,7 +45,7 @@ class PipeChannel(Channel):
         self._is_trusted = doorbell.is_peer_same_user()
         # Whether to try again within the message under way.
         self._is_willing = True
-        # Whether to lend across frames, which an older peer or one strided array declines.
+        # Whether to lend across frames, which one strided array at the peer declines.
         self._joins_parts = True
         # How much of that message will be left once what is too short to lend has gone.
         self._look_at = 0
@@ -75,7 +75,7 @@ class PipeChannel(Channel):
             else:
                 self._lent = loan, outgoing
                 self._lent_count += 1
-                records.append(control(PIPED, b"", loan.size))
+                records.append(control(LOAN, b"", loan.size))
                 logger.debug("lending %s %d bytes", self._context.peer, loan.size)
         outgoing.stalled = self._lent is not None
         return outgoing.stalled
@@ -92,8 +92,8 @@ class PipeChannel(Channel):
         return 0 if self._lent is None else self._lent[0].moved
 
     def on_record(self, kind: int, value: int, body: bytes, message: Incoming | None) -> None:
-        if kind != PIPED:
-            self._on_answer(value, kind == PIPE_TAKEN)
+        if kind != LOAN:
+            self._on_answer(value, kind == LOAN_TAKEN)
         elif message is None:
             raise ProtocolError("a loan is for a message that hasn't begun")
         else:
@@ -108,7 +108,7 @@ class PipeChannel(Channel):
         if was_taken:
             for length in loan.lengths:
                 message.advance(length)
-        self._answer(PIPE_TAKEN if was_taken else PIPE_DECLINED)
+        self._answer(LOAN_TAKEN if was_taken else LOAN_DECLINED)
 
     def stop_receive(self, message: Incoming) -> None:
         borrowed, self._borrowed = self._borrowed, None
@@ -158,9 +158,9 @@ class PipeChannel(Channel):
         if message.header_left or not size:
             raise ProtocolError("a loan is empty, or comes before its message's header")
         self._borrowed_count += 1
-        loan = self._borrow(_first_bytes(message.room(), size))
+        loan = self._borrow(_first_bytes(message.flat_buffers(), size))
         if loan is None:
-            self._answer(PIPE_DECLINED)
+            self._answer(LOAN_DECLINED)
             return
         self._borrowed = loan, message
         message.is_in_channel, message.stop_writers = True, loan.close

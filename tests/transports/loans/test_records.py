@@ -19,11 +19,11 @@ pytestmark = [
     pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="a loan needs two cores"),
 ]
 
-PIPED, PIPE_TAKEN, PIPE_DECLINED = 17, 18, 19
-WITH_PIPES = {"features": ["pipes"]}
+LOAN, LOAN_TAKEN, LOAN_DECLINED = 17, 18, 19
+WITH_LOANS = {"features": ["loans"]}
 LARGE = 32 * MiB
 BEGUN = wire.message(b"a", nbytes=7)
-LOAN = wire.record(PIPED, value=5)
+LOAN = wire.record(LOAN, value=5)
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ async def read_until_loan(raw, descriptors):
     first = await raw.read_record()
     payload = first[wire.PREFIX.size + wire.PREFIX.unpack_from(first)[3] :]
     kind, *sizes, size = wire.PREFIX.unpack(await raw.read_record())
-    assert (kind, sizes) == (PIPED, [0, 0, 0])
+    assert (kind, sizes) == (LOAN, [0, 0, 0])
     data = b""
     while not data.endswith(b"\2"):
         data, pipes, _, _ = socket.recv_fds(doorbell, 4096, 8)
@@ -78,7 +78,7 @@ async def read_chunks(raw, count):
 
 
 async def test_golden_bytes_are_read(stage):
-    ep, raw = await stage.pair(claims=WITH_PIPES)
+    ep, raw = await stage.pair(claims=WITH_LOANS)
     pass_pipes(raw, b"bc", b"def")
     await raw.write(BEGUN + bytes.fromhex("1100 0000 00000000 00000000 0500000000000000"))
     assert await raw.read_record() == bytes.fromhex("1200 0000 00000000 00000000 0100000000000000")
@@ -87,7 +87,7 @@ async def test_golden_bytes_are_read(stage):
 
 
 async def test_pipes_that_end_early_are_declined(stage):
-    ep, raw = await stage.pair(claims=WITH_PIPES)
+    ep, raw = await stage.pair(claims=WITH_LOANS)
     pass_pipes(raw, b"XX", b"XX")
     await raw.write(BEGUN + LOAN)
     assert await raw.read_record() == bytes.fromhex("1300 0000 00000000 00000000 0100000000000000")
@@ -96,21 +96,21 @@ async def test_pipes_that_end_early_are_declined(stage):
 
 
 async def test_a_loan_is_written_in_equal_slices_and_waits_for_its_answer(stage, descriptors):
-    ep, raw = await stage.pair(claims=WITH_PIPES)
+    ep, raw = await stage.pair(claims=WITH_LOANS)
     sending = await start(ep.send(pattern(LARGE)))
     payload, size, pipes = await read_until_loan(raw, descriptors)
     slices = await asyncio.gather(*map(read_pipe, pipes))
     bounds = [size * index // len(pipes) for index in range(len(pipes) + 1)]
     assert list(map(len, slices)) == np.diff(bounds).tolist()
     await assert_waiting(sending)
-    await raw.write(wire.record(PIPE_TAKEN, value=1))
+    await raw.write(wire.record(LOAN_TAKEN, value=1))
     payload += b"".join(slices) + await read_chunks(raw, 1)
     await sending
     assert_same(payload, pattern(LARGE).tobytes())
 
 
 async def test_a_cancelled_send_takes_its_pages_back(stage, descriptors):
-    ep, raw = await stage.pair(claims=WITH_PIPES)
+    ep, raw = await stage.pair(claims=WITH_LOANS)
     sending = await start(ep.send(pattern(LARGE)))
     _, _, pipes = await read_until_loan(raw, descriptors)
     for pipe in pipes:
@@ -121,23 +121,23 @@ async def test_a_cancelled_send_takes_its_pages_back(stage, descriptors):
 
 
 async def test_the_answer_to_a_withdrawn_loan_is_not_taken_for_the_next(stage, descriptors):
-    ep, raw = await stage.pair(claims=WITH_PIPES | {"max_buffered": 2**30})
+    ep, raw = await stage.pair(claims=WITH_LOANS | {"max_buffered": 2**30})
     sending = await start(ep.send(pattern(LARGE)))
     await read_until_loan(raw, descriptors)
     await cancel(sending)
     assert await raw.read_record() == wire.record(wire.WITHDRAW)
     sending = await start(ep.send(pattern(LARGE, 1)))
     payload, _, _ = await read_until_loan(raw, descriptors)
-    await raw.write(wire.record(PIPE_TAKEN, value=1))
+    await raw.write(wire.record(LOAN_TAKEN, value=1))
     await assert_waiting(sending)
-    await raw.write(wire.record(PIPE_DECLINED, value=2))
+    await raw.write(wire.record(LOAN_DECLINED, value=2))
     payload += await read_chunks(raw, LARGE - len(payload))
     await sending
     assert_same(payload, pattern(LARGE, 1).tobytes())
 
 
 async def test_a_close_waits_for_as_long_as_the_pipes_are_being_read(stage, descriptors):
-    ep, raw = await stage.pair(claims=WITH_PIPES, close_timeout=0.5)
+    ep, raw = await stage.pair(claims=WITH_LOANS, close_timeout=0.5)
     sending = await start(ep.send(pattern(LARGE)))
     _, _, pipes = await read_until_loan(raw, descriptors)
     closing = await start(ep.close())
@@ -170,12 +170,12 @@ async def assert_broken(ep, raw, data, match):
 LIES = {
     "outside a message": (LOAN, "hasn't begun"),
     "inside the header": (wire.record(wire.MESSAGE, b"", b"\x95", 23, 7) + LOAN, "header"),
-    "empty": (BEGUN + wire.record(PIPED), "empty"),
-    "the last byte too": (BEGUN + wire.record(PIPED, value=6), "longer than the rest"),
-    "with a body": (BEGUN + wire.record(PIPED, body=b"x", value=5), "body"),
+    "empty": (BEGUN + wire.record(LOAN), "empty"),
+    "the last byte too": (BEGUN + wire.record(LOAN, value=6), "longer than the rest"),
+    "with a body": (BEGUN + wire.record(LOAN, body=b"x", value=5), "body"),
     "twice": (BEGUN + LOAN + LOAN, "answered"),
     "a chunk meanwhile": (BEGUN + LOAN + wire.record(wire.CHUNK, body=b"g"), "answered"),
-    "an answer to nothing": (wire.record(PIPE_TAKEN, value=1), "never made"),
+    "an answer to nothing": (wire.record(LOAN_TAKEN, value=1), "never made"),
     "pipes for a move": (
         wire.record(wire.MOVED, body=b"\x91\x96\0\0\0\1\x91\1\x91\1"),
         "refers to segments",
@@ -185,7 +185,7 @@ LIES = {
 
 @pytest.mark.parametrize("lie", LIES)
 async def test_a_false_record(stage, descriptors, lie):
-    ep, raw = await stage.pair(claims=WITH_PIPES)
+    ep, raw = await stage.pair(claims=WITH_LOANS)
     pass_pipes(raw, b"", keep_open=descriptors)
     await assert_broken(ep, raw, *LIES[lie])
 
@@ -198,7 +198,7 @@ async def test_a_loan_without_the_feature(stage):
 
 @pytest.mark.parametrize("passed", ["nothing", "no pipes", "nine", "blocking", "file", "segment"])
 async def test_false_pipes(stage, descriptors, passed):
-    ep, raw = await stage.pair(claims=WITH_PIPES)
+    ep, raw = await stage.pair(claims=WITH_LOANS)
     if passed in ("no pipes", "nine"):
         pass_pipes(raw, *[b"x"] * (9 if passed == "nine" else 0))
     elif passed == "blocking":

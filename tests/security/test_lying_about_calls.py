@@ -14,7 +14,6 @@ from tests.support.tasks import cancel, start
 pytestmark = only("tcp", "shm")
 
 WITHDRAW_NESTED, ABANDON = 20, 21
-BOTH = {"features": ["nesting", "requests"]}
 
 
 def half(tag):
@@ -34,7 +33,7 @@ def as_array(data):
 
 
 async def test_a_chunk_continues_the_inner_message_and_either_can_be_withdrawn(stage):
-    ep, raw = await stage.pair(claims=BOTH)
+    ep, raw = await stage.pair()
     await raw.write(half(b"\1") + half(b"\2") + rest(b"innr") + rest(b"outr"))
     await raw.write(half(b"\1") + half(b"\2") + record(wire.WITHDRAW) + rest(b"left"))
     await raw.write(half(b"\1") + half(b"\2") + record(WITHDRAW_NESTED) + rest(b"kept"))
@@ -43,7 +42,7 @@ async def test_a_chunk_continues_the_inner_message_and_either_can_be_withdrawn(s
 
 
 async def test_the_bytes_of_a_request_its_answer_and_its_abandonment(stage):
-    ep, raw = await stage.pair(claims=BOTH)
+    ep, raw = await stage.pair()
     asking = await start(ep.request(as_array(b"ask"), "t"))
     assert await raw.read_record() == message(b"ask", tag=b"\xc1q\xa1t" + number(1))
     await raw.write(message(b"yes", tag=b"\xc1a" + number(1) + number(0)))
@@ -59,7 +58,7 @@ async def test_the_bytes_of_a_request_its_answer_and_its_abandonment(stage):
 
 
 async def test_answers_that_nobody_waits_for_hold_nothing(stage):
-    ep, raw = await stage.pair(claims=BOTH, max_buffered=0)
+    ep, raw = await stage.pair(max_buffered=0)
     for count in range(20):
         await raw.write(message(bytes(MiB), tag=b"\xc1a" + number(count % 3) + number(0)))
     await raw.write(message(b"after"))
@@ -87,32 +86,9 @@ LIES = {
 
 @pytest.mark.parametrize("lie", LIES)
 async def test_each_lie_ends_the_connection(stage, lie):
-    ep, raw = await stage.pair(claims=BOTH)
+    ep, raw = await stage.pair()
     asking = await start(ep.request(1))
     await raw.write(LIES[lie])
     with pytest.raises(msgxfer.ProtocolError):
         await asking
     assert ep.closed
-
-
-@pytest.mark.parametrize(
-    "truth",
-    [half(b"\1") + half(b"\2"), message(b"", tag=b"\xc1q" + number(1)), record(ABANDON, value=1)],
-    ids=["nesting", "a request", "abandon"],
-)
-async def test_none_of_it_is_valid_without_its_feature(stage, truth):
-    ep, raw = await stage.pair()
-    await raw.write(truth)
-    with pytest.raises(msgxfer.ProtocolError):
-        await ep.recv()
-
-
-async def test_a_peer_without_the_feature_gets_one_message_at_a_time(stage):
-    ep, raw = await stage.pair()
-    sends = [await start(ep.send(np.zeros(20 * MiB, np.uint8))), await start(ep.send(1, "small"))]
-    kinds = []
-    while kinds.count(wire.MESSAGE) < 2:
-        kinds.append((await raw.read_record())[0])
-    assert kinds.count(wire.CHUNK) == 19
-    for send in sends:
-        await send

@@ -1,0 +1,25 @@
+cimport cython
+
+from msgxfer.codec.targets cimport target_on
+from msgxfer.protocol.call_tags cimport request_tag
+from msgxfer.runtime.delivery cimport Delivery
+from msgxfer.runtime.driver cimport Driver
+from msgxfer.runtime.receiver cimport Receiver, new_receive
+from msgxfer.runtime.requester cimport Requester
+from msgxfer.runtime.sender cimport Sender
+from msgxfer.sink cimport Target
+from msgxfer.tags cimport encode_tag
+
+cdef double NEVER
+
+@cython.final
+cdef class Calls:
+    cdef Driver _driver
+    cdef Sender _sender
+    cdef Receiver _receiver
+    cdef Requester _requester
+    cdef bint _allow_pickle
+
+    cpdef send(self, obj, tag, bint may_move)
+    @cython.locals(key=bytes, delivery=Delivery)
+    cpdef receive_now(self, tag, Target target)

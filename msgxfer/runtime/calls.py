@@ -1,0 +1,61 @@
+"""The calls that a small message makes, for an event loop's endpoint. They are its compiled half.
+
+Each does at once what it can, and otherwise returns the rest for the endpoint to await.
+"""
+
+from collections.abc import Awaitable
+from typing import Any
+
+from msgxfer.codec.targets import target_on
+from msgxfer.protocol.call_tags import request_tag
+from msgxfer.protocol.operation import NEVER
+from msgxfer.runtime.driver import Driver
+from msgxfer.runtime.receiver import Receiver, new_receive
+from msgxfer.runtime.requester import Requester
+from msgxfer.runtime.sender import Sender
+from msgxfer.sink import Target
+from msgxfer.tags import encode_tag
+
+NOT_YET = object()
+ANY_TAG = object()
+
+
+class Calls:
+    def __init__(
+        self,
+        driver: Driver,
+        sender: Sender,
+        receiver: Receiver,
+        requester: Requester,
+        allow_pickle: bool,
+    ) -> None:
+        self._driver = driver
+        self._sender = sender
+        self._receiver = receiver
+        self._requester = requester
+        self._allow_pickle = allow_pickle
+
+    def send(self, obj: object, tag: object, may_move: bool) -> Awaitable[None] | None:
+        self._driver.check_caller()
+        key = encode_tag(tag)
+        return self._sender.start(self._sender.encode(obj, may_move), key, may_move, NEVER)
+
+    def receive_now(self, tag: object, target: Target) -> Any:
+        """The message, or NOT_YET, after which `receive` must be awaited at once."""
+        key = None if tag is ANY_TAG else encode_tag(tag)
+        delivery = self._receiver.take_now(key, target, NEVER)
+        if delivery is None:
+            return NOT_YET
+        return delivery.build(self._allow_pickle, key is None).committed
+
+    async def receive(self, tag: object, target: Target) -> Any:
+        key = None if tag is ANY_TAG else encode_tag(tag)
+        delivery = await self._receiver.take(new_receive(key, target, NEVER))
+        return delivery.build(self._allow_pickle, key is None).committed
+
+    async def request(self, obj: object, tag: object, device: str | None) -> Any:
+        self._driver.check_caller()
+        requester, key, target = self._requester, request_tag(encode_tag(tag)), target_on(device)
+        return requester.result_of(
+            await requester.exchange(requester.encode(obj), key, target, NEVER)
+        )
