@@ -15,7 +15,7 @@ cdef object MAX_PAYLOAD_BYTES
 @cython.no_gc
 cdef class Form:
     cdef readonly object library, dtype, order, device, numeric
-    cdef readonly bint is_fortran, is_on_host, is_twin
+    cdef readonly bint is_fortran, is_on_host
     cdef readonly Py_ssize_t itemsize
     cdef bytes packed
     cdef public object adapter

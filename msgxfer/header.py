@@ -57,10 +57,6 @@ NUMERIC: dict[DtypeSpec, np.dtype[Any]] = {
 }
 
 
-TWIN = "twin"
-"""The library of a frame with no bytes, which is a view of the earlier one that its shape names."""
-
-
 class Form:
     """All that the header says of a frame, apart from its shape and size."""
 
@@ -71,7 +67,6 @@ class Form:
         self.device = device
         self.is_fortran = order == "F"
         self.is_on_host = device == "cpu"
-        self.is_twin = library == TWIN
         # Set only for the common case that needs no adapter: a NumPy array of numbers.
         self.numeric: np.dtype[Any] | None = NUMERIC.get(dtype) if library == "numpy" else None
         self.itemsize = 0 if self.numeric is None else self.numeric.itemsize
@@ -254,17 +249,6 @@ def check_size(frame: Frame, itemsize: int) -> None:
 
 def is_single(header: bytes) -> bool:
     return has_at(header, _SINGLE_PREFIX, 0)
-
-
-def original_of(frames: list[Frame], index: int) -> int:
-    """The index of the frame that has this one's bytes, which is its own unless it is a twin."""
-    frame = frames[index]
-    if not frame.form.is_twin:
-        return index
-    original = frame.shape[0] if len(frame.shape) == 1 and not frame.nbytes else None
-    if type(original) is not int or not 0 <= original < index or frames[original].form.is_twin:
-        raise malformed("a twin names no earlier frame")
-    return original
 
 
 class Reader:

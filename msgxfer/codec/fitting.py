@@ -17,7 +17,7 @@ from msgxfer.errors import (
     quote_peer,
 )
 from msgxfer.gpu.layout import DeviceArray, extent_of
-from msgxfer.header import DtypeSpec, Frame, Tree, check_size, count_items, original_of
+from msgxfer.header import DtypeSpec, Frame, Tree, check_size, count_items
 from msgxfer.sink import Plan, Sink
 
 
@@ -51,23 +51,21 @@ def sink_in_container(plan: Plan, tree: Tree, target: Destination) -> Sink:
         )
     try:
         frames, outline = tree.frames(True), Outline(tree)
-        originals = [original_of(frames, index) for index in range(len(frames))]
         indices = {path: outline.frame_at(path) for path in target.leaves}
         for path, keys in target.state_dicts.items():
             outline.check_has_only(path, keys)
-        # By original frame, the arrays that want its bytes. Those that are tied count once.
+        # By frame, the arrays that want its bytes. Those that are tied count once.
         wanted: dict[int, dict[object, Any]] = {}
         for path, (_, memory) in target.leaves.items():
-            original = originals[indices[path]]
-            array = _fitted_at(path, frames[original], memory)
-            wanted.setdefault(original, {})[extent_of(array), array.shape, array.strides] = array
-        elsewhere = {originals[index] for index in outline.occurrences - Counter(indices.values())}
+            array = _fitted_at(path, frames[indices[path]], memory)
+            places = wanted.setdefault(indices[path], {})
+            places[extent_of(array), array.shape, array.strides] = array
+        elsewhere = set(outline.occurrences - Counter(indices.values()))
         placement = Placement(plan, frames, target)
         _place(placement, wanted, elsewhere)
         for path, (leaf, _) in target.leaves.items():
-            if originals[indices[path]] not in elsewhere:
+            if indices[path] not in elsewhere:
                 placement.values.setdefault(indices[path], leaf)
-                placement.values.setdefault(originals[indices[path]], leaf)
         if plan.foreign_device is not None:
             placement.allocate_on_gpu()
     except (BufferMismatch, DeviceError, MemoryError):

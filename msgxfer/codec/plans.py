@@ -15,7 +15,7 @@ from msgxfer.codec.placement import Placement, block_of, sink_for_numbers
 from msgxfer.codec.regions import BORROWED, IN_OUT, STAGED, SharedRegion, empty_region, full_region
 from msgxfer.codec.targets import Destination
 from msgxfer.errors import DeviceError, ProtocolError, SerializationError
-from msgxfer.header import Frame, Reader, Shape, Tree, is_single, original_of, unreadable
+from msgxfer.header import Frame, Reader, Shape, Tree, is_single, unreadable
 from msgxfer.payload import Part, block_on
 from msgxfer.refusal import cannot_rebuild
 from msgxfer.sink import Copy, Plan, Sink, new_sink
@@ -193,21 +193,12 @@ def _values_of(frames: list[Any], sink: Sink) -> list[Any]:
             position, start, end = position + 1, 0, region.nbytes
         if made is not None and index in made:
             values.append(made[index])
-        elif frame.form.is_twin:
-            values.append(_second_view(values[original_of(frames, index)]))
         elif frame.nbytes and region is not None:
             values.append(region.value_of(frame, start))
         else:
             values.append(library_of(frame.form).copy(frame, b"", 0))
         start += frame.nbytes
     return values
-
-
-def _second_view(value: Any) -> object:
-    """Another object over the same memory, as the sender had."""
-    if isinstance(value, (bytes, bytearray, str)):
-        return value
-    return value.detach() if hasattr(value, "detach") else value[...]
 
 
 def _check_lengths(frames: list[Frame], buffers: list[memoryview]) -> None:

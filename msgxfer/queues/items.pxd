@@ -3,12 +3,14 @@ cimport cython
 from msgxfer cimport frames
 from msgxfer.arrays cimport torch
 from msgxfer.arrays.memory cimport address_of, dtype_of, is_contiguous, numeric_code
+from msgxfer.codec.plans cimport MessagePlan, PlanReader
 from msgxfer.system.intrinsics cimport identity
 
 cdef Py_ssize_t _MOST_VALUES, _DEEPEST, _LONGEST_REPEATED, _MOST_SET_ASIDE
 cdef frozenset _SCALARS
 cdef dict _REDUCERS, _COPYREG, BY_TYPE
-cdef list _idle_picklers
+cdef frames.Encoding _ENCODING
+cdef list _idle_picklers, _idle_readers
 cdef object ndarray
 
 @cython.locals(
@@ -18,6 +20,9 @@ cdef object ndarray
 cpdef bint put(port, obj, timeout, label=*, long long most=*, bint pickles=*) except -1
 @cython.locals(seen=set)
 cdef list _untied(list values)
+@cython.locals(reader=PlanReader)
+cdef MessagePlan _read_plan(bytes header)
+@cython.locals(plan=MessagePlan)
 cdef _decode(bytes header, bytes payload)
 @cython.locals(survey=_Survey)
 cdef bint _is_plain(obj) except -1

@@ -19,7 +19,9 @@ from msgxfer import frames
 from msgxfer.arrays import torch
 from msgxfer.arrays.memory import address_of, dtype_of, is_contiguous, numeric_code
 from msgxfer.codec import pickling
+from msgxfer.codec.plans import MessagePlan, PlanReader
 from msgxfer.codec.registry import BY_TYPE
+from msgxfer.codec.targets import target_on, with_current_gpu
 from msgxfer.errors import MessageTooLarge
 from msgxfer.header import NUMERIC
 from msgxfer.payload import block_on
@@ -39,7 +41,10 @@ _SCALARS = frozenset({dtype.type for dtype in NUMERIC.values()})
 _REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 _COPYREG: dict[type, Any] = copyreg.dispatch_table
 
+_ENCODING = frames.Encoding(allow_pickle=False)
+# A call takes one out while it uses it, so that threads share none.
 _idle_picklers: list["_Pickler"] = []
+_idle_readers: list[PlanReader] = []
 
 
 def put(
@@ -59,7 +64,7 @@ def put(
             # One array alone is the codec's quickest case.
             obj, is_encoded = values[0] if len(values) == 1 else values, True
     if is_encoded:
-        header, payload, payload_size = frames.encode(obj, False)
+        header, payload, payload_size = _ENCODING.encode(obj)
         parts.insert(0, header)
         for part in payload:
             is_flat = is_flat and (type(part) is bytes or type(part) is memoryview)
@@ -105,42 +110,52 @@ class Landing:
     """The memory that a long payload fills, which is then the received arrays' own."""
 
     def __init__(self, header: bytes) -> None:
-        self._plan = frames.read_plan(header)
-        is_on_host = self._plan.foreign_device is None
-        self._sink = self._plan.new_sink(None if is_on_host else frames.make_target(None, None))
+        plan = _read_plan(header)
+        is_on_host = plan.foreign_device is None
+        self._sink = plan.new_sink(None if is_on_host else with_current_gpu(target_on(None)))
 
     def __iter__(self) -> Iterator[memoryview]:
-        left = self._plan.nbytes
+        left = self._sink.plan.nbytes
         while left:
-            window = self._sink.window()
-            if window is None:
+            buffer = self._sink.get_buffer()
+            if buffer is None:
                 block_on(self._sink.notify)
                 continue
             try:
-                yield window
+                yield buffer
             except GeneratorExit:
                 self._sink.close()
                 raise
-            self._sink.advance(len(window))
-            left -= len(window)
+            self._sink.advance(len(buffer))
+            left -= len(buffer)
 
     def build(self) -> Any:
         try:
             while not self._sink.settled():
                 block_on(self._sink.notify)
-            return self._sink.build(False)
+            return frames.build(self._sink, False)
         finally:
             self._sink.close()
 
 
+def _read_plan(header: bytes) -> MessagePlan:
+    try:
+        reader = _idle_readers.pop()
+    except IndexError:
+        reader = PlanReader()
+    plan = reader.read_plan(header)
+    _idle_readers.append(reader)
+    return plan
+
+
 def _decode(header: bytes, payload: bytes) -> Any:
-    plan = frames.read_plan(header)
+    plan = _read_plan(header)
     if plan.foreign_device is None:
-        return plan.from_bytes(payload, 0, False)
+        return frames.build(plan.full_sink(payload, 0), False)
     landing, start = Landing(header), 0
-    for window in landing:
-        window[:] = payload[start : start + len(window)]
-        start += len(window)
+    for buffer in landing:
+        buffer[:] = payload[start : start + len(buffer)]
+        start += len(buffer)
     return landing.build()
 
 

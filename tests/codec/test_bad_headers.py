@@ -232,20 +232,3 @@ def test_the_caches_are_bounded():
         assert read(range(1, 5000)) < 2**20
     finally:
         tracemalloc.stop()
-
-
-@pytest.mark.parametrize("originals", [[1], [5], [-1], [0, 1], [0] * 9, ["a"]])
-def test_a_twin_must_name_an_earlier_frame_that_has_few(originals):
-    def load(originals):
-        forms = [["numpy", "|u1", "C", "cpu"], ["twin", "|u1", "C", "cpu"]]
-        count = len(originals)
-        columns = np.array([0] + [1] * count, "<u4"), np.array([2] + [0] * count, "<u8")
-        shapes = [[2], *([each] for each in originals)]
-        table = [forms, *(each.tobytes() for each in columns), shapes]
-        return frames.deserialize(
-            msgpack.packb([1, 1, *table, msgpack.ExtType(0, b"\1")]), [b"ab"] + [b""] * count
-        )
-
-    assert load([0] * 8).tobytes() == b"ab"
-    with pytest.raises(ProtocolError, match="twin"):
-        load(originals)

@@ -34,7 +34,7 @@ def own_rows(column: Any) -> Any:
 
 
 def needs_no_padding(column: Any) -> bool:
-    """Whether it is numbers in chunks that Arrow's writer cuts exactly, as `to_batches` may give."""
+    """Whether it is numbers in chunks that Arrow's writer cuts exactly, as from `to_batches`."""
     kind = column.type
     if column.null_count or not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         return False
