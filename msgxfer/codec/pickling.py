@@ -13,6 +13,7 @@ import numpy as np
 
 from msgxfer.arrays import dtypes, torch
 from msgxfer.arrays.base import BYTE, Array
+from msgxfer.codec import adapters
 from msgxfer.codec.nodes import Marker, Writer
 from msgxfer.refusal import Refusal, Unsupported, cannot_rebuild, type_name
 
@@ -54,7 +55,14 @@ class Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         # NumPy would copy strided arrays, and keep read-only ones read-only.
         is_frame = fits_a_frame(obj) if type(obj) is np.ndarray else torch.is_bare(obj)
-        return self.set_aside(obj) if is_frame else NotImplemented
+        return self.set_aside(obj) if is_frame else reduce_trimmed(obj)
+
+
+def reduce_trimmed(obj: Any) -> Any:
+    """A slice of Arrow data would take all that it was cut from."""
+    if type(obj).__module__ != "pyarrow.lib" or (own := adapters.trimmed(obj)) is obj:
+        return NotImplemented
+    return own.__reduce_ex__(5)
 
 
 def fits_a_frame(array: Array) -> bool:

@@ -313,4 +313,4 @@ class _Pickler(pickling.Pickler):
             )
         if type(obj) is ndarray and ndarray not in _COPYREG:
             return obj.__reduce__()  # At protocol 5, a read-only array would arrive so.
-        return NotImplemented
+        return pickling.reduce_trimmed(obj)

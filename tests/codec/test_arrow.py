@@ -1,5 +1,6 @@
 """Arrow's values arrive as their own types, and a slice takes only its own rows."""
 
+import collections
 import datetime as dt
 import decimal
 import uuid
@@ -10,6 +11,8 @@ import pyarrow as pa
 import pytest
 
 import msgxfer
+from msgxfer import sync
+from tests.support import frames
 
 from .support import through_serialize, transfer
 from .tables import assert_same_table
@@ -121,6 +124,21 @@ def test_so_does_a_slice_in_pandas(leaf, allow_pickle):
         assert_only_its_rows_travel(sent, allow_pickle)
 
 
+@pytest.mark.parametrize("route", ["serialize", "pipe"])
+def test_so_does_a_slice_inside_a_pickled_object(route):
+    column = LEAVES["string"][OWN.start : OWN.stop]
+    sent = collections.UserDict(table=pa.table({"x": column}))
+    if route == "pipe":
+        here, there = sync.Pipe()
+        with here, there:
+            here.send(sent)
+            got = there.recv()
+    else:
+        got = transfer(sent, allow_pickle=True)
+    assert_same_table(got["table"], sent["table"])
+    assert got["table"].get_total_buffer_size() < LEAVES["string"].nbytes / 20
+
+
 @with_and_without_pickle
 def test_so_do_views_that_are_picked_repeated_or_made_null(allow_pickle):
     source, picked = LEAVES["string_view"], [1009, 5, 1000, 1009, 1004]
@@ -135,7 +153,7 @@ def test_so_do_views_that_are_picked_repeated_or_made_null(allow_pickle):
 @with_and_without_pickle
 def test_the_numbers_of_a_slice_arent_copied(allow_pickle):
     values = np.arange(100_000.0)
-    parts = msgxfer.frames.encode(pa.table({"x": values})[1001:50_000], allow_pickle)[1]
+    parts = frames.encode(pa.table({"x": values})[1001:50_000], allow_pickle)[1]
     assert values[1001:].ctypes.data in [np.frombuffer(each, "u1").ctypes.data for each in parts]
 
 

@@ -168,14 +168,14 @@ async def test_a_short_recv_into_comes_after_the_kernel_that_reads_out(prompt, p
 
 
 @only("shm")
-async def test_a_copy_that_was_given_up_keeps_its_memory(prompt, pair):
+async def test_a_copy_that_outlasts_the_poll_keeps_its_memory(prompt, pair):
     await pair[0].send(prompt.upload(pattern(100)))
     pause = prompt.machine.pause_copies()
     receiving = await start(pair[1].recv())
     await assert_waiting(receiving)
     gc.collect()
     pinned.pool.take(1, 0)
-    assert len(prompt.machine.pinned) == 3, "both copies' buffers should still be lent"
+    assert len(prompt.machine.pinned) == 2, "the copy's buffer should still be lent"
     pause.release()
     assert_same(prompt.peek(await receiving), pattern(100))
 

@@ -181,7 +181,7 @@ class RawPeer:
     async def read_note(self):
         """Return the body, still packed."""
         start = await self.read(12)
-        assert start[:10] == MAGIC + b"\1\0"
+        assert start[:10] == MAGIC + b"\2\0"
         return await self.read(int.from_bytes(start[10:], "little"))
 
     async def say(self, **fields):
