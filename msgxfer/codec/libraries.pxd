@@ -8,3 +8,4 @@ cdef object describe_on_gpu
 
 cpdef Exported export(obj, bint writable)
 cpdef Library library_of(Form form)
+cdef Exported _export(obj, bint writable)

@@ -1,5 +1,6 @@
 """The choice between the adapters of the array libraries."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from msgxfer.errors import quote_peer
 from msgxfer.gpu import cupy
 from msgxfer.gpu.torch import describe as describe_on_gpu
 from msgxfer.header import DtypeSpec, Form
-from msgxfer.refusal import too_new
+from msgxfer.refusal import Unsupported, raise_if_interrupted, too_new
 
 INNER = "inner"
 """The library of a NumPy array that another value is made from, so it has to stay on the host."""
@@ -47,6 +48,19 @@ def export(obj: Any, writable: bool) -> Exported | None:
 
     Returns None if it is no such array, and raises Unsupported if it is one that can't travel.
     """
+    try:
+        return _export(obj, writable)
+    except Unsupported as reason:
+        # The caller may go on another way, and so would hide it.
+        raise_if_interrupted(reason, partial(_export_again, obj, writable))
+        raise
+
+
+def _export_again(obj: Any, writable: bool) -> None:
+    _export(obj, writable)
+
+
+def _export(obj: Any, writable: bool) -> Exported | None:
     if cupy.is_cupy_array(obj):
         return cupy.export(obj, writable)
     if torch.is_tensor(obj):

@@ -93,10 +93,10 @@ class Answerer:
         assert error is not None
         self._fail(number, error, answer.culprit)
 
-    def cancel(self, number: int) -> None:
+    def cancel(self, number: int, cause: BaseException) -> None:
         """Tell the caller that no answer will come. That goes by itself if it can't go at once."""
         self._withdraw(number)
-        self._post_error(number, "CancelledError", f"the peer's {self.name} was cancelled")
+        self._post_error(number, type(cause).__name__, f"the peer's {self.name} was cancelled")
         self._open.pop(number, None)
         self._driver.schedule()
 

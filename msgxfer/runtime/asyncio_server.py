@@ -40,9 +40,9 @@ class AsyncioServer(Server):
             if number not in self.calls and not isinstance(error, Exception):
                 raise
             answer = failure(error, "the function")
-        except BaseException:
+        except BaseException as error:
             self.calls.discard(number)
-            answerer.cancel(number)
+            answerer.cancel(number, error)
             raise
         finally:
             self._tasks.pop(number, None)

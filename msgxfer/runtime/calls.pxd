@@ -4,7 +4,7 @@ from msgxfer.codec.targets cimport target_on
 from msgxfer.protocol.call_tags cimport request_tag
 from msgxfer.runtime.delivery cimport Delivery
 from msgxfer.runtime.driver cimport Driver
-from msgxfer.runtime.receiver cimport Receiver, new_receive
+from msgxfer.runtime.receiver cimport Receiver
 from msgxfer.runtime.requester cimport Requester
 from msgxfer.runtime.sender cimport Sender
 from msgxfer.sink cimport Target

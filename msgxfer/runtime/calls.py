@@ -10,7 +10,7 @@ from msgxfer.codec.targets import target_on
 from msgxfer.protocol.call_tags import request_tag
 from msgxfer.protocol.operation import NEVER
 from msgxfer.runtime.driver import Driver
-from msgxfer.runtime.receiver import Receiver, new_receive
+from msgxfer.runtime.receiver import Receiver
 from msgxfer.runtime.requester import Requester
 from msgxfer.runtime.sender import Sender
 from msgxfer.sink import Target
@@ -50,7 +50,7 @@ class Calls:
 
     async def receive(self, tag: object, target: Target) -> Any:
         key = None if tag is ANY_TAG else encode_tag(tag)
-        delivery = await self._receiver.take(new_receive(key, target, NEVER))
+        delivery = await self._receiver.take(self._receiver.new_receive(key, target, NEVER))
         return delivery.build(self._allow_pickle, key is None).committed
 
     async def request(self, obj: object, tag: object, device: str | None) -> Any:

@@ -15,6 +15,8 @@ cdef class Receiver:
 
     @cython.locals(is_placed=bint)
     cpdef Delivery take_now(self, bytes key, Target target, double deadline)
+    @cython.locals(receive=Receive)
+    cpdef Receive new_receive(self, bytes key, Target target, double deadline)
     @cython.locals(sink=Sink)
     cdef bint _place_now(self, Delivery delivery, Target target)
     @cython.locals(sink=Sink)
@@ -22,6 +24,4 @@ cdef class Receiver:
     cdef bint _stop_waiting_unposted(self, Receive receive)
     cdef _flush_credit(self)
 
-@cython.locals(receive=Receive)
-cpdef Receive new_receive(bytes key, Target target, double deadline)
 cdef Sink _sink_of(Receive receive)

@@ -53,11 +53,16 @@ class Receiver:
         delivery.put_back()
         return None
 
+    def new_receive(self, key: bytes | None, target: Target, deadline: float) -> Receive:
+        self._driver.reactor.hold_signals()
+        receive = Receive(key, with_current_gpu(target))
+        receive.deadline = deadline
+        return receive
+
     async def take(self, receive: Receive, sleeps_first: bool = False) -> Delivery:
         """Wait for the receive's message. Whatever this raises, the message stays queued."""
         driver, target = self._driver, receive.target
         try:
-            driver.reactor.hold_signals()
             driver.check_caller()
             if not sleeps_first and driver.leave_unposted(receive):
                 await driver.sleep(receive)
@@ -248,12 +253,6 @@ class Receiver:
     def _ending(self) -> Exception:
         assert self._session.receive_ending is not None
         return self._session.receive_ending.error()
-
-
-def new_receive(key: bytes | None, target: Target, deadline: float) -> Receive:
-    receive = Receive(key, with_current_gpu(target))
-    receive.deadline = deadline
-    return receive
 
 
 # Compiled, a bound method of these two classes can't be passed on.

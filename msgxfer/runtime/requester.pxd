@@ -4,7 +4,7 @@ from msgxfer.protocol.call_tags cimport answer_tag
 from msgxfer.protocol.requests cimport Requests
 from msgxfer.runtime.delivery cimport Delivery
 from msgxfer.runtime.driver cimport Driver
-from msgxfer.runtime.receiver cimport Receiver, new_receive
+from msgxfer.runtime.receiver cimport Receiver
 from msgxfer.runtime.sender cimport Sender
 
 cdef long long RESULT

@@ -8,7 +8,7 @@ from msgxfer.frames import Encoded
 from msgxfer.protocol.call_tags import RESULT, answer_tag
 from msgxfer.runtime.delivery import Delivery
 from msgxfer.runtime.driver import Driver
-from msgxfer.runtime.receiver import Receiver, new_receive
+from msgxfer.runtime.receiver import Receiver
 from msgxfer.runtime.sender import Sender
 from msgxfer.sink import Target
 
@@ -60,7 +60,7 @@ class Requester:
             is_in_crowd = len(requests.awaited) > 1 and driver.has_other_work()
             delivery = None if is_in_crowd else self._receiver.take_now(answer, target, deadline)
             if delivery is None:
-                receive = new_receive(answer, target, deadline)
+                receive = self._receiver.new_receive(answer, target, deadline)
                 delivery = await self._receiver.take(receive, is_in_crowd)
         except BaseException:
             requests.abandon(number, answer, outgoing is None or outgoing.has_left)

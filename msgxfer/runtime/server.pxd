@@ -5,7 +5,7 @@ from msgxfer.protocol.operation cimport Operation
 from msgxfer.runtime.answerer cimport Answer, Answerer, failure
 from msgxfer.runtime.delivery cimport Delivery
 from msgxfer.runtime.driver cimport Driver
-from msgxfer.runtime.receiver cimport Receiver, new_receive
+from msgxfer.runtime.receiver cimport Receiver
 from msgxfer.system.intrinsics cimport monotonic
 
 cdef double _LATE_SECONDS

@@ -12,7 +12,7 @@ from msgxfer.protocol.operation import Operation
 from msgxfer.runtime.answerer import Answer, Answerer, failure
 from msgxfer.runtime.delivery import Delivery
 from msgxfer.runtime.driver import Driver, TimedOut
-from msgxfer.runtime.receiver import Receiver, new_receive
+from msgxfer.runtime.receiver import Receiver
 from msgxfer.runtime.sender import Sender
 from msgxfer.system.intrinsics import monotonic
 from msgxfer.tags import encode_tag
@@ -67,11 +67,13 @@ class Server:
                 if driver.is_long_overdue():
                     # Behind a slow function, word of who has given up must pass their requests.
                     driver.take_in()
+                if self._device is not None:
+                    driver.reactor.hold_signals()
                 target = target_on(self._device)
                 try:
                     delivery = receiver.take_now(key, target, deadline)
                     if delivery is None:
-                        delivery = await receiver.take(new_receive(key, target, deadline))
+                        delivery = await receiver.take(receiver.new_receive(key, target, deadline))
                 except ConnectionError:
                     break
                 self._begin(delivery)
@@ -79,13 +81,12 @@ class Server:
             while not session.over:
                 await driver.sleep(self._waiter)
             raise session.send_ending.error()  # type: ignore[union-attr]
+        except BaseException as error:
+            while self.calls:
+                self.answerer.cancel(self.calls.pop(), error)
+            raise
         finally:
             del driver.end_waiters[self._waiter]
-            self.cancel_calls()
-
-    def cancel_calls(self) -> None:
-        while self.calls:
-            self.answerer.cancel(self.calls.pop())
 
     def await_result(self, number: int, running: Any, context: Context) -> Answer | None:
         """For a function that returned an awaitable. None means that it is answered later."""

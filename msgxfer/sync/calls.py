@@ -11,7 +11,7 @@ from msgxfer.protocol.operation import NEVER
 from msgxfer.runtime.calls import ANY_TAG
 from msgxfer.runtime.delivery import Delivery
 from msgxfer.runtime.driver import Driver, TimedOut
-from msgxfer.runtime.receiver import Receiver, new_receive
+from msgxfer.runtime.receiver import Receiver
 from msgxfer.runtime.requester import Requester
 from msgxfer.runtime.sender import Sender
 from msgxfer.runtime.thread_reactor import ThreadReactor
@@ -101,8 +101,7 @@ class BlockingCalls:
                 self._turn_if_overdue()
                 delivery = self._receiver.take_now(key, target, deadline)
                 if delivery is None:
-                    self._reactor.hold_signals()
-                    rest = self._receiver.take(new_receive(key, target, deadline))
+                    rest = self._receiver.take(self._receiver.new_receive(key, target, deadline))
                     delivery = self._see_through(rest)
             finally:
                 self._leave()

@@ -44,7 +44,7 @@ LIES = {
     "all bits set": b"\xff" * 20,
     "no header": PREFIX.pack(wire.MESSAGE, 0, 0, 0, 0),
     "a huge header": PREFIX.pack(wire.MESSAGE, 0, 0, 2**32 - 1, 0),
-    "a huge tag": PREFIX.pack(wire.MESSAGE, 260, 0, 10, 0),
+    "a huge tag": PREFIX.pack(wire.MESSAGE, 270, 0, 10, 0),
     "a huge record": PREFIX.pack(wire.MESSAGE, 0, 4 * MiB + 1, 10, 5 * MiB),
     "over max_message_size": PREFIX.pack(wire.MESSAGE, 0, 0, 10, 8 * MiB - 9),
     "a size that is negative in C": PREFIX.pack(wire.MESSAGE, 0, 0, 10, 2**63),

@@ -128,7 +128,7 @@ def test_a_large_send_waits_while_its_peer_computes(ends, threads):
 
 
 @only("shm")
-def test_a_decoder_cant_use_its_own_endpoint(ends):
+def test_a_decoder_can_use_its_own_endpoint(ends):
     near, far = ends
 
     class Meddler:
@@ -137,9 +137,8 @@ def test_a_decoder_cant_use_its_own_endpoint(ends):
     msgxfer.register(Meddler, encode=lambda _: 0, decode=near.send)
     far.send(Meddler())
     far.send("next")
-    with pytest.raises(msgxfer.SerializationError, match="in the middle of a call"):
-        near.recv()
-    assert near.recv() == "next"
+    assert near.recv() is None
+    assert (near.recv(), far.recv()) == ("next", 0)
 
 
 @only("shm", "tcp")

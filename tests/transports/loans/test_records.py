@@ -23,7 +23,7 @@ LOAN, LOAN_TAKEN, LOAN_DECLINED = 17, 18, 19
 WITH_LOANS = {"features": ["loans"]}
 LARGE = 32 * MiB
 BEGUN = wire.message(b"a", nbytes=7)
-LOAN = wire.record(LOAN, value=5)
+LOAN_OF_5 = wire.record(LOAN, value=5)
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ async def test_golden_bytes_are_read(stage):
 async def test_pipes_that_end_early_are_declined(stage):
     ep, raw = await stage.pair(claims=WITH_LOANS)
     pass_pipes(raw, b"XX", b"XX")
-    await raw.write(BEGUN + LOAN)
+    await raw.write(BEGUN + LOAN_OF_5)
     assert await raw.read_record() == bytes.fromhex("1300 0000 00000000 00000000 0100000000000000")
     await raw.write(wire.record(wire.CHUNK, body=b"bcdefg"))
     assert (await ep.recv()).tobytes() == b"abcdefg"
@@ -168,13 +168,13 @@ async def assert_broken(ep, raw, data, match):
 
 
 LIES = {
-    "outside a message": (LOAN, "hasn't begun"),
-    "inside the header": (wire.record(wire.MESSAGE, b"", b"\x95", 23, 7) + LOAN, "header"),
+    "outside a message": (LOAN_OF_5, "hasn't begun"),
+    "inside the header": (wire.record(wire.MESSAGE, b"", b"\x95", 23, 7) + LOAN_OF_5, "header"),
     "empty": (BEGUN + wire.record(LOAN), "empty"),
     "the last byte too": (BEGUN + wire.record(LOAN, value=6), "longer than the rest"),
     "with a body": (BEGUN + wire.record(LOAN, body=b"x", value=5), "body"),
-    "twice": (BEGUN + LOAN + LOAN, "answered"),
-    "a chunk meanwhile": (BEGUN + LOAN + wire.record(wire.CHUNK, body=b"g"), "answered"),
+    "twice": (BEGUN + LOAN_OF_5 + LOAN_OF_5, "answered"),
+    "a chunk meanwhile": (BEGUN + LOAN_OF_5 + wire.record(wire.CHUNK, body=b"g"), "answered"),
     "an answer to nothing": (wire.record(LOAN_TAKEN, value=1), "never made"),
     "pipes for a move": (
         wire.record(wire.MOVED, body=b"\x91\x96\0\0\0\1\x91\1\x91\1"),
@@ -193,7 +193,7 @@ async def test_a_false_record(stage, descriptors, lie):
 async def test_a_loan_without_the_feature(stage):
     ep, raw = await stage.pair()
     pass_pipes(raw, b"bcdef")
-    await assert_broken(ep, raw, BEGUN + LOAN, "needs a channel")
+    await assert_broken(ep, raw, BEGUN + LOAN_OF_5, "needs a channel")
 
 
 @pytest.mark.parametrize("passed", ["nothing", "no pipes", "nine", "blocking", "file", "segment"])
@@ -206,4 +206,4 @@ async def test_false_pipes(stage, descriptors, passed):
     elif passed != "nothing":
         descriptors.append(memory := wire.make_memory(128))
         socket.send_fds(raw.stream.doorbell, [b"\2" if passed == "file" else b"\1"], [memory])
-    await assert_broken(ep, raw, BEGUN + LOAN, "pipe")
+    await assert_broken(ep, raw, BEGUN + LOAN_OF_5, "pipe")
