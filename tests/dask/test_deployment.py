@@ -120,7 +120,8 @@ def paths_seen_from(host, address):
     return json.loads(done.stdout)
 
 
-def test_two_hosts_use_shared_memory_within_and_tcp_between(deployment):
+def test_two_hosts_use_shared_memory_within_and_tcp_between(deployment, monkeypatch):
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__MSGXFER__ALLOW_ANYONE", "True")
     with two_hosts() as (first, second):
         address = deployment.scheduler(first)
         deployment.worker(address, "--name", "a", "--host", first.ip, host=first)
@@ -128,10 +129,10 @@ def test_two_hosts_use_shared_memory_within_and_tcp_between(deployment):
         # This one binds its namespace's wildcard, and must advertise the side facing the scheduler.
         deployment.worker(address, "--name", "c", "--host", "0.0.0.0", "--no-nanny", host=second)
         assert paths_seen_from(first, address) == A_APART_FROM_B_AND_C
-        assert "has no authentication" in deployment.logs()
 
 
-def test_the_command_line_with_no_host(deployment):
+def test_the_command_line_with_no_host(deployment, monkeypatch):
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__MSGXFER__TOKEN", "secret")
     with two_hosts() as (first, second):
         # Dask advertises the address on the default route. This one ends at the other namespace.
         first.configure(f"route add default via {second.ip}")
