@@ -20,9 +20,11 @@ from msgxfer.errors import (
     ProtocolError,
     RemoteError,
     SerializationError,
+    Unavailable,
 )
 from msgxfer.frames import deserialize, serialize
 from msgxfer.protocol.inbox import MessageInfo
+from msgxfer.runtime.asyncio_items import AnswerStream
 from msgxfer.runtime.face import Stats
 from msgxfer.tags import Tag
 from msgxfer.transports.shm.segments import shared_empty
@@ -31,6 +33,7 @@ __version__ = "0.3.0"
 
 __all__ = [
     "AddressError",
+    "AnswerStream",
     "AuthenticationError",
     "BufferMismatch",
     "BufferTorn",
@@ -50,6 +53,7 @@ __all__ = [
     "SerializationError",
     "Stats",
     "Tag",
+    "Unavailable",
     "connect",
     "deserialize",
     "listen",

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 from msgxfer.codec.targets import target_in, target_on
 from msgxfer.errors import EndpointClosed, Error, name_call
 from msgxfer.protocol.inbox import MessageInfo
+from msgxfer.runtime.asyncio_items import AnswerStream
 from msgxfer.runtime.asyncio_reactor import running_reactor
 from msgxfer.runtime.asyncio_server import AsyncioServer
 from msgxfer.runtime.calls import ANY_TAG, NOT_YET, Calls
@@ -102,17 +103,26 @@ class Endpoint(Face):
             name_call(error, "probe", tag)
             raise
 
-    async def request(self, obj: object, tag: Tag = None, *, device: str | None = None) -> Any:
+    async def request(
+        self, obj: object, tag: Tag = None, *, device: str | None = None, into: Any = None
+    ) -> Any:
         """Send `obj` to the peer's `serve` for this tag, and return the answer.
 
-        Any number may be under way. Cancelling the call leaves nothing behind on either side, and
-        doesn't interrupt the peer's function. Raises RemoteError if that fails.
+        Any number may be under way. Cancelling the call cancels the peer's function, if that is
+        async. `into` is filled as by `recv_into`. Raises RemoteError if the function fails.
         """
         try:
-            return await self._calls.request(obj, tag, device)
+            return await self._calls.request(obj, tag, device, into)
         except Error as error:
             name_call(error, "request", tag)
             raise
+
+    def stream(self, obj: object, tag: Tag = None, *, device: str | None = None) -> AnswerStream:
+        """Send `obj` to the peer's generator for this tag, and iterate over what that yields.
+
+        `obj` is sent as it is now. Leaving the loop closes the generator.
+        """
+        return AnswerStream(self._begin_stream(obj, tag, device), tag, self._soon)
 
     async def serve(
         self,
@@ -121,18 +131,21 @@ class Endpoint(Face):
         *,
         concurrency: int = 64,
         device: str | None = None,
+        tracebacks: bool = False,
     ) -> None:
-        """Answer requests with `function(obj)`, plain or async, until the connection is closed.
+        """Answer calls with `function(obj)`, until the connection is closed.
 
-        At most `concurrency` calls run or send their answers at a time. However this ends, it
-        cancels those, and their callers get an error.
+        It may be plain or async, and a generator if it is to answer `stream`. At most `concurrency`
+        calls run at a time. However this ends, it cancels those, and their callers get an error.
+        With `tracebacks`, a caller is told where its call failed.
         """
         if isinstance(concurrency, bool) or not isinstance(concurrency, numbers.Integral):
             raise TypeError(f"concurrency must be a whole number, not {concurrency!r}")
         if concurrency < 1:
             raise ValueError(f"concurrency must be at least 1, not {concurrency}")
         try:
-            await self._new_server(AsyncioServer, function, tag, device, concurrency).serve()
+            options = device, concurrency, tracebacks
+            await self._new_server(AsyncioServer, function, tag, *options).serve()
         except EndpointClosed:
             pass
         except Error as error:

@@ -15,6 +15,7 @@ Error
 ├── BufferTorn
 ├── DeviceError           (RuntimeError)
 └── RemoteError
+    └── Unavailable       (ConnectionError)
 """
 
 import errno
@@ -79,7 +80,9 @@ class MessageTooLarge(Error, ValueError):
 
 
 class BufferMismatch(Error, ValueError):
-    """`out` can't take the message, which stays queued."""
+    """`out` can't take the message, which stays queued. A request's is in `answer`."""
+
+    answer: Any = None
 
 
 class BufferTorn(Error):
@@ -101,6 +104,14 @@ class RemoteError(Error):
 
     type_name = ""
     message = ""
+
+
+class Unavailable(RemoteError, ConnectionError):
+    """Serving ended before the call did, as when the server is shutting down."""
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of a RemoteError: the text of the traceback on the serving side."""
 
 
 class _TornAndLost(BufferTorn, ConnectionLost):

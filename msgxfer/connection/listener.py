@@ -9,7 +9,14 @@ from typing import Any, Self, TypeAlias, Unpack
 
 from msgxfer.connection.acceptor import Acceptor
 from msgxfer.connection.address import AddressLike
-from msgxfer.connection.listening import Listening, log_failure, logging_loss, until_closed
+from msgxfer.connection.listening import (
+    Listening,
+    check_drain,
+    draining,
+    log_failure,
+    logging_loss,
+    until_closed,
+)
 from msgxfer.endpoint import Endpoint
 from msgxfer.errors import EndpointClosed
 from msgxfer.options import ListenArguments
@@ -36,7 +43,7 @@ class Listener(Listening[Endpoint]):
     ) -> None:
         super().__init__(address, handler, options)
         self._acceptor: Acceptor | None = None
-        self._handlers: set[asyncio.Task[None]] = set()
+        self._handlers: dict[asyncio.Task[None], Endpoint] = {}
         self._changed = asyncio.Event()
         if asyncio._get_running_loop() is not None:
             self._start()
@@ -65,14 +72,22 @@ class Listener(Listening[Endpoint]):
             self._acceptor.stop()
         self._finish_stopping()
 
-    async def close(self) -> None:
-        """Stop, and cancel the handlers and wait for them, which aborts their endpoints."""
+    async def close(self, drain: float = 0) -> None:
+        """Stop, and cancel the handlers and wait for them, which aborts their endpoints.
+
+        First their calls in progress get up to `drain` seconds to finish. Others get Unavailable.
+        """
+        check_drain(drain)
         self.stop()
         if self._acceptor is None or self._is_inherited:
             return
-        handlers = self._handlers - {asyncio.current_task()}
-        for task in handlers:
-            task.cancel()
+        handlers = self._handlers.keys() - {asyncio.current_task()}
+        try:
+            for seconds in draining([self._handlers[task] for task in handlers], drain):
+                await asyncio.sleep(seconds)
+        finally:
+            for task in handlers:
+                task.cancel()
         if tasks := handlers | self._acceptor.tasks:
             await asyncio.wait(tasks)
 
@@ -127,11 +142,11 @@ class Listener(Listening[Endpoint]):
     def _start_handler(self, endpoint: Endpoint) -> None:
         name = f"msgxfer handler for {endpoint.peer_address}"
         task = asyncio.create_task(_run_handler(self._handler, endpoint), name=name)
-        self._handlers.add(task)
+        self._handlers[task] = endpoint
         task.add_done_callback(partial(self._forget, endpoint))
 
     def _forget(self, endpoint: Endpoint, task: asyncio.Task[None]) -> None:
-        self._handlers.discard(task)
+        del self._handlers[task]
         # Here, since a task that is cancelled before it starts runs none of its code.
         endpoint._abort()
 

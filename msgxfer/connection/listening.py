@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import logging
+import numbers
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from time import monotonic
 from typing import Any, Generic
 
 from msgxfer.connection.acceptor import Acceptor
@@ -20,6 +22,7 @@ logger = logging.getLogger("msgxfer")
 
 # Connections that `accept` hasn't taken yet. Further clients wait in the kernel's backlog.
 _MAX_UNACCEPTED = 4096
+_DRAIN_POLL_SECONDS = 0.005
 
 
 class Listening(Generic[AnyFace]):
@@ -107,6 +110,22 @@ class Listening(Generic[AnyFace]):
 
     def _disown(self) -> None:
         self._is_inherited = True
+
+
+def check_drain(seconds: Any) -> None:
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(f"drain must be a number of seconds, not {seconds!r}")
+    if not float(seconds) >= 0:
+        raise ValueError(f"drain must be 0 or more seconds, not {seconds}")
+
+
+def draining(endpoints: Collection[Face], seconds: float) -> Iterator[float]:
+    """Let the calls in progress finish, and refuse the rest. The caller sleeps what it yields."""
+    deadline = monotonic() + seconds
+    while sum([each._drain(False) for each in endpoints]) and monotonic() < deadline:
+        yield _DRAIN_POLL_SECONDS
+    for each in endpoints:
+        each._drain(True)
 
 
 @contextlib.contextmanager

@@ -1,13 +1,14 @@
 from msgxfer.system.intrinsics cimport has_at
 
 cdef object _pack_label
-cdef int _MARK
+cdef int _MARK, _ITEM
 cdef bytes _REQUEST, _LARGE_REQUEST, _ANSWER
 
 cpdef bint is_call(bytes tag)
 cpdef bint is_request(bytes tag)
 cpdef bint is_large_request(bytes tag)
 cpdef bint is_answer(bytes tag)
+cpdef bint is_free(bytes tag, long long label)
 cpdef bytes request_tag(bytes tag)
 cpdef bytes answer_tag(number)
 cpdef bytes as_large(bytes tag)

@@ -1,6 +1,7 @@
 """The tags of requests and answers. They start with a byte that msgpack never uses.
 
-In a MESSAGE record a label follows the tag: a request's number, or whether an answer is an error.
+In a MESSAGE record a label follows the tag: a request's number, or what kind of answer it is.
+A call's answers are any number of items, if it is a stream, and then one of the other kinds.
 """
 
 import struct
@@ -11,10 +12,13 @@ from msgxfer.tags import MAX_ENCODED_TAG_BYTES, Tag, decode_tag
 
 LABEL_BYTES = 8
 NO_LABEL = -1
-RESULT, FAILURE = 0, 1
+RESULT, FAILURE, UNAVAILABLE, ITEM = range(4)
+STREAM_BIT = 2**59
+"""Set in the number of a request that asks for a stream."""
 
 _pack_label = struct.Struct("<Q").pack
 
+_ITEM = ITEM
 _MARK = 0xC1
 _REQUEST = b"\xc1q"
 # A queue of their own, so that small requests can pass them.
@@ -38,6 +42,15 @@ def is_large_request(tag: bytes) -> bool:
 
 def is_answer(tag: bytes | None) -> bool:
     return tag is not None and has_at(tag, _ANSWER, 0)
+
+
+def is_free(tag: bytes, label: int) -> bool:
+    """A call's last answer takes no credit: it was asked for, and there is only one."""
+    return label >= 0 and label != _ITEM and is_answer(tag)
+
+
+def number_of(answer: bytes) -> int:
+    return int.from_bytes(answer[len(_ANSWER) :], "little")
 
 
 def request_tag(tag: bytes) -> bytes:

@@ -13,12 +13,14 @@ from typing import Any
 
 from msgxfer.protocol import records
 from msgxfer.protocol.call_tags import (
+    STREAM_BIT,
     as_large,
     as_small,
     is_answer,
     is_call,
     is_large_request,
     is_request,
+    number_of,
 )
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.incoming import Incoming
@@ -126,6 +128,10 @@ class Inbox:
             message.drop()
             self._wake_first_of(message.tag)
 
+    def forget_all(self, tag: bytes) -> None:
+        for message in self._messages.all_of(tag):
+            self.forget(message)
+
     def restore(self, message: Incoming) -> None:
         """Put a message that was taken, and no longer counts for credit, back at the front."""
         self._repair()
@@ -140,6 +146,13 @@ class Inbox:
 
     def first_of(self, tag: bytes) -> Incoming | None:
         return self._messages.first(tag)  # type: ignore[no-any-return]
+
+    def last_of(self, tag: bytes) -> Incoming | None:
+        return self._messages.last(tag)  # type: ignore[no-any-return]
+
+    def next_receive(self, tag: bytes) -> Receive | None:
+        """The one that a message with this tag would get now."""
+        return self._earliest_unpaired(tag)
 
     def is_ready(self, receive: Receive) -> bool:
         """Whether the receive can go on: to its message, to its refusal, or to the end."""
@@ -160,10 +173,7 @@ class Inbox:
         self._runnable.discard(receive)
         self._unpaired.discard(receive.tag, receive)
         message = receive.message
-        if message is not None and is_answer(receive.tag):
-            self._pairs.pop(message, None)
-            self.forget(message)
-        elif message is not None:
+        if message is not None:
             self._pairs.pop(message, None)
             self._freed[message] = None
             message.leave_out()
@@ -492,7 +502,7 @@ class Inbox:
         if not self.peer_blocked:
             return
         if tag is not None:
-            if not is_answer(tag):
+            if not is_answer(tag) or number_of(tag) & STREAM_BIT:
                 self._controls.add(records.ASK, tag)
             if is_request(tag):
                 self._controls.add(records.ASK, as_large(tag))

@@ -2,7 +2,7 @@ cimport cython
 
 from msgxfer.payload cimport PartQueue
 from msgxfer.protocol cimport records
-from msgxfer.protocol.call_tags cimport is_answer
+from msgxfer.protocol.call_tags cimport is_free
 from msgxfer.protocol.operation cimport Operation
 
 @cython.final

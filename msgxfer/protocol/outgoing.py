@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgxfer.payload import Part, PartQueue, Source
 from msgxfer.protocol import records
-from msgxfer.protocol.call_tags import is_answer
+from msgxfer.protocol.call_tags import is_free
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.wire import MAX_BUFFERS, Contiguous
 from msgxfer.sink import SharedFrames
@@ -30,7 +30,7 @@ class Outgoing(Operation):
         self.nbytes = nbytes
         self.set_parts(parts, shared)
         self.number = self.turn = 0
-        self.pulled = is_answer(tag)
+        self.pulled = is_free(tag, label)
         self.may_overdraw = False
         # Whether it must be possible to withdraw it for as long as its send waits.
         self.is_revocable = False
@@ -56,7 +56,7 @@ class Outgoing(Operation):
         self.left = len(self.header) + self.payload_size
         surcharge = shared.surcharge if shared else 0
         size = len(self.header) + self.nbytes + surcharge
-        self.cost = 0 if is_answer(self.tag) else records.cost_of(size)
+        self.cost = 0 if is_free(self.tag, self.label) else records.cost_of(size)
         self.is_small = self.left <= SMALL_BYTES
 
     def header_left(self) -> int:

@@ -15,6 +15,14 @@ class Queues:
         queue = self.by_tag.get(tag)
         return next(iter(queue)) if type(queue) is OrderedDict else queue
 
+    def last(self, tag: bytes | None) -> Any:
+        queue = self.by_tag.get(tag)
+        return next(reversed(queue)) if type(queue) is OrderedDict else queue
+
+    def all_of(self, tag: bytes | None) -> list[Any]:
+        queue = self.by_tag.get(tag)
+        return list(queue) if type(queue) is OrderedDict else [] if queue is None else [queue]
+
     def entries(self) -> list[Any]:
         entries: list[Any] = []
         for queue in self.by_tag.values():

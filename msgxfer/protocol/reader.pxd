@@ -2,7 +2,7 @@ cimport cython
 
 from msgxfer.sink cimport Plan, Sink, Target
 from msgxfer.protocol cimport records
-from msgxfer.protocol.call_tags cimport is_answer, is_call, is_large_request, users_tag
+from msgxfer.protocol.call_tags cimport is_answer, is_call, is_free, is_large_request, users_tag
 from msgxfer.protocol.inbox cimport Inbox
 from msgxfer.protocol.incoming cimport Incoming
 from msgxfer.protocol.requests cimport Requests
@@ -29,6 +29,7 @@ cdef class Reader:
 
     cpdef Incoming innermost(self)
     cpdef bint between_messages(self)
+    cpdef bint holds_whole_record(self)
     cpdef bint is_stalled(self)
     @cython.locals(data=bytes, kind=cython.longlong, tag_size=cython.longlong)
     cpdef bint step(self)

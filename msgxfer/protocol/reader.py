@@ -12,6 +12,7 @@ from msgxfer.protocol.call_tags import (
     NO_LABEL,
     is_answer,
     is_call,
+    is_free,
     is_large_request,
     users_tag,
 )
@@ -71,6 +72,10 @@ class Reader:
 
     def between_messages(self) -> bool:
         return self.innermost() is None and not self._has_prefix and self._shared is None
+
+    def holds_whole_record(self) -> bool:
+        """Whether `read_prefix` has left all of a record, so that no byte need follow it."""
+        return self._has_prefix and not (self._tag_size or self._body_size)
 
     def is_stalled(self) -> bool:
         message = self.innermost()
@@ -157,7 +162,7 @@ class Reader:
             sink = plan.full_sink(data, payload_at)
             self.count += 1
             cost = 0
-            if self.label < 0 or not is_answer(self.tag):
+            if not is_free(self.tag, self.label):
                 cost = records.cost_of(self._body_size)
                 inbox.admit(self.tag, cost)
             self._pass_through(nbytes, cost)
@@ -276,7 +281,7 @@ class Reader:
             raise ProtocolError("a message begins inside another with the same tag")
         label, shared = self.label, self._shared
         message = Incoming(self.count, tag, label, self._header_size, self._value, shared)
-        if is_answer(tag):
+        if is_free(tag, label):
             message.cost = 0
         else:
             message.is_credit_owed = self._inbox.admit(tag, message.cost)

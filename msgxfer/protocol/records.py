@@ -21,6 +21,7 @@ END = 12
 # 13 to 19 belong to channels.
 WITHDRAW_NESTED = 20
 ABANDON = 21
+ALLOW = 22
 
 
 class Field(Flag):
@@ -38,7 +39,7 @@ KINDS = {
     CHUNK: Field.BODY,
     **dict.fromkeys((CREDIT, ABANDON), Field.VALUE),
     OFFER: Field.TAG | Field.BODY | Field.VALUE,
-    PULL: Field.TAG | Field.VALUE,
+    **dict.fromkeys((PULL, ALLOW), Field.TAG | Field.VALUE),
     **dict.fromkeys((RETRACT, ASK), Field.TAG),
     **dict.fromkeys((WITHDRAW, WITHDRAW_NESTED, ASK_ANY, CLEAR, REFUSE, END), Field(0)),
 }

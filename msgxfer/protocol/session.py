@@ -145,6 +145,8 @@ class Session:
             self.inbox.peer_blocked = False
         elif kind == records.ABANDON:
             self.requests.on_abandon(value)
+        elif kind == records.ALLOW:
+            self.requests.on_allow(tag, value)
         elif kind == records.REFUSE:
             self._on_refuse()
         else:

@@ -1,7 +1,7 @@
 cimport cython
 
 from msgxfer.protocol cimport records
-from msgxfer.protocol.call_tags cimport as_large, is_answer, is_request, labelled
+from msgxfer.protocol.call_tags cimport as_large, is_free, is_request, labelled
 from msgxfer.protocol.controls cimport Controls
 from msgxfer.protocol.outbox cimport Outbox
 from msgxfer.protocol.outgoing cimport Outgoing

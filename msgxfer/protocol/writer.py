@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from msgxfer.protocol import records
-from msgxfer.protocol.call_tags import NO_LABEL, as_large, is_answer, is_request, labelled
+from msgxfer.protocol.call_tags import NO_LABEL, as_large, is_free, is_request, labelled
 from msgxfer.protocol.channel import Channel
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.outbox import Outbox
@@ -74,7 +74,7 @@ class Writer:
         size = len(header) + nbytes
         cost = records.cost_of(size)
         outbox = self._outbox
-        if label >= 0 and is_answer(tag):
+        if is_free(tag, label):
             cost = 0
         elif size > SMALL_BYTES and is_request(tag):
             tag = as_large(tag)

@@ -2,11 +2,12 @@ cimport cython
 
 from msgxfer.protocol.call_tags cimport answer_tag
 from msgxfer.protocol.outgoing cimport Outgoing
+from msgxfer.protocol.requests cimport Requests, Running, weight_of
 from msgxfer.protocol.session cimport Session
 from msgxfer.runtime.driver cimport Driver
 from msgxfer.runtime.sender cimport Sender
 
-cdef long long RESULT
+cdef long long ITEM
 
 @cython.final
 cdef class Answer:
@@ -22,7 +23,9 @@ cdef class Answerer:
     cdef readonly object name
     cdef Driver _driver
     cdef Session _session
+    cdef Requests _requests
     cdef dict _open
+    cdef bint _tracebacks
     cdef Sender _sender
     cdef object _on_done
 
@@ -30,7 +33,9 @@ cdef class Answerer:
     @cython.locals(answer=Answer, is_fixed=bint)
     cpdef Answer encode(self, result)
     @cython.locals(outgoing=Outgoing)
-    cpdef send(self, number, Answer answer)
+    cpdef send(self, number, Answer answer, long long label)
+    cpdef bint send_item(self, Running call, Answer answer)
+    cpdef bint may_send_item(self, Running call)
     cdef _watch(self, number, Outgoing outgoing)
     cpdef _on_left(self, number, Outgoing outgoing)
     @cython.locals(outgoing=Outgoing)

@@ -1,15 +1,18 @@
-"""Sending the answers of one `serve`, each as it was when its function returned."""
+"""Sending the answers of one `serve`, each as it was when it was returned or yielded."""
 
 import contextlib
 import logging
+import traceback
 from collections.abc import Callable
 from functools import partial
 
 from msgxfer.errors import ConnectionLost, EndpointClosed, MessageTooLarge, call_name
 from msgxfer.frames import Encoded
 from msgxfer.payload import Part, PartQueue
-from msgxfer.protocol.call_tags import FAILURE, RESULT, answer_tag
+from msgxfer.protocol.call_tags import FAILURE, ITEM, UNAVAILABLE, answer_tag
+from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.outgoing import Outgoing
+from msgxfer.protocol.requests import Running, weight_of
 from msgxfer.runtime.driver import Driver
 from msgxfer.runtime.sender import Sender
 from msgxfer.snapshots import Snapshot, without_live_sources
@@ -17,8 +20,7 @@ from msgxfer.snapshots import Snapshot, without_live_sources
 logger = logging.getLogger("msgxfer")
 
 _LONGEST_MESSAGE = 4000
-# Of a larger answer, too little could leave at once to be worth the try.
-_MOST_AT_ONCE = 32 * 2**20
+_LONGEST_TRACEBACK = 32_000
 
 
 class Answer:
@@ -48,20 +50,32 @@ def failure(error: BaseException, culprit: str) -> Answer:
 
 
 class Answerer:
-    """Requests go by their numbers. `on_done` gets each, once its answer has left or won't."""
+    """Requests go by their numbers. `on_done` gets each, once its last answer has left or won't."""
 
     def __init__(
-        self, driver: Driver, sender: Sender, tag: object, on_done: Callable[[int], None]
+        self,
+        driver: Driver,
+        sender: Sender,
+        tag: object,
+        tracebacks: bool,
+        on_done: Callable[[int], None],
     ) -> None:
         self.name = call_name("serve", tag)
         self._driver = driver
         self._session = driver.session
+        self._requests = driver.session.requests
         self._open = driver.session.requests.open
         self._sender = sender
+        self._tracebacks = tracebacks
         self._on_done = on_done
 
     def is_wanted(self, number: int) -> bool:
         return number in self._open and self._session.send_ending is None
+
+    def may_send_item(self, call: Running) -> bool:
+        """Whether its last item has left, and its reader has room for another."""
+        is_between = self.is_wanted(call.number) and self._open[call.number] is None
+        return is_between and call.sent < call.limit
 
     def encode(self, result: object) -> Answer:
         """Call as the function returns. This needs no lock."""
@@ -77,15 +91,18 @@ class Answerer:
         answer.culprit = "an answer"
         return answer
 
-    def send(self, number: int, answer: Answer) -> None:
+    def send(self, number: int, answer: Answer, label: int) -> None:
         """Call once the result and its request have been let go of, so that they need no copy."""
         encoded, error, answer.encoded, answer.error = answer.encoded, answer.error, None, None
         if encoded is not None:
             try:
-                outgoing = self._post(number, encoded, RESULT)
-                if outgoing is not None and not answer.is_fixed:
-                    self._fix_the_rest(outgoing, encoded)
-                self._watch(number, outgoing)
+                outgoing = self._post(number, encoded, label)
+                if outgoing is not None and not (answer.is_fixed or outgoing.done):
+                    self._sender.detach(outgoing, encoded)
+                elif outgoing is not None and label == ITEM:
+                    self._driver.flush()
+                if outgoing is not None or label != ITEM:
+                    self._watch(number, outgoing)
                 return
             except (MessageTooLarge, MemoryError) as raised:
                 self._withdraw(number)
@@ -93,32 +110,41 @@ class Answerer:
         assert error is not None
         self._fail(number, error, answer.culprit)
 
-    def cancel(self, number: int, cause: BaseException) -> None:
+    def send_item(self, call: Running, answer: Answer) -> bool:
+        """Returns whether another may follow at once."""
+        if answer.encoded is not None:
+            call.sent += weight_of(len(answer.encoded[0]) + answer.encoded[2])
+        self.send(call.number, answer, ITEM)
+        self._driver.look_for_news()
+        return self.may_send_item(call)
+
+    def cancel(self, number: int, type_name: str, why: str) -> None:
         """Tell the caller that no answer will come. That goes by itself if it can't go at once."""
+        self._driver.reactor.hold_signals()
         self._withdraw(number)
-        self._post_error(number, type(cause).__name__, f"the peer's {self.name} was cancelled")
+        self._post_error(number, UNAVAILABLE, type_name, why, "")
         self._open.pop(number, None)
+        self._requests.wake(number)
         self._driver.schedule()
 
-    def _fix_the_rest(self, outgoing: Outgoing, encoded: Encoded) -> None:
-        writer = self._session.writer
-        self._driver.reactor.hold_signals()
-        if encoded[2] < min(writer.channels_from, _MOST_AT_ONCE):
-            self._driver.work_for(outgoing)
-        if not outgoing.done:
-            writer.replace_unsent(outgoing, Snapshot(encoded[1]))
+    def refuse(self, number: int) -> None:
+        self.cancel(number, "Unavailable", "the peer's listener is closing")
 
     def _fail(self, number: int, error: BaseException, culprit: str) -> None:
-        """Log the error here, and tell the caller its type and its message."""
+        """Log the error here, and tell the caller."""
         self._driver.reactor.hold_signals()
-        if self.is_wanted(number) or not isinstance(error, (EndpointClosed, ConnectionLost)):
+        endings = EndpointClosed, ConnectionLost, self._driver.reactor.cancellation
+        if self.is_wanted(number) or not isinstance(error, endings):
             peer = self._session.peer
             logger.error("%s for %s: %s failed", self.name, peer, culprit, exc_info=error)
         try:
             message = str(error)[:_LONGEST_MESSAGE]
         except Exception:
             message = ""
-        self._watch(number, self._post_error(number, type(error).__name__, message))
+        where = None
+        if self._tracebacks:
+            where = "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
+        self._watch(number, self._post_error(number, FAILURE, type(error).__name__, message, where))
 
     def _watch(self, number: int, outgoing: Outgoing | None) -> None:
         if outgoing is None or outgoing.done:
@@ -134,21 +160,27 @@ class Answerer:
                 tell = partial(self._fail, number, outgoing.take_error(), "an answer")
                 self._driver.reactor.call_soon(tell)
                 return
-        self._open.pop(number, None)
-        self._on_done(number)
+        if outgoing is None or outgoing.label != ITEM:
+            self._open.pop(number, None)
+            self._on_done(number)
+        elif number in self._open:
+            self._open[number] = None
+        self._requests.wake(number)
 
     def _withdraw(self, number: int) -> None:
-        outgoing = self._open.get(number)
-        if isinstance(outgoing, Outgoing):
-            outgoing.on_wake = None
-            self._session.writer.cancel(outgoing)
+        stage = self._open.get(number)
+        if isinstance(stage, Outgoing):
+            stage.on_wake = None
+            self._session.writer.cancel(stage)
+        elif isinstance(stage, Incoming):
+            self._session.inbox.forget(stage)
 
-    def _post_error(self, number: int, type_name: str, message: str) -> Outgoing | None:
-        for shorter in (message, message[:100], ""):
+    def _post_error(
+        self, number: int, label: int, type_name: str, message: str, where: str | None
+    ) -> Outgoing | None:
+        for texts in ((message, where), (message[:100], where and ""), ("", "")):
             with contextlib.suppress(MessageTooLarge):
-                return self._post(
-                    number, self._sender.encoding.encode((type_name, shorter)), FAILURE
-                )
+                return self._post(number, self._sender.encoding.encode((type_name, *texts)), label)
         return None
 
     def _post(self, number: int, encoded: Encoded, label: int) -> Outgoing | None:
@@ -159,8 +191,10 @@ class Answerer:
             outgoing = self._sender.post(encoded, answer_tag(number), label, None, False)
         except (EndpointClosed, ConnectionLost):
             return None  # `serve` finds that out by itself.
-        if outgoing is not None:
+        if outgoing is not None and number in self._open:
             self._open[number] = outgoing
+        elif outgoing is not None:  # Posting reads a little, and found that it was given up.
+            self._session.writer.cancel(outgoing)
         return outgoing
 
 

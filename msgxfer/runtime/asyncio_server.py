@@ -1,63 +1,128 @@
-"""What `serve` has only on an event loop: async functions, each call in a task of its own."""
+"""What `serve` has only on an event loop: async functions and generators, each in a task."""
 
 import asyncio
 import inspect
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Iterator
 from contextvars import Context
+from functools import partial
+from time import monotonic
 from typing import Any
 
-from msgxfer.protocol.operation import NEVER
-from msgxfer.runtime.answerer import failure
-from msgxfer.runtime.server import Server
+from msgxfer.protocol.operation import NEVER, Operation
+from msgxfer.protocol.requests import Running
+from msgxfer.runtime.answerer import Answer, failure
+from msgxfer.runtime.server import SLICE_SECONDS, Generating, Server
+
+
+class _Call(Running):
+    task: Any
+    is_in_function = False
+    pause: Operation | None = None
 
 
 class AsyncioServer(Server):
     async def serve(self) -> None:
         """Raises what ended the connection."""
-        self._create_task = asyncio.get_running_loop().create_task
-        # By request: its task, and what that awaits.
-        self._tasks: dict[int, tuple[asyncio.Task[None], object]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
         try:
             await self.run(NEVER)
         finally:
-            await self._cancel_tasks()
+            # Each has been woken, and so cancels its function or never starts it.
+            while self._tasks:
+                await asyncio.wait(self._tasks)
 
-    def await_result(self, number: int, running: Any, context: Context) -> None:
-        task = self._create_task(self._await(number, running), context=context)
-        if not task.done():  # An eager one may be.
-            self._tasks[number] = task, running
+    def start_async(self, number: int, running: Any, context: Context) -> None:
+        task = self._loop.create_task(self._answer(number, running, context), context=context)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
-    async def _await(self, number: int, running: Awaitable[Any]) -> None:
-        answerer = self.answerer
+    async def _answer(self, number: int, running: Any, context: Context) -> None:
+        answerer, call = self.answerer, _Call(number)
+        call.task, call.on_wake = asyncio.current_task(), partial(self._on_wake, call)
+        self.requests.running[number] = call
+        outcome: Answer | Generating | None
         try:
-            if not answerer.is_wanted(number) and inspect.iscoroutine(running):
-                running.close()
-                answer = answerer.encode(None)
+            if not hasattr(type(running), "__await__"):
+                outcome = await self._send_items(call, running)
+            elif answerer.is_wanted(number):
+                call.is_in_function = True
+                outcome = self.outcome_of(number, await running, context)
+                if isinstance(outcome, Generating):
+                    # The loop may be waiting for a request, and would not step it.
+                    outcome = await self._send_items(call, _each_of(outcome.items))
             else:
-                answer = answerer.encode(await running)
+                _give_up(running)
+                outcome = answerer.encode(None)
         except (Exception, asyncio.CancelledError) as error:
             # A cancellation that `serve` didn't make is as much a failure as any other.
-            if number not in self.calls and not isinstance(error, Exception):
-                raise
-            answer = failure(error, "the function")
+            outcome = failure(error, "the function")
         except BaseException as error:
+            answerer.cancel(number, type(error).__name__, f"the peer's {answerer.name} has ended")
             self.calls.discard(number)
-            answerer.cancel(number, error)
             raise
         finally:
-            self._tasks.pop(number, None)
+            call.on_wake, call.is_in_function = None, False
+            if self.requests.running.get(number) is call:
+                del self.requests.running[number]
         del running
-        answerer.send(number, answer)
+        self.act_on(number, outcome)
 
-    async def _cancel_tasks(self) -> None:
-        calls = list(self._tasks.values())
-        for task, _ in calls:
-            task.cancel()
-        if calls:
-            await asyncio.wait([task for task, _ in calls])
-        # A task that is cancelled before it starts awaits nothing.
-        for _, running in calls:
-            if inspect.iscoroutine(running):
-                running.close()
-            elif isinstance(running, asyncio.Future):
-                running.cancel()
+    async def _send_items(self, call: _Call, items: AsyncIterator[Any]) -> Answer:
+        answerer = self.answerer
+        try:
+            while await self._wait_for_reader(call):
+                end = monotonic() + SLICE_SECONDS
+                may_go_on = True
+                while may_go_on and monotonic() < end:
+                    call.is_in_function = True
+                    answer = answerer.encode(await anext(items))
+                    call.is_in_function = False
+                    may_go_on = answerer.send_item(call, answer)
+                if may_go_on:
+                    await asyncio.sleep(0)
+        except StopAsyncIteration:
+            pass
+        finally:
+            call.is_in_function = False
+            if hasattr(items, "aclose"):
+                await items.aclose()
+        return answerer.encode(None)
+
+    async def _wait_for_reader(self, call: _Call) -> bool:
+        """Returns whether it still wants items."""
+        while not self.answerer.may_send_item(call):
+            if not self.answerer.is_wanted(call.number):
+                return False
+            self.note_paused(call.number, True)
+            call.pause = Operation()
+            await self.driver.sleep(call.pause)
+        self.note_paused(call.number, False)
+        return True
+
+    def _on_wake(self, call: _Call) -> None:
+        if self.answerer.is_wanted(call.number) or not call.is_in_function:
+            if call.pause is not None:
+                call.pause.wake()
+        elif call.task is asyncio.current_task(self._loop):
+            # Cancelled now, it might get as far as its cleaning up before it noticed.
+            self._loop.call_soon(call.wake)
+        else:
+            call.is_in_function = False
+            call.task.cancel()
+
+
+async def _each_of(items: Iterator[Any]) -> AsyncIterator[Any]:
+    try:
+        for item in items:
+            yield item
+    finally:
+        if hasattr(items, "close"):
+            items.close()
+
+
+def _give_up(running: object) -> None:
+    if inspect.iscoroutine(running):
+        running.close()
+    elif isinstance(running, asyncio.Future):
+        running.cancel()

@@ -1,11 +1,10 @@
 cimport cython
 
-from msgxfer.codec.targets cimport target_on
 from msgxfer.protocol.call_tags cimport request_tag
 from msgxfer.runtime.delivery cimport Delivery
 from msgxfer.runtime.driver cimport Driver
 from msgxfer.runtime.receiver cimport Receiver
-from msgxfer.runtime.requester cimport Requester
+from msgxfer.runtime.requester cimport Requester, target_for
 from msgxfer.runtime.sender cimport Sender
 from msgxfer.sink cimport Target
 from msgxfer.tags cimport encode_tag

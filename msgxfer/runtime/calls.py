@@ -6,12 +6,11 @@ Each does at once what it can, and otherwise returns the rest for the endpoint t
 from collections.abc import Awaitable
 from typing import Any
 
-from msgxfer.codec.targets import target_on
 from msgxfer.protocol.call_tags import request_tag
 from msgxfer.protocol.operation import NEVER
 from msgxfer.runtime.driver import Driver
 from msgxfer.runtime.receiver import Receiver
-from msgxfer.runtime.requester import Requester
+from msgxfer.runtime.requester import Requester, target_for
 from msgxfer.runtime.sender import Sender
 from msgxfer.sink import Target
 from msgxfer.tags import encode_tag
@@ -53,9 +52,10 @@ class Calls:
         delivery = await self._receiver.take(self._receiver.new_receive(key, target, NEVER))
         return delivery.build(self._allow_pickle, key is None).committed
 
-    async def request(self, obj: object, tag: object, device: str | None) -> Any:
+    async def request(self, obj: object, tag: object, device: str | None, into: object) -> Any:
         self._driver.check_caller()
-        requester, key, target = self._requester, request_tag(encode_tag(tag)), target_on(device)
+        requester, key = self._requester, request_tag(encode_tag(tag))
+        target = target_for(device, into)
         return requester.result_of(
             await requester.exchange(requester.encode(obj), key, target, NEVER)
         )

@@ -16,7 +16,7 @@ class Delivery:
 
     tag: bytes
     label: int
-    """A request's number, or whether an answer is an error."""
+    """A request's number, or the kind of an answer."""
     error: Exception | None
     """Set if the message couldn't be kept, in place of a sink."""
     sink: Sink | None

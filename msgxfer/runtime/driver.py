@@ -174,6 +174,13 @@ class Driver:
         except BaseException as error:
             self.fail(error)
 
+    def look_for_news(self) -> None:
+        """The same, for a caller that asks often: it costs little if nothing has come."""
+        if not self.session.over and (
+            not self.session.reader.between_messages() or self._has_prefix()
+        ):
+            self.look_for_close()
+
     def flush(self) -> None:
         """Write what is waiting, such as credit, since the caller may not turn the reactor soon."""
         self._repeat(True, False, self._scheduler.share)
@@ -399,7 +406,7 @@ class Driver:
                 self._send_timers.watch()
             if session.inbox.is_holding_any():
                 self._symptoms.look()
-            if session.has_writing_to_do():
+            if session.has_writing_to_do() or session.reader.holds_whole_record():
                 return False
             reading, writing = not session.reader.is_stalled(), bool(session.writer.backlog)
             if self._ring is not None and self._poller.adopt(self._ring, reading, writing):

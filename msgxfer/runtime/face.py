@@ -2,16 +2,23 @@
 
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 from typing import Any, ClassVar, TypeVar
 
+from msgxfer.codec.targets import target_on
+from msgxfer.errors import Error, name_call
 from msgxfer.options import Options, Peer
+from msgxfer.protocol.call_tags import request_tag
 from msgxfer.protocol.inbox import MessageInfo, Receive
+from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.operation import NEVER, Operation
+from msgxfer.runtime.answerer import Answerer
 from msgxfer.runtime.closing import Closer
 from msgxfer.runtime.driver import Driver, TimedOut
+from msgxfer.runtime.items import Items
 from msgxfer.runtime.receiver import Receiver
 from msgxfer.runtime.requester import Requester
 from msgxfer.runtime.sender import Sender
@@ -22,6 +29,7 @@ from msgxfer.tags import Tag, encode_tag
 from msgxfer.transports.stream import Stream
 from msgxfer.transports.tls import TlsStream
 
+_T = TypeVar("_T")
 _Server = TypeVar("_Server", bound=Server)
 
 # An end that has nothing to wait for still takes a few turns.
@@ -178,10 +186,44 @@ class Face:
         return self._session.inbox.waiting_receives() + ([unposted] if unposted else [])
 
     def _new_server(
-        self, kind: type[_Server], function: Any, tag: Tag, device: str | None, concurrency: int
+        self,
+        kind: type[_Server],
+        function: Any,
+        tag: Tag,
+        device: str | None,
+        concurrency: int,
+        tracebacks: bool,
     ) -> _Server:
         parts = self._driver, self._sender, self._receiver, self._options.allow_pickle
-        return kind(*parts, function, tag, device, min(concurrency, sys.maxsize))
+        return kind(*parts, function, tag, device, min(concurrency, sys.maxsize), tracebacks)
+
+    def _begin_stream(self, obj: object, tag: Tag, device: str | None) -> Items:
+        try:
+            key, target = request_tag(encode_tag(tag)), target_on(device)
+            encoded = self._requester.encode_for_stream(obj)
+            begun = self._locked(partial(self._requester.begin_stream, encoded, key))
+        except Error as error:
+            name_call(error, "stream", tag)
+            raise
+        return Items(self._driver, self._receiver, self._requester, *begun, target)
+
+    def _drain(self, is_last: bool) -> bool:
+        """Refuse the calls that haven't begun, or else all. Returns whether any is left."""
+        return not self._session.over and self._locked(partial(self._refuse_calls, is_last))
+
+    def _refuse_calls(self, is_last: bool) -> bool:
+        requests = self._session.requests
+        requests.is_draining = True
+        self._driver.take_in()
+        answerer = Answerer(self._driver, self._sender, None, False, lambda _: None)
+        for number, stage in list(requests.open.items()):
+            if is_last or isinstance(stage, Incoming):
+                answerer.refuse(number)
+        self._driver.flush()
+        return bool(requests.open)
+
+    def _locked(self, work: Callable[[], _T]) -> _T:
+        return work()
 
     async def _close(self, deadline: float = NEVER) -> None:
         driver = self._driver

@@ -64,7 +64,7 @@ class Receiver:
         driver, target = self._driver, receive.target
         try:
             driver.check_caller()
-            if not sleeps_first and driver.leave_unposted(receive):
+            if not (sleeps_first or receive.is_posted) and driver.leave_unposted(receive):
                 await driver.sleep(receive)
                 if not receive.is_posted:
                     self._stop_waiting_unposted(receive)

@@ -1,16 +1,31 @@
 """A request from start to end: sending it, and taking its answer or giving it up."""
 
+import re
 from functools import partial
 from typing import Any
 
-from msgxfer.errors import MessageTooLarge, ProtocolError, RemoteError, SerializationError
+from msgxfer.codec.targets import target_in, target_on
+from msgxfer.errors import (
+    BufferMismatch,
+    MessageTooLarge,
+    ProtocolError,
+    RemoteError,
+    RemoteTraceback,
+    SerializationError,
+    Unavailable,
+)
 from msgxfer.frames import Encoded
-from msgxfer.protocol.call_tags import RESULT, answer_tag
+from msgxfer.protocol.call_tags import FAILURE, RESULT, STREAM_BIT, UNAVAILABLE, answer_tag
+from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.runtime.delivery import Delivery
 from msgxfer.runtime.driver import Driver
 from msgxfer.runtime.receiver import Receiver
 from msgxfer.runtime.sender import Sender
 from msgxfer.sink import Target
+from msgxfer.snapshots import without_live_sources
+
+# A type's name, a message, and a traceback if the server gives those.
+_ERROR_FORMS = [str, str, str], [str, str, type(None)]
 
 
 class UnserializableCall(RemoteError, SerializationError):
@@ -46,12 +61,8 @@ class Requester:
         driver, requests = self._driver, self._requests
         self._count += 1
         number, answer = self._count, answer_tag(self._count)
-        try:
-            outgoing = self._sender.post(encoded, key, number, None, False)
-        except MessageTooLarge as error:
-            raise _refused_here(error) from None
+        outgoing = self._post(encoded, key, number, answer)
         del encoded
-        requests.awaited.add(answer)
         try:
             if outgoing is not None:
                 outgoing.deadline = deadline
@@ -61,7 +72,13 @@ class Requester:
             delivery = None if is_in_crowd else self._receiver.take_now(answer, target, deadline)
             if delivery is None:
                 receive = self._receiver.new_receive(answer, target, deadline)
-                delivery = await self._receiver.take(receive, is_in_crowd)
+                try:
+                    delivery = await self._receiver.take(receive, is_in_crowd)
+                except BufferMismatch as mismatch:
+                    # It may be an error, and a result would otherwise be lost.
+                    receive = self._receiver.new_receive(answer, target_on(None), deadline)
+                    delivery = await self._receiver.take(receive)
+                    delivery.error = delivery.error or mismatch
         except BaseException:
             requests.abandon(number, answer, outgoing is None or outgoing.has_left)
             driver.schedule()
@@ -69,18 +86,67 @@ class Requester:
         requests.awaited.discard(answer)
         return delivery
 
-    def result_of(self, delivery: Delivery) -> Any:
+    def encode_for_stream(self, obj: object) -> Encoded:
+        header, parts, nbytes = self.encode(obj)
+        return header, without_live_sources(parts), nbytes
+
+    def begin_stream(self, encoded: Encoded, key: bytes) -> tuple[int, Outgoing | None]:
+        """Returns its number, and its request if that has yet to leave. It never waits."""
+        self._driver.reactor.hold_signals()
+        self._count += 1
+        number = self._count | STREAM_BIT
+        outgoing = self._post(encoded, key, number, answer_tag(number))
+        if outgoing is not None:
+            try:
+                self._sender.detach(outgoing, encoded)
+            except BaseException:
+                self._driver.session.writer.cancel(outgoing)
+                self._requests.abandon(number, answer_tag(number), outgoing.has_left)
+                raise
+        return number, outgoing
+
+    def build(self, delivery: Delivery) -> Delivery:
         try:
-            answer = delivery.build(self._allow_pickle, False).committed
+            return delivery.build(self._allow_pickle, False)
         except SerializationError as error:
             raise _refused_here(error) from error
-        if delivery.label == RESULT:
+
+    def result_of(self, delivery: Delivery) -> Any:
+        """Of a call's last answer."""
+        answer, label = self.build(delivery).committed, delivery.label
+        if label == RESULT:
+            if delivery.error is not None:
+                raise _with_answer(delivery.error, answer)
             return answer
-        if type(answer) is not tuple or list(map(type, answer)) != [str, str]:
+        is_error = label in (FAILURE, UNAVAILABLE) and type(answer) is tuple
+        if not is_error or list(map(type, answer)) not in _ERROR_FORMS:
             broken = ProtocolError("an answer tells of an error in the wrong form")
             self._driver.reactor.call_locked(partial(self._driver.fail, broken))
             raise broken
-        raise _remote(RemoteError, answer[0], answer[1])
+        raise _remote(RemoteError if label == FAILURE else Unavailable, *answer)
+
+    def _post(self, encoded: Encoded, key: bytes, number: int, answer: bytes) -> Outgoing | None:
+        try:
+            outgoing = self._sender.post(encoded, key, number, None, False)
+        except MessageTooLarge as error:
+            raise _refused_here(error) from None
+        self._requests.awaited.add(answer)
+        return outgoing
+
+
+def target_for(device: str | None, into: object) -> Target:
+    if into is None:
+        return target_on(device)
+    if device is not None:
+        raise TypeError("give device or into, and not both: into is filled wherever it is")
+    return target_in(into)
+
+
+def _with_answer(mismatch: Exception, answer: object) -> BufferMismatch:
+    reason = re.split(r"\. (?:It|The message) stays queued", str(mismatch))[0]
+    error = BufferMismatch(f"{reason}. The message is in this error's `answer`")
+    error.answer = answer
+    return error
 
 
 def _refused_here(error: Exception) -> RemoteError:
@@ -91,11 +157,23 @@ def _refused_here(error: Exception) -> RemoteError:
     return refusal  # type: ignore[no-any-return]
 
 
-def _remote(kind: type[RemoteError], type_name: str, message: str) -> RemoteError:
-    # The text may end up in a terminal, and it is the peer's.
+def _remote(
+    kind: type[RemoteError], type_name: str, message: str, traceback: str | None = ""
+) -> RemoteError:
     text = f"{type_name}: {message}" if message else type_name
-    if not text.isprintable():
-        text = "".join([c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text])
-    error = kind(text)
+    if kind is Unavailable:
+        text = message or type_name
+    if traceback is None:
+        text += ". To see where, serve with tracebacks=True"
+    error = kind(_printable(text))
     error.type_name, error.message = type_name, message
+    if traceback:
+        error.__cause__ = RemoteTraceback("\n" + _printable(traceback.rstrip()))
     return error
+
+
+def _printable(text: str) -> str:
+    """It may end up in a terminal, and it is the peer's."""
+    if text.isprintable():
+        return text
+    return "".join([c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text])

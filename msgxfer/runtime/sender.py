@@ -13,6 +13,10 @@ from msgxfer.protocol.call_tags import NO_LABEL
 from msgxfer.protocol.operation import NEVER
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.runtime.driver import Driver, TimedOut
+from msgxfer.snapshots import Snapshot
+
+# Of a larger message, too little could leave at once to be worth the try.
+_MOST_AT_ONCE = 32 * 2**20
 
 
 class Sender:
@@ -69,6 +73,18 @@ class Sender:
             driver.fail(error)
             assert session.send_ending is not None
             raise session.send_ending.error() from error
+
+    def detach(self, outgoing: Outgoing, encoded: Encoded) -> None:
+        """Write what can leave at once, and copy the rest, so that the caller needn't wait.
+
+        The parts must be `without_live_sources`. Raises MemoryError.
+        """
+        writer = self._session.writer
+        self._driver.reactor.hold_signals()
+        if encoded[2] < min(writer.channels_from, _MOST_AT_ONCE):
+            self._driver.work_for(outgoing)
+        if not outgoing.done:
+            writer.replace_unsent(outgoing, Snapshot(encoded[1]))
 
     async def finish(self, outgoing: Outgoing) -> None:
         driver, session = self._driver, self._session

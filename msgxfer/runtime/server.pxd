@@ -1,26 +1,47 @@
 cimport cython
 
 from msgxfer.codec.targets cimport target_on
+from msgxfer.protocol.inbox cimport Inbox, Receive
 from msgxfer.protocol.operation cimport Operation
+from msgxfer.protocol.requests cimport Requests, Running
 from msgxfer.runtime.answerer cimport Answer, Answerer, failure
 from msgxfer.runtime.delivery cimport Delivery
 from msgxfer.runtime.driver cimport Driver
 from msgxfer.runtime.receiver cimport Receiver
+from msgxfer.sink cimport Target
 from msgxfer.system.intrinsics cimport monotonic
 
-cdef double _LATE_SECONDS
+cdef double _LATE_SECONDS, NEVER
+cdef long long RESULT, _MOST_PAUSED
+
+cdef class Generating(Running):
+    cdef readonly object items, context
+    cdef bint is_exhausted
 
 cdef class Server:
     cdef readonly Answerer answerer
     cdef readonly set calls
-    cdef Driver _driver
+    cdef readonly Driver driver
+    cdef readonly Requests requests
     cdef Receiver _receiver
     cdef bint _allow_pickle
-    cdef object _function, _device
+    cdef object _function, _device, _ready
     cdef bytes _key
     cdef Py_ssize_t _concurrency
+    cdef set _paused, _generating
+    cdef Receive _receive
     cdef Operation _waiter
 
+    cpdef outcome_of(self, number, result, context)
+    cpdef act_on(self, number, outcome)
+    cdef bint _is_full(self)
+    cdef Target _target(self)
+    @cython.locals(inbox=Inbox)
+    cdef bint _has_request(self, double deadline)
+    cdef _wake(self)
     cdef _begin(self, Delivery delivery)
-    @cython.locals(answer=Answer)
     cpdef _call(self, Delivery delivery)
+    cdef Answer _fixed(self, Answer answer)
+    @cython.locals(answerer=Answerer, answer=Answer, end=double, may_go_on=bint)
+    cdef _advance(self, Generating call)
+    cpdef _next(self, Generating call)

@@ -3,7 +3,8 @@
 from msgxfer.queues.pipe import Pipe, PipeEnd
 from msgxfer.sync.connector import connect
 from msgxfer.sync.endpoint import Endpoint
+from msgxfer.sync.items import AnswerStream
 from msgxfer.sync.listener import Listener, listen
 from msgxfer.sync.waiting import wait
 
-__all__ = ["Endpoint", "Listener", "Pipe", "PipeEnd", "connect", "listen", "wait"]
+__all__ = ["AnswerStream", "Endpoint", "Listener", "Pipe", "PipeEnd", "connect", "listen", "wait"]

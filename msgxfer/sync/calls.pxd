@@ -4,8 +4,9 @@ from msgxfer.codec.targets cimport target_on
 from msgxfer.protocol.call_tags cimport request_tag
 from msgxfer.runtime.delivery cimport Delivery
 from msgxfer.runtime.driver cimport Driver
+from msgxfer.runtime.items cimport Items
 from msgxfer.runtime.receiver cimport Receiver
-from msgxfer.runtime.requester cimport Requester
+from msgxfer.runtime.requester cimport Requester, target_for
 from msgxfer.runtime.sender cimport Sender
 from msgxfer.runtime.thread_reactor cimport ThreadReactor
 from msgxfer.sink cimport Target
@@ -29,8 +30,12 @@ cdef class BlockingCalls:
     cpdef send(self, obj, tag, bint may_move, timeout)
     @cython.locals(key=bytes, target=Target, delivery=Delivery)
     cpdef Delivery receive(self, tag, Target into, device, timeout)
-    cpdef request(self, obj, tag, device, timeout)
+    cpdef request(self, obj, tag, device, into, timeout)
+    @cython.locals(delivery=Delivery, item=Delivery)
+    cpdef Delivery next_item(self, Items items, tag, timeout)
     cdef _turn_if_overdue(self)
     cdef _see_through(self, call)
     cdef _enter(self)
     cdef _leave(self)
+
+cdef _note_polling(Target target, double deadline)

@@ -11,8 +11,9 @@ from msgxfer.protocol.operation import NEVER
 from msgxfer.runtime.calls import ANY_TAG
 from msgxfer.runtime.delivery import Delivery
 from msgxfer.runtime.driver import Driver, TimedOut
+from msgxfer.runtime.items import Items
 from msgxfer.runtime.receiver import Receiver
-from msgxfer.runtime.requester import Requester
+from msgxfer.runtime.requester import Requester, target_for
 from msgxfer.runtime.sender import Sender
 from msgxfer.runtime.thread_reactor import ThreadReactor
 from msgxfer.sink import Target
@@ -94,8 +95,7 @@ class BlockingCalls:
         try:
             key = None if tag is ANY_TAG else encode_tag(tag)
             target = target_on(device) if into is None else into
-            if into is not None and deadline != NEVER:
-                into.may_fill_early = deadline - monotonic() > _POLLING_SECONDS
+            _note_polling(target, deadline)
             self._enter()
             try:
                 self._turn_if_overdue()
@@ -118,10 +118,13 @@ class BlockingCalls:
                 name_call(error, call)
             raise
 
-    def request(self, obj: object, tag: object, device: str | None, timeout: float | None) -> Any:
+    def request(
+        self, obj: object, tag: object, device: str | None, into: object, timeout: float | None
+    ) -> Any:
         deadline, requester = deadline_of(timeout), self._requester
         try:
-            key, target = request_tag(encode_tag(tag)), target_on(device)
+            key, target = request_tag(encode_tag(tag)), target_for(device, into)
+            _note_polling(target, deadline)
             encoded = requester.encode(obj)
             self._enter()
             try:
@@ -136,6 +139,33 @@ class BlockingCalls:
         except Error as error:
             name_call(error, "request", tag)
             raise
+
+    def next_item(self, items: Items, tag: object, timeout: float | None) -> Delivery:
+        """The caller commits what this returns. Raises StopIteration."""
+        deadline = deadline_of(timeout)
+        delivery = None
+        try:
+            self._enter()
+            try:
+                self._turn_if_overdue()
+                delivery = items.take_now(deadline)
+                if delivery is None:
+                    delivery = self._see_through(items.take(deadline))
+            finally:
+                self._leave()
+            item = items.unpack(delivery)
+        except BaseException as error:
+            if delivery is not None:
+                delivery.put_back()
+            if type(error) is TimedOut:
+                why = f"no item came from {self._driver.session.peer}, and none was lost"
+                raise timed_out(call_name("stream", tag), timeout, why) from None
+            if isinstance(error, Error):
+                name_call(error, "stream", tag)
+            raise
+        if item is None:
+            raise StopIteration
+        return item
 
     def run(
         self,
@@ -166,6 +196,13 @@ class BlockingCalls:
             return work()
         finally:
             self._leave()
+
+    def do_soon(self, work: Callable[[], None]) -> None:
+        """Like `do`, but also for a finalizer, which may run in the middle of a call."""
+        try:
+            self.do(work)
+        except RuntimeError:
+            self._reactor.call_soon(work)
 
     def observe(self, waker: Waker, has_events: bool) -> Outlook:
         """From now until `ignore`, the waker rings if another thread outdates the outlook."""
@@ -220,6 +257,11 @@ class BlockingCalls:
                 self._reactor.release_descriptors()
         finally:
             self._reactor.leave()
+
+
+def _note_polling(target: Target, deadline: float) -> None:
+    if target.out is not None and deadline != NEVER:
+        target.may_fill_early = deadline - monotonic() > _POLLING_SECONDS
 
 
 def timed_out(call: str, timeout: float | None, why: str) -> TimeoutError:

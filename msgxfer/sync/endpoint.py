@@ -14,7 +14,8 @@ from msgxfer.runtime.face import Face, Stats, abort_and_forget
 from msgxfer.runtime.server import NOT_PLAIN, Server
 from msgxfer.runtime.thread_reactor import ThreadReactor
 from msgxfer.sync.background import has_other_threads
-from msgxfer.sync.calls import BlockingCalls, Outlook
+from msgxfer.sync.calls import BlockingCalls, Outlook, deadline_of
+from msgxfer.sync.items import AnswerStream
 from msgxfer.system.reactor import Reactor
 from msgxfer.system.waker import Waker
 from msgxfer.tags import Tag, encode_tag
@@ -26,6 +27,10 @@ class _BlockingServer(Server):
     def is_alone(self) -> bool:
         # Other threads run while this one waits for the lock, or writes.
         return not has_other_threads()
+
+    def keeps_places(self) -> bool:
+        # There is only one, which an endless stream would keep from all other calls.
+        return False
 
 
 class Endpoint(Face):
@@ -101,14 +106,31 @@ class Endpoint(Face):
         tag: Tag = None,
         *,
         device: str | None = None,
+        into: Any = None,
         timeout: float | None = None,
     ) -> Any:
         """Send `obj` to the peer's `serve` for this tag, and return the answer.
 
-        A timeout leaves nothing behind on either side, and doesn't interrupt the peer's function.
-        Raises RemoteError if that fails.
+        A timeout cancels the peer's function, if that is async. `into` is filled as by
+        `recv_into`. Raises RemoteError if the function fails.
         """
-        return self._calls.request(obj, tag, device, timeout)
+        return self._calls.request(obj, tag, device, into, timeout)
+
+    def stream(
+        self,
+        obj: object,
+        tag: Tag = None,
+        *,
+        device: str | None = None,
+        timeout: float | None = None,
+    ) -> AnswerStream:
+        """Send `obj` to the peer's generator for this tag, and iterate over what that yields.
+
+        `obj` is sent as it is now. `timeout` is for each item. Leaving the loop closes the
+        generator.
+        """
+        deadline_of(timeout)
+        return AnswerStream(self._begin_stream(obj, tag, device), tag, timeout, self._calls, self)
 
     def serve(
         self,
@@ -116,12 +138,16 @@ class Endpoint(Face):
         tag: Tag = None,
         *,
         device: str | None = None,
+        tracebacks: bool = False,
         timeout: float | None = None,
     ) -> None:
-        """Answer requests with `function(obj)`, one at a time, until the connection is closed."""
-        if inspect.iscoroutinefunction(function):
+        """Answer calls with `function(obj)`, one at a time, until the connection is closed.
+
+        A generator answers `stream`. Those take turns with each other and with new calls.
+        """
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(NOT_PLAIN)
-        server = self._new_server(_BlockingServer, function, tag, device, 1)
+        server = self._new_server(_BlockingServer, function, tag, device, 1, tracebacks)
         with contextlib.suppress(EndpointClosed):
             why = "the connection to {} is still open"
             self._calls.run(server.answerer.name, server.run, timeout, why)
@@ -176,6 +202,9 @@ class Endpoint(Face):
 
     def __repr__(self) -> str:
         return self._look(super().__repr__)
+
+    def _locked(self, work: Callable[[], _Out]) -> _Out:
+        return self._calls.do(work)
 
     def _look(self, describe: Callable[[], _Out]) -> _Out:
         try:

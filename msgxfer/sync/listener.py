@@ -2,12 +2,20 @@
 
 import inspect
 import threading
+import time
 from collections.abc import Callable
 from typing import Self, TypeAlias, Unpack
 
 from msgxfer.connection.address import AddressLike
 from msgxfer.connection.binding import listen_error
-from msgxfer.connection.listening import Listening, log_failure, logging_loss, until_closed
+from msgxfer.connection.listening import (
+    Listening,
+    check_drain,
+    draining,
+    log_failure,
+    logging_loss,
+    until_closed,
+)
 from msgxfer.errors import ConnectionLost, EndpointClosed, describe_os_error
 from msgxfer.options import ListenArguments
 from msgxfer.sync.background import Background, forever
@@ -73,16 +81,24 @@ class Listener(Listening[Endpoint]):
         with self._changed:
             self._finish_stopping()
 
-    def close(self, *, timeout: float | None = None) -> None:
-        """Stop, abort the handlers' endpoints, and wait for the handlers to return."""
+    def close(self, drain: float = 0, *, timeout: float | None = None) -> None:
+        """Stop, abort the handlers' endpoints, and wait for the handlers to return.
+
+        First their calls in progress get up to `drain` seconds to finish. Others get Unavailable.
+        """
+        check_drain(drain)
         if self._is_inherited:
             return
         self.stop()
         self._is_closing = True
         handled = self._handled.copy()
         is_handler = handled.pop(threading.current_thread(), None) is not None
-        for endpoint in handled.values():
-            endpoint._abort()
+        try:
+            for seconds in draining(handled.values(), drain):
+                time.sleep(seconds)
+        finally:
+            for endpoint in handled.values():
+                endpoint._abort()
         # Two handlers that both closed the listener would wait for each other.
         if not is_handler:
             self._wait("close", lambda: not self._handled, timeout)

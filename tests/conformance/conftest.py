@@ -13,6 +13,7 @@ import pytest_asyncio
 
 from msgxfer.transports.shm import loans
 from tests.support.early_loans import early_loans
+from tests.support.tasks import start
 from tests.support.transports import LOOPS
 
 __all__ = ["early_loans"]
@@ -85,3 +86,18 @@ def pytest_runtest_call(item):
             await test(*args, **kwargs)
 
     item.obj = bounded
+
+
+@pytest.fixture
+async def serving(link):
+    """Starts `serve`, and cancels it after the test."""
+    tasks = []
+
+    async def serving(ep, *args, **options):
+        tasks.append(await start(ep.serve(*args, **options)))
+        return tasks[-1]
+
+    yield serving
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import time
+import traceback
 
 import numpy as np
 import pytest
@@ -14,21 +15,6 @@ from tests.support.memory import PeakMemory
 from tests.support.tasks import assert_all_raise, assert_waiting, cancel, start, until, until_steady
 
 asyncio_only = pytest.mark.asyncio_only
-
-
-@pytest.fixture
-async def serving(link):
-    """Starts `serve`, and cancels it after the test."""
-    tasks = []
-
-    async def serving(ep, *args, **options):
-        tasks.append(await start(ep.serve(*args, **options)))
-        return tasks[-1]
-
-    yield serving
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def test_each_tag_has_its_function_and_requests_can_come_first(pair, serving):
@@ -177,7 +163,7 @@ async def test_however_serve_ends_it_cancels_its_calls(pair, serving, ending, ca
     await until(lambda: len(started) == 2)
     if ending == "cancel":
         assert await cancel(task)
-        await assert_all_raise(msgxfer.RemoteError, *calls)
+        await assert_all_raise(msgxfer.Unavailable, *calls)
         await serving(server, str)
         assert await client.request(5) == "5"
     elif ending == "close":
@@ -212,7 +198,7 @@ async def test_serve_can_be_cancelled_in_any_turn(pair):
 
 
 @asyncio_only
-async def test_a_cancelled_request_leaves_its_function_running(pair, serving):
+async def test_a_shielded_function_outlasts_its_cancelled_request(pair, serving):
     client, server = pair
     gate, log = asyncio.Event(), []
 
@@ -222,11 +208,13 @@ async def test_a_cancelled_request_leaves_its_function_running(pair, serving):
         log.append(f"{name} done")
         return name
 
-    await serving(server, function, concurrency=1)
+    await serving(server, lambda name: asyncio.shield(function(name)), concurrency=1)
     running, queued = await start(client.request("a")), await start(client.request("b"))
     await until(lambda: log and server.stats.bytes_buffered)
-    assert await cancel(running) and await cancel(queued)
+    assert await cancel(queued)
     await until(lambda: not server.stats.bytes_buffered)
+    assert await cancel(running)
+    await until(lambda: not server._session.requests.running)
     gate.set()
     assert await client.request("c") == "c"
     assert log == ["a", "a done", "c", "c done"]
@@ -342,3 +330,52 @@ async def test_a_slow_function_skips_a_backlog_that_was_given_up(link):
     await ep.request(0)
     await ep.close()
     assert await child.hear() < 150
+
+
+@asyncio_only
+async def test_a_cancelled_request_cancels_its_function_and_frees_its_place(pair, serving, caplog):
+    client, server = pair
+    jobs = asyncio.Queue()
+    await serving(server, lambda _: jobs.get(), concurrency=1)
+    for _ in range(3):
+        asking = await start(client.request(None))
+        await until(lambda: server._session.requests.running)
+        await cancel(asking)
+        await until(lambda: not server._session.requests.running)
+    jobs.put_nowait("job")
+    assert await client.request(None) == "job"
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("tracebacks", [False, True])
+async def test_a_traceback_is_given_if_the_server_says_so(pair, serving, tracebacks):
+    client, server = pair
+    await serving(server, misbehave, tracebacks=tracebacks)
+    with pytest.raises(msgxfer.RemoteError) as caught:
+        await client.request("raise")
+    printed = "".join(traceback.format_exception(caught.value))
+    assert ("in misbehave" in printed) == tracebacks
+    assert ("tracebacks=True" in str(caught.value)) != tracebacks
+    assert "\x1b" not in printed
+
+
+@pytest.mark.parametrize("nbytes", [100, 3 * MiB])
+async def test_an_answer_fills_into(pair, serving, nbytes):
+    client, server = pair
+    await serving(server, lambda seed: {"w": pattern(nbytes, seed + 0), "seed": seed})
+    await serving(server, lambda seed: pattern(nbytes, seed + 0), "bare")
+    out = np.zeros(nbytes, np.uint8)
+    assert await client.request(1, "bare", into=out) is out
+    assert_same(out, pattern(nbytes, 1))
+    answer = await client.request(2, into={"w": out})
+    assert answer["w"] is out and answer["seed"] == 2
+    for tag, into in (("bare", out), (None, {"w": out})):
+        with pytest.raises(msgxfer.RemoteError, match="TypeError"):
+            await client.request("no seed", tag, into=into)
+    with pytest.raises(msgxfer.BufferMismatch, match="shape") as caught:
+        await client.request(3, "bare", into=out[1:])
+    assert "queued" not in str(caught.value)
+    assert_same(caught.value.answer, pattern(nbytes, 3))
+    assert_same(out, pattern(nbytes, 2))
+    with pytest.raises(TypeError, match="not both"):
+        await client.request(1, into=out, device="cpu")

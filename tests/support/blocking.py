@@ -93,9 +93,15 @@ class Endpoint:
     async def wait_closed(self):
         await asyncio.shield(self._pump)
 
+    def stream(self, *args, **kwargs):
+        return _AnswerStream(self, self._endpoint.stream(*args, timeout=self._timeout, **kwargs))
+
     async def _call(self, name, *args, **kwargs):
         call = _Call(getattr(self._endpoint, name), *args, timeout=self._timeout, **kwargs)
         del args
+        return await self._finish(call)
+
+    async def _finish(self, call):
         self._under_way.append(call)
         try:
             await self._see_through(call)
@@ -175,6 +181,29 @@ class Endpoint:
         else:
             self.abort()
         await self.wait_closed()
+
+
+class _AnswerStream:
+    def __init__(self, endpoint, items):
+        self._endpoint, self._items = endpoint, items
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        item = await self._endpoint._finish(_Call(next, self._items, self))
+        if item is self:
+            raise StopAsyncIteration
+        return item
+
+    async def close(self):
+        self._items.close()
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *details):
+        self._items.close()
 
 
 async def _pump(reference):

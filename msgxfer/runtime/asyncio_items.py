@@ -1,0 +1,53 @@
+"""The asyncio face of a streamed answer."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from msgxfer.errors import Error, name_call
+from msgxfer.protocol.operation import NEVER
+from msgxfer.runtime.items import Items
+from msgxfer.tags import Tag
+
+
+class AnswerStream:
+    """The items of one call, from `Endpoint.stream`. Closing or dropping it ends the call.
+
+    Cancelling the wait for an item loses nothing.
+    """
+
+    def __init__(self, items: Items, tag: Tag, soon: Callable[[Callable[[], None]], None]) -> None:
+        self._items = items
+        self._tag = tag
+        # The endpoint's own method, so the endpoint lasts for as long as this does.
+        self._soon = soon
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        items = self._items
+        try:
+            item = items.unpack(items.take_now(NEVER) or await items.take(NEVER))
+        except Error as error:
+            name_call(error, "stream", self._tag)
+            raise
+        if item is None:
+            raise StopAsyncIteration
+        return item.committed
+
+    async def close(self) -> None:
+        """Drop the items that are unread, and have the peer close its generator."""
+        self._items.close()
+
+    aclose = close
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *details: object) -> None:
+        self._items.close()
+
+    def __del__(self) -> None:
+        # A collection can happen in any thread, and in the middle of the loop's own work.
+        if not self._items.is_closed:
+            self._soon(self._items.close)
