@@ -34,6 +34,7 @@ CASES = [
     Case("dict of 4 scalars", kinds.scalars, "faster", 5, style=DIRECT),
     Case("frame dict", kinds.frame, "faster", 5, style=DIRECT),
     Case("environment step", kinds.environment_step, "faster", 5, style=DIRECT),
+    Case("dataclass", kinds.request, "faster", 3, style=DIRECT),
     Case("1080p frame", video_frame, "faster", 10, style=DIRECT),
 ]
 TENSOR = Case("small tensor", kinds.small_tensor, "faster", 30, style=DIRECT)
