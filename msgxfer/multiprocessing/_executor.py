@@ -28,11 +28,11 @@ class _Results(Queue[Any]):
         super().put(_fields_of(obj))
 
 
-class _Calls(Queue[Any]):
-    def __init__(self, maxsize: int, results: _Results) -> None:
-        super().__init__(maxsize)
-        self._results = results
+class _NotSent(Exception):
+    """Its arguments are a call's id, and the error that kept it out of the queue."""
 
+
+class _Calls(Queue[Any]):
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         if obj is None:
             with contextlib.suppress(BrokenPipeError):  # No worker is left to be told to stop.
@@ -40,9 +40,8 @@ class _Calls(Queue[Any]):
             return
         try:
             super().put(vars(obj), block, timeout)
-        except Exception as error:
-            failure = process._ExceptionWithTraceback(error, error.__traceback__)  # type: ignore[arg-type]
-            process._sendback_result(self._results, obj.work_id, exception=failure)  # type: ignore[arg-type]
+        except BaseException as error:
+            raise _NotSent(obj.work_id, error) from None
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """A worker also stops if the executor's process has died."""
@@ -77,6 +76,15 @@ class _Wakeup(process._ThreadWakeup):
 
 
 class _Manager(process._ExecutorManagerThread):
+    def add_call_item_to_queue(self) -> None:
+        while True:
+            try:
+                return super().add_call_item_to_queue()
+            except _NotSent as failure:
+                work_id, error = failure.args
+            self.pending_work_items.pop(work_id).future.set_exception(error)
+            self.thread_wakeup.wakeup()  # A shutdown may have been waiting for just that call.
+
     def wait_result_broken_or_wakeup(self) -> Any:
         """A result that is there already needs no selector, which costs more than a small task."""
         results: Any = self.result_queue
@@ -107,7 +115,7 @@ class ProcessPoolExecutor(process.ProcessPoolExecutor):
         self._executor_manager_thread_wakeup.close()
         self._executor_manager_thread_wakeup = _Wakeup()
         self._result_queue = _Results()
-        self._call_queue = _Calls(capacity, self._result_queue)
+        self._call_queue = _Calls(capacity)
 
     def _start_executor_manager_thread(self: Any) -> None:
         if self._executor_manager_thread is not None:

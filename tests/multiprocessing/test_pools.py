@@ -129,6 +129,8 @@ def test_what_an_executor_cant_pickle_fails_only_its_own_future(context):
         failing.append(pool.submit(threading.Lock))
         assert all("cannot pickle" in str(each.exception(PATIENCE)) for each in failing)
         assert pool.submit(abs, -1).result(PATIENCE) == 1
+        last = pool.submit(id, threading.Lock())
+    assert isinstance(last.exception(0), TypeError)
 
 
 @pytest.mark.parametrize("delay", [0, 0.01, 0.03])
