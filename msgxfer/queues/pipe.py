@@ -66,7 +66,10 @@ class PipeEnd(Connection):
 
     def send(self, obj: Any) -> None:
         """Send anything that can be pickled."""
-        items.put(self._for_writing(), obj, None, 0, self._max_message_size, self._allows_pickle)
+        port = self._port if self._is_writable else None  # The call is only for its error.
+        items.put(
+            port or self._for_writing(), obj, None, 0, self._max_message_size, self._allows_pickle
+        )
 
     def send_bytes(self, buf: Any, offset: int = 0, size: int | None = None) -> None:
         port = self._for_writing()
@@ -84,7 +87,8 @@ class PipeEnd(Connection):
 
     def recv(self) -> Any:
         """Return the next object. Raises EOFError once the other end is over and none is left."""
-        item: Any = self._for_reading().get(None, True, items.Landing, MAX_SIZE)
+        port = self._port if self._is_readable else None
+        item: Any = (port or self._for_reading()).get(None, True, items.Landing, MAX_SIZE)
         if not self._allows_pickle and (item[1] or not item[0]):
             raise SerializationError("recv would unpickle what send_bytes sent: use recv_bytes")
         return items.rebuild(item)
