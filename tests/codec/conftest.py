@@ -7,10 +7,10 @@ pytest.register_assert_rewrite("tests.codec.tables")
 
 @pytest.fixture
 def own_registry():
-    """What the test registers is forgotten afterwards."""
+    """The registry's tables. What the test registers is forgotten afterwards."""
     tables = registry.BY_TYPE, registry.BY_NAME, registry._bases, registry._incomplete
     before = [dict(each) for each in tables]
-    yield
+    yield tables
     for table, content in zip(tables, before, strict=True):
         table.clear()
         table.update(content)

@@ -5,7 +5,6 @@ import dataclasses
 import enum
 import fractions
 import typing
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -19,9 +18,9 @@ from .support import assert_same, payload_of, queued, through_serialize, transfe
 
 
 @pytest.fixture(autouse=True)
-def empty_registry():
-    with patch.dict(registry.BY_TYPE, clear=True), patch.dict(registry.BY_NAME, clear=True):
-        yield
+def empty_registry(own_registry):
+    for table in own_registry:
+        table.clear()
 
 
 @dataclasses.dataclass
