@@ -140,6 +140,17 @@ def test_so_does_a_slice_inside_a_pickled_object(route):
 
 
 @with_and_without_pickle
+@pytest.mark.parametrize("kind", ["string", "binary", "large_string", "large_binary"])
+def test_so_does_text_that_was_made_null(kind, allow_pickle):
+    """`pyarrow.compute.if_else(keep, column, None)` gives such arrays."""
+    source = pa.array(["a", "SECRET", "public", "", "SECRET", "é", "SECRET"], kind)
+    buffers = [pa.py_buffer(bytes([0b0101101])), *source.buffers()[1:]]
+    column = pa.Array.from_buffers(source.type, 7, buffers)
+    for sent in (column, column[2:], column[1:3], pa.table({"x": column})):
+        assert_only_its_rows_travel(sent, allow_pickle)
+
+
+@with_and_without_pickle
 def test_so_do_views_that_are_picked_repeated_or_made_null(allow_pickle):
     source, picked = LEAVES["string_view"], [1009, 5, 1000, 1009, 1004]
     views = np.frombuffer(source.buffers()[1], "V16")[picked]

@@ -80,7 +80,15 @@ def _own_text(width: int, array: Any) -> Any:
     offsets = _offsets(array, width)
     first, end = int(offsets[0]), int(offsets[-1])
     text = _cut(array.buffers()[2], first, end)
-    buffers = [_validity(array), pa.py_buffer(offsets - first if first else offsets), text]
+    if first:
+        offsets = offsets - first
+    nulls = np.flatnonzero(~_is_valid(array)) if array.null_count else None
+    if nulls is not None and (offsets[nulls] != offsets[nulls + 1]).any():
+        # `if_else` makes a row null and leaves its text in place.
+        lengths, is_valid = np.diff(offsets), _is_valid(array)
+        text = pa.py_buffer(np.frombuffer(text, np.uint8)[np.repeat(is_valid, lengths)])
+        offsets = np.append(0, np.cumsum(lengths * is_valid)).astype(offsets.dtype)
+    buffers = [_validity(array), pa.py_buffer(offsets), text]
     return pa.Array.from_buffers(array.type, len(array), buffers, array.null_count)
 
 
