@@ -77,6 +77,10 @@ def _library_codec(cls: Any) -> Codec | None:
         return codec_from(lambda zone: zone.__reduce__()[1][0], cls)
     if _derives(cls, "msgspec", "UnsetType"):
         return codec_from(lambda _: None, lambda _: sys.modules["msgspec"].UNSET)
+    if _derives(cls, "msgspec", "Raw"):
+        return codec_from(bytes, cls)
+    if cls.__module__ == "pydantic.types" and cls.__name__ == "ByteSize":
+        return codec_from(int, cls)
     if cls.__module__ == "pydantic.networks" and hasattr(cls, "unicode_string"):
         return codec_from(str, cls)
     if cls.__module__ == "pydantic.types" and hasattr(cls, "get_secret_value"):

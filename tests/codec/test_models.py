@@ -102,6 +102,7 @@ def test_the_values_that_pydantic_itself_makes():
         database: pydantic.PostgresDsn
         key: pydantic.SecretStr
         host: pydantic.IPvAnyAddress
+        quota: pydantic.ByteSize
 
     sent = Site(
         since="2020-01-01T10:00:00-02:30",
@@ -109,9 +110,20 @@ def test_the_values_that_pydantic_itself_makes():
         database="postgres://u:p@a:1,b:2/c",
         key="secret",
         host="::1",
+        quota="1KiB",
     )
     got = transfer(sent)
+    assert type(got.quota) is pydantic.ByteSize
     assert got == sent and repr(got) == repr(sent) and got.key.get_secret_value() == "secret"
+
+
+def test_a_struct_can_hold_undecoded_json():
+    @register
+    class Envelope(msgspec.Struct):
+        body: msgspec.Raw
+
+    got = transfer(msgspec.json.decode(b'{"body": [1, 2]}', type=Envelope))
+    assert type(got.body) is msgspec.Raw and bytes(got.body) == b"[1, 2]"
 
 
 def test_root_generic_empty_and_first_generation_models():
