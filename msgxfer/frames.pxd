@@ -7,6 +7,7 @@ from msgxfer.gpu cimport at_once
 from msgxfer.gpu.gate cimport Gate
 from msgxfer.gpu.layout cimport DeviceArray
 from msgxfer.sink cimport Sink
+from msgxfer.system.lock cimport Lock
 
 cdef Py_ssize_t _TINY_FRAME, MOST_AT_ONCE
 
@@ -14,7 +15,8 @@ cdef Py_ssize_t _TINY_FRAME, MOST_AT_ONCE
 cdef class Encoding:
     cdef bint _allow_pickle
     cdef double _poll_seconds
-    cdef list _idle
+    cdef Encoder _encoder
+    cdef Lock _lock
 
     @cython.locals(encoder=Encoder, contents=list)
     cpdef tuple encode(self, obj)

@@ -26,6 +26,7 @@ from msgxfer.gpu.source import lead_with_gate, sources_for
 from msgxfer.payload import Part
 from msgxfer.refusal import raise_if_interrupted
 from msgxfer.sink import Copy, Sink, new_sink
+from msgxfer.system.lock import Lock
 
 Encoded: TypeAlias = tuple[bytes, list[Part], int]
 """A header, the payload in parts, and its length."""
@@ -40,16 +41,24 @@ class Encoding:
         """A short payload's GPU arrays are copied at once, if `poll_seconds` sees that done."""
         self._allow_pickle = allow_pickle
         self._poll_seconds = poll_seconds
-        self._idle: list[Encoder] = []
+        # For whichever call has the lock. Any other at the same time makes its own.
+        self._encoder: Encoder | None = None
+        self._lock = Lock()
 
     def encode(self, obj: Any) -> Encoded:
         """Raises SerializationError or DeviceError."""
-        try:
-            encoder = self._idle.pop()
-        except IndexError:
-            encoder = Encoder(_TINY_FRAME)
-        encoded = _encode_with(encoder, obj, self._allow_pickle)
-        self._idle.append(encoder)
+        if not self._lock.try_acquire():
+            encoded = _encode_with(Encoder(_TINY_FRAME), obj, self._allow_pickle)
+        else:
+            try:
+                # One that has raised isn't used again.
+                encoder, self._encoder = self._encoder, None
+                if encoder is None:
+                    encoder = Encoder(_TINY_FRAME)
+                encoded = _encode_with(encoder, obj, self._allow_pickle)
+                self._encoder = encoder
+            finally:
+                self._lock.release()
         contents = encoded[1]
         if not contents or (len(contents) == 1 and type(contents[0]) is bytes):
             return encoded

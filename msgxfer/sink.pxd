@@ -37,7 +37,7 @@ cdef class Plan:
     cpdef bint fits_host(self, Target target)
     cpdef bint fills_as_it_is(self, Target target)
     cpdef Sink new_sink(self, Target target)
-    cpdef Sink full_sink(self, bytes data, Py_ssize_t start)
+    cpdef Sink full_sink(self, bytes data, Py_ssize_t start, Target target)
     cpdef build(self, Sink sink, bint allow_pickle)
 
 cdef class Copy
@@ -48,6 +48,8 @@ cdef class Sink:
     cdef readonly Plan plan
     cdef public Target target
     cdef readonly list regions
+    cdef public bytes data
+    cdef public Py_ssize_t start
     cdef public Staging staging
     cdef public dict values
     cdef public list repeats, grafts

@@ -119,8 +119,11 @@ class Plan:
         """
         raise NotImplementedError
 
-    def full_sink(self, data: bytes, start: int) -> "Sink":
-        """For a payload that has come already, as the end of `data`."""
+    def full_sink(self, data: bytes, start: int, target: Target | None) -> "Sink":
+        """For a payload that has come already, as the end of `data`.
+
+        A target is filled at once. It must be one that the payload `fills_as_it_is`.
+        """
         raise NotImplementedError
 
     def sink_around(self, shared: dict[int, Any]) -> "Sink":
@@ -171,6 +174,9 @@ class Sink:
     target: Target | None
     """None if it is all new host memory, which suits any receive that wants that."""
     regions: list[Region]
+    data: bytes | None
+    """In place of regions, for a payload that came in one piece: it is this from `start` on."""
+    start: int
     staging: Staging | None
     values: dict[int, object] | None
     """By index, the frames whose value exists already: an array of `out`, or a new one."""
@@ -232,6 +238,8 @@ class Sink:
     def contents(self) -> list[Part]:
         """Return exactly the bytes that have come so far, leaving them in place."""
         parts: list[Part] = []
+        if self.data is not None and self.start < len(self.data):
+            parts.append(memoryview(self.data)[self.start :])
         for region in self.regions[: self._position + 1]:
             if region.filled:
                 parts += region.contents()
@@ -297,8 +305,8 @@ class Sink:
 def new_sink(plan: Plan, target: Target | None, regions: list[Region]) -> Sink:
     sink = Sink.__new__(Sink)  # Compiled, this takes half the time of calling the class.
     sink.plan, sink.target, sink.regions = plan, target, regions
-    sink.staging = sink.values = sink.repeats = sink.grafts = sink._copy = None
-    sink._position = sink._repeated = 0
+    sink.data = sink.staging = sink.values = sink.repeats = sink.grafts = sink._copy = None
+    sink.start = sink._position = sink._repeated = 0
     sink._skip_full()
     return sink
 

@@ -21,10 +21,10 @@ cdef object _TUPLE, _SCALAR, _REGISTERED, ndarray, OrderedDict
 
 @cython.final
 cdef class Encoder:
-    cdef object _message
+    cdef object _message, _first_place
     cdef long long _nbytes
     cdef bint _allow_pickle, _is_single
-    cdef Py_ssize_t _copy_below, _kept_count, _known_by_id, _until_survey
+    cdef Py_ssize_t _copy_below, _kept_count, _known_by_id, _first_index, _until_survey
     cdef header.Writer _header
     cdef Packer _packer, _copies
     cdef list _contents, _alive, _ancestors, _values, _shapes

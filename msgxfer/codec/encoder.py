@@ -100,6 +100,9 @@ class Encoder:
         self._shapes: list[Shape] = []
         # By where its bytes lie: a frame's index.
         self._places: dict[object, int] = {}
+        # The first entry, which most messages never have to look up.
+        self._first_place: object = None
+        self._first_index = 0
 
     def encode(self, message: object, allow_pickle: bool) -> tuple[bytes, list[Any], int]:
         """Return the header, the contents and their length. Raises SerializationError."""
@@ -107,7 +110,7 @@ class Encoder:
         self._message = message
         self._nbytes = self._kept_count = self._known_by_id = 0
         self._until_survey = _SURVEY_AFTER
-        self._is_single = False
+        self._is_single, self._first_place = False, None
         try:
             if type(message) is bytes:
                 self._blob(message)
@@ -125,10 +128,12 @@ class Encoder:
         self._end_copies()
         contents, self._contents, self._message = self._contents, [], None
         self._header.clear()
-        if self._alive or self._values:
+        if self._alive or self._references:
             self._references.clear()
+            self._alive = []
+        if self._values:
             self._places.clear()
-            self._alive, self._values, self._shapes = [], [], []
+            self._values, self._shapes = [], []
         return packed, contents, self._nbytes
 
     # What `nodes.Writer` describes.
@@ -377,6 +382,11 @@ class Encoder:
         don't come here: their library may share memory only until the first write.
         """
         index = len(self._values)
+        if self._first_place is None:
+            self._first_place, self._first_index = place, index
+            return False
+        if not self._places:
+            self._places[self._first_place] = self._first_index
         first = self._places.setdefault(place, index)
         if first == index:
             return False

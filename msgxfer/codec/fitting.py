@@ -38,7 +38,6 @@ def sink_in_array(plan: Plan, frame: Frame, target: Destination) -> Sink:
         ) from None
     placement = Placement(plan, [frame], target)
     placement.use_out(0, array)
-    placement.values[0] = target.out
     return _begin(placement, target)
 
 

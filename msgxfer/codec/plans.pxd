@@ -1,7 +1,7 @@
 cimport cython
 
 from msgxfer.arrays.base cimport Exported
-from msgxfer.arrays.memory cimport shape_of, size_of
+from msgxfer.arrays.memory cimport fill, shape_of, size_of
 from msgxfer.codec.decoder cimport decode
 from msgxfer.codec.libraries cimport library_of
 from msgxfer.codec.placement cimport Placement, block_of, sink_for_numbers
@@ -12,6 +12,7 @@ from msgxfer.sink cimport Plan, Region, Sink, Target, new_sink
 
 cdef long long LARGE_FRAME, _SHORT_HEADER
 cdef int IN_OUT, STAGED
+cdef list _NO_REGIONS
 
 @cython.no_gc
 cdef class MessagePlan(Plan):
@@ -23,7 +24,8 @@ cdef class MessagePlan(Plan):
     cpdef bint fills_as_it_is(self, Target target)
     @cython.locals(into=Destination)
     cpdef Sink new_sink(self, Target target)
-    cpdef Sink full_sink(self, bytes data, Py_ssize_t start)
+    @cython.locals(into=Destination, sink=Sink)
+    cpdef Sink full_sink(self, bytes data, Py_ssize_t start, Target target)
     cdef Sink _host_sink(self)
     @cython.locals(placement=Placement)
     cdef Sink _gpu_sink(self, Destination target)
@@ -43,3 +45,5 @@ cdef class PlanReader:
     start=cython.longlong, end=cython.longlong
 )
 cdef list _values_of(list frames, Sink sink)
+cdef _only_value(Frame frame, Sink sink)
+cdef _copy_of(Frame frame, data, Py_ssize_t start)

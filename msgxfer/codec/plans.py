@@ -6,7 +6,7 @@ import numpy as np
 
 from msgxfer.arrays.base import LARGE_FRAME, Array
 from msgxfer.arrays.blobs import BlobLibrary
-from msgxfer.arrays.memory import shape_of, size_of
+from msgxfer.arrays.memory import fill, shape_of, size_of
 from msgxfer.codec import fitting
 from msgxfer.codec.decoder import decode
 from msgxfer.codec.libraries import library_of
@@ -21,6 +21,7 @@ from msgxfer.refusal import cannot_rebuild
 from msgxfer.sink import Copy, Plan, Sink, new_sink
 
 _SHORT_HEADER = 256
+_NO_REGIONS: list[Any] = []
 
 
 class PlanReader:
@@ -102,12 +103,15 @@ class MessagePlan(Plan):
         if not self.fills_as_it_is(into):
             return fitting.sink_in_array(self, self._single, into)
         assert into.memory is not None
-        sink = new_sink(self, into, [empty_region(into.memory.data, IN_OUT)])
-        sink.values = {0: into.out}
-        return sink
+        return new_sink(self, into, [empty_region(into.memory.data, IN_OUT)])
 
-    def full_sink(self, data: bytes, start: int) -> Sink:
-        return new_sink(self, None, [full_region(data, start, STAGED)] if self.nbytes else [])
+    def full_sink(self, data: bytes, start: int, target: Any) -> Sink:
+        into: Destination | None = target
+        sink = new_sink(self, into, _NO_REGIONS)
+        sink.data, sink.start = data, start
+        if into is not None and into.memory is not None:
+            fill(into.memory.data, data, start)
+        return sink
 
     def sink_around(self, shared: dict[int, Array]) -> Sink:
         frames = self.frames(False)
@@ -161,10 +165,9 @@ class MessagePlan(Plan):
 
     def build(self, sink: Sink, allow_pickle: bool) -> object:
         try:
-            values = _values_of(self.frames(True), sink)
             if self._tree is None:
-                return values[0]
-            message = decode(self._tree, values, allow_pickle)
+                return _only_value(self._single, sink)
+            message = decode(self._tree, _values_of(self._tree.frames(True), sink), allow_pickle)
             return grafted(message, sink.grafts) if sink.grafts else message
         except (SerializationError, ProtocolError, DeviceError):
             raise
@@ -181,24 +184,37 @@ class MessagePlan(Plan):
         return self.header, buffers
 
 
+def _only_value(frame: Any, sink: Sink) -> object:
+    if sink.target is not None and sink.target.out is not None:
+        return sink.target.out
+    if sink.data is not None:
+        return _copy_of(frame, sink.data, sink.start)
+    return _values_of([frame], sink)[0]
+
+
 def _values_of(frames: list[Any], sink: Sink) -> list[Any]:
-    """The value of each frame. Those that have bytes follow each other through the regions."""
-    values: list[Any] = []
+    """Replace each frame by its value. Those that have bytes follow each other in the sink."""
     made, region = sink.values, None
-    position = start = end = 0
+    position, start, end = 0, sink.start, 0
     for index in range(len(frames)):
         frame = frames[index]
-        if frame.nbytes and start == end:
+        if frame.nbytes and start == end and sink.data is None:
             region = sink.regions[position]
             position, start, end = position + 1, 0, region.nbytes
         if made is not None and index in made:
-            values.append(made[index])
+            frames[index] = made[index]
         elif frame.nbytes and region is not None:
-            values.append(region.value_of(frame, start))
+            frames[index] = region.value_of(frame, start)
+        elif frame.nbytes:
+            frames[index] = _copy_of(frame, sink.data, start)
         else:
-            values.append(library_of(frame.form).copy(frame, b"", 0))
+            frames[index] = _copy_of(frame, b"", 0)
         start += frame.nbytes
-    return values
+    return frames
+
+
+def _copy_of(frame: Frame, data: Any, start: int) -> object:
+    return library_of(frame.form).copy(frame, data, start)
 
 
 def _check_lengths(frames: list[Frame], buffers: list[memoryview]) -> None:

@@ -35,7 +35,7 @@ cdef class Reader:
     cpdef bint step(self)
     @cython.locals(
         payload_at=cython.longlong, cost=cython.longlong, data=bytes, sink=Sink,
-        is_whole=bint, is_wanted=bint
+        is_whole=bint, is_wanted=bint, has_simple_out=bint
     )
     cpdef Sink read_for(self, bytes tag, Target target, double patience)
     @cython.locals(raw=bytes)

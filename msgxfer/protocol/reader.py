@@ -131,7 +131,7 @@ class Reader:
         """Read the record whose prefix has come, for a receive that is first in line.
 
         A message that is whole at once needs no place in the inbox's queues then: its full sink is
-        returned. A short one is in host memory whatever the target. Anything else is left as `step`
+        returned. A short one is in host memory, or a simple `out`. Anything else is left as `step`
         would leave it, and is no longer in `target`.
         """
         tag_size, nbytes = self._tag_size, self._value
@@ -153,13 +153,14 @@ class Reader:
             else:
                 is_wanted = self.tag == tag
         plan = self._plan_in(data)
-        if target.out is not None and target.is_simple and not plan.fills_as_it_is(target):
+        has_simple_out = target.out is not None and target.is_simple
+        if has_simple_out and not plan.fills_as_it_is(target):
             is_wanted = False  # The caller counts on meeting no uncompiled code here.
         if is_whole:
             if not is_wanted:
                 self._queue_whole(plan, data)
                 return None
-            sink = plan.full_sink(data, payload_at)
+            sink = plan.full_sink(data, payload_at, target if has_simple_out else None)
             self.count += 1
             cost = 0
             if not is_free(self.tag, self.label):
@@ -260,7 +261,7 @@ class Reader:
     def _queue_whole(self, plan: Plan, data: bytes) -> None:
         message = self._begin()
         # A copy, so that a queued message doesn't hold its header twice.
-        message.set_whole(plan.full_sink(data[self._tag_size + self._header_size :], 0))
+        message.set_whole(plan.full_sink(data[self._tag_size + self._header_size :], 0, None))
         self._arrive(message)
 
     def _read_tag(self, tag: bytes) -> None:

@@ -151,7 +151,7 @@ def _read_plan(header: bytes) -> MessagePlan:
 def _decode(header: bytes, payload: bytes) -> Any:
     plan = _read_plan(header)
     if plan.foreign_device is None:
-        return frames.build(plan.full_sink(payload, 0), False)
+        return frames.build(plan.full_sink(payload, 0, None), False)
     landing, start = Landing(header), 0
     for buffer in landing:
         buffer[:] = payload[start : start + len(buffer)]
