@@ -43,6 +43,7 @@ cdef class Plan:
 cdef class Copy
 
 @cython.final
+@cython.no_gc
 @cython.freelist(4)
 cdef class Sink:
     cdef readonly Plan plan

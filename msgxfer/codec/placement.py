@@ -6,7 +6,7 @@ from msgxfer.arrays.base import BYTE, COPY_BUDGET, LARGE_FRAME, MEDIUM_FRAME, Ar
 from msgxfer.arrays.dtypes import MAX_NUMPY_DIMENSIONS
 from msgxfer.arrays.memory import array_in, empty
 from msgxfer.codec.libraries import library_of
-from msgxfer.codec.regions import ADOPTED, IN_OUT, STAGED, StridedRegion, empty_region
+from msgxfer.codec.regions import ADOPTED, IN_OUT, STAGED, VALUE, StridedRegion, empty_region
 from msgxfer.codec.targets import Destination
 from msgxfer.gpu import cuda, cupy, torch
 from msgxfer.gpu.gate import Gate
@@ -180,8 +180,9 @@ def sink_for_numbers(plan: Plan, frame: Frame) -> Sink | None:
         array = array_in(block, offset, shape, form.numeric)
     else:
         array = empty(shape, form.numeric)
-    sink = new_sink(plan, None, [empty_region(array, ADOPTED)])
-    sink.values = {0: array.T if form.is_fortran else array}
+    sink = new_sink(plan, None, [empty_region(array, VALUE)])
+    if form.is_fortran:
+        sink.values = {0: array.T}
     return sink
 
 

@@ -45,5 +45,6 @@ cdef class PlanReader:
     start=cython.longlong, end=cython.longlong
 )
 cdef list _values_of(list frames, Sink sink)
+@cython.locals(region=Region)
 cdef _only_value(Frame frame, Sink sink)
 cdef _copy_of(Frame frame, data, Py_ssize_t start)

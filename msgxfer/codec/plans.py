@@ -189,6 +189,9 @@ def _only_value(frame: Any, sink: Sink) -> object:
         return sink.target.out
     if sink.data is not None:
         return _copy_of(frame, sink.data, sink.start)
+    if sink.values is None and frame.nbytes:
+        region = sink.regions[0]
+        return region.value_of(frame, 0)
     return _values_of([frame], sink)[0]
 
 

@@ -25,6 +25,8 @@ ADOPTED = 1
 BORROWED = 2
 """A caller of `deserialize`'s, and the value shares it if it can."""
 IN_OUT = 3
+VALUE = 4
+"""Its one frame's value itself."""
 
 
 class FlatRegion(Region):
@@ -40,6 +42,8 @@ class FlatRegion(Region):
         return [flat_view(self._memory)[self._start : self._start + self.filled]]
 
     def value_of(self, frame: Any, start: int) -> object:
+        if self._use == VALUE:
+            return self._memory
         checked: Frame = frame
         library = library_of(checked.form)
         if self._use == STAGED:

@@ -35,7 +35,6 @@ class Calls:
         self._allow_pickle = allow_pickle
 
     def send(self, obj: object, tag: object, may_move: bool) -> Awaitable[None] | None:
-        self._driver.check_caller()
         key = encode_tag(tag)
         return self._sender.start(self._sender.encode(obj, may_move), key, may_move, NEVER)
 
@@ -45,12 +44,12 @@ class Calls:
         delivery = self._receiver.take_now(key, target, NEVER)
         if delivery is None:
             return NOT_YET
-        return delivery.build(self._allow_pickle, key is None).committed
+        return delivery.build(self._allow_pickle, key is None).commit()
 
     async def receive(self, tag: object, target: Target) -> Any:
         key = None if tag is ANY_TAG else encode_tag(tag)
         delivery = await self._receiver.take(self._receiver.new_receive(key, target, NEVER))
-        return delivery.build(self._allow_pickle, key is None).committed
+        return delivery.build(self._allow_pickle, key is None).commit()
 
     async def request(self, obj: object, tag: object, device: str | None, into: object) -> Any:
         self._driver.check_caller()

@@ -7,6 +7,7 @@ from msgxfer.sink cimport Sink
 
 @cython.final
 @cython.no_gc
+@cython.freelist(2)
 cdef class Delivery:
     cdef readonly bytes tag
     cdef readonly long long label
@@ -17,6 +18,7 @@ cdef class Delivery:
     cdef object _value
 
     cpdef Delivery build(self, bint allow_pickle, bint with_tag)
+    cpdef commit(self)
     cpdef put_back(self)
 
 @cython.locals(made=Delivery)

@@ -53,6 +53,9 @@ class Delivery:
         Python looks for signals after a call, but not after reading an attribute. So a handler that
         raises as the receive returns finds this still to be done.
         """
+        return self.commit()
+
+    def commit(self) -> Any:
         value, self._value, self.sink = self._value, None, None
         return value
 

@@ -139,14 +139,15 @@ class Driver:
         if not (reader.between_messages() and session.inbox.is_first_in_line(key)):
             return None
         now = monotonic()
-        if now > self._share_ends or not session.writer.idle():
+        if session.over or now > self._share_ends or not session.writer.idle():
             return None
-        if not self._has_prefix() and not (session.over or self._spin_until(False, now, deadline)):
-            self._share_ends = 0.0
-            self._note(WIRE_EMPTY)
-            return None
-        if session.over or not self._has_prefix():
-            return None
+        if not self._has_prefix():
+            if not (session.over or self._spin_until(False, now, deadline)):
+                self._share_ends = 0.0
+                self._note(WIRE_EMPTY)
+                return None
+            if session.over or not self._has_prefix():
+                return None
         try:
             return reader.read_for(key, target, self.spin.patience())
         except BaseException as error:

@@ -113,7 +113,7 @@ class Requester:
 
     def result_of(self, delivery: Delivery) -> Any:
         """Of a call's last answer."""
-        answer, label = self.build(delivery).committed, delivery.label
+        answer, label = self.build(delivery).commit(), delivery.label
         if label == RESULT:
             if delivery.error is not None:
                 raise _with_answer(delivery.error, answer)

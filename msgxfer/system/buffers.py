@@ -6,11 +6,12 @@ used again once no array refers to them.
 
 import math
 import sys
-import threading
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
+
+from msgxfer.system.lock import Lock
 
 ALIGNMENT = 64
 ALIGNED_FROM = 4096
@@ -28,7 +29,7 @@ _BLOCKS_PER_SIZE = 3
 _Block: TypeAlias = tuple[npt.NDArray[np.uint8], int]
 
 _pool: dict[int, tuple[_Block, ...]] = {}
-_pool_lock = threading.Lock()
+_pool_lock = Lock()
 # A list, since appending and popping are atomic.
 _users: list[None] = []
 
@@ -70,7 +71,7 @@ _UNUSED = _references((np.empty(0, np.uint8), 0))
 def take_block(nbytes: int) -> _Block:
     """It is in use for as long as anything refers to its memory."""
     # Never waits: a forked child may have inherited the lock held.
-    if _pool_lock.acquire(False):
+    if _pool_lock.try_acquire():
         try:
             for block in _pool.get(nbytes, ()):
                 if _references(block) == _UNUSED:
@@ -89,7 +90,7 @@ def take_block(nbytes: int) -> _Block:
 
 
 def _remember(nbytes: int, block: _Block) -> None:
-    if not _pool_lock.acquire(blocking=False):
+    if not _pool_lock.try_acquire():
         return
     try:
         _pool[nbytes] = (block, *_pool.pop(nbytes, ()))[:_BLOCKS_PER_SIZE]

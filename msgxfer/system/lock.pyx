@@ -1,43 +1,29 @@
 # cython: language_level=3, auto_pickle=False
 """The compiled form of `lock.py`. A `threading.Lock` would be a tenth of a small message's time."""
 
-from cpython.pythread cimport (
-    NOWAIT_LOCK,
-    WAIT_LOCK,
-    PyThread_acquire_lock,
-    PyThread_allocate_lock,
-    PyThread_free_lock,
-    PyThread_get_thread_ident,
-    PyThread_release_lock,
-)
+from cpython.pythread cimport PyThread_get_thread_ident
 
 
 cdef class Lock:
     def __cinit__(self):
-        self._lock = PyThread_allocate_lock()
-        if self._lock == NULL:
-            raise MemoryError
-
-    def __dealloc__(self):
-        if self._lock != NULL:
-            PyThread_free_lock(self._lock)
+        pthread_mutex_init(&self._mutex, NULL)
 
     cpdef bint try_acquire(self) noexcept:
-        if not PyThread_acquire_lock(self._lock, NOWAIT_LOCK):
+        if pthread_mutex_trylock(&self._mutex):
             return False
         self._owner = PyThread_get_thread_ident()
         return True
 
     cpdef acquire(self):
         with nogil:
-            PyThread_acquire_lock(self._lock, WAIT_LOCK)
+            pthread_mutex_lock(&self._mutex)
         self._owner = PyThread_get_thread_ident()
 
     cpdef release(self):
         if not self.is_mine():
             raise RuntimeError("cannot release un-acquired lock")
         self._owner = 0
-        PyThread_release_lock(self._lock)
+        pthread_mutex_unlock(&self._mutex)
 
     cpdef bint is_mine(self) noexcept:
         return self._owner == PyThread_get_thread_ident()
