@@ -28,14 +28,21 @@ DIRECTIVES = {"language_level": 3, "annotation_typing": False, "auto_pickle": Fa
 DIRECTIVES["binding"] = False
 # A `.pyx` file says `inline` where it pays, and the compiler's own choice is an eighth slower.
 ALWAYS_INLINE = "-DCYTHON_INLINE=inline __attribute__((always_inline))"
-# The others are mostly calls into Python, which -O2 does nothing for, in nearly twice the time.
-OPTIMIZATION = {".py": ["-O1"], ".pyx": ["-O3", ALWAYS_INLINE]}
+# -O2 takes nearly twice the time of -O1. It makes a small message a tenth quicker, through these.
+HOTTEST = {"calls", "decoder", "delivery", "driver", "encoder", "frames", "header", "items"}
+HOTTEST |= {"plans", "reader", "receiver", "records", "sender", "sink", "writer"}
 WARNINGS = ["-Werror=incompatible-pointer-types", "-Wno-unused-function"]
 CYTHON_LOCK = threading.Lock()  # Modules build in threads, and Cython isn't thread-safe.
 
 
 def is_set(variable):
     return os.environ.get(variable, "") not in ("", "0")
+
+
+def optimization(path):
+    if path.suffix == ".pyx":
+        return ["-O3", ALWAYS_INLINE]
+    return ["-O2" if path.stem in HOTTEST else "-O1"]
 
 
 def find_extensions():
@@ -50,7 +57,7 @@ def find_extensions():
             include_dirs=[str(path.parent), numpy.get_include()],
             define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
             # Debug information doubles the time to compile.
-            extra_compile_args=["-g0", "-fno-plt", *WARNINGS, *OPTIMIZATION[path.suffix]],
+            extra_compile_args=["-g0", "-fno-plt", *WARNINGS, *optimization(path)],
         )
         for path in sorted(sources)
     ]
