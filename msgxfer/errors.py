@@ -126,6 +126,10 @@ class _TornByPeer(BufferTorn, ProtocolError):
     pass
 
 
+class _TornAndMismatched(BufferTorn, BufferMismatch):
+    pass
+
+
 class _TornOnDevice(BufferTorn, DeviceError):
     pass
 
@@ -136,7 +140,7 @@ class _TornAndInterrupted(BufferTorn, KeyboardInterrupt):
 
 def torn_by(cause: BaseException) -> BufferTorn:
     """It is also of the cause's kind, where a program may be relying on that."""
-    kinds = _TornAndLost, _TornAndClosed, _TornByPeer, _TornOnDevice, _TornAndInterrupted
+    kinds = [each for each in BufferTorn.__subclasses__() if each.__module__ == __name__]
     kind = next((each for each in kinds if isinstance(cause, each.__bases__[1])), BufferTorn)
     why = str(cause) if isinstance(cause, Error) else "the sender stalled, and the call had to end"
     return kind(f"out holds only a part of a message, and must be filled again: {why}")

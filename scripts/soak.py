@@ -1,4 +1,4 @@
-"""Mix sizes, tags, cancellations, closes and kills on every transport, and check every message.
+"""Mix sizes, tags, streams, cancellations, closes and kills on every transport, and check it all.
 
     python scripts/soak.py [--seconds 180] [--seed 0] [--loop uvloop]
 
@@ -96,6 +96,40 @@ class Flow:
                 yield
         except TimeoutError:
             self.counts[name] += 1
+        except msgxfer.BufferTorn as error:  # The sender withdrew what was filling `out`.
+            if isinstance(error, ConnectionError):
+                raise
+
+
+def generate(sizes):
+    for seed, size in enumerate(sizes):
+        data = pattern(size, seed)
+        yield data
+        data[:] = 0
+
+
+async def generate_async(sizes):
+    for data in generate(sizes):
+        yield data
+
+
+async def read_streams(ep, dice, counts):
+    """Some to their end, and some until the reader leaves or its time is up."""
+    while True:
+        count = dice.randrange(60)
+        sizes = [int(2 ** dice.uniform(0, dice.choice([10, 10, 10, 21]))) for _ in range(count)]
+        wanted, seed = dice.choice([count + 1, dice.randrange(1, 60)]), 0
+        try:
+            async with asyncio.timeout(dice.choice([None, None, 0.001, 0.005])):
+                async for data in ep.stream(sizes, dice.choice(["plain", "async"])):
+                    assert np.array_equal(data, pattern(sizes[seed], seed)), f"{ep}: a bad item"
+                    seed += 1
+                    if seed == wanted:
+                        break
+            assert seed == min(wanted, count), f"{ep}: a stream ended early"
+        except TimeoutError:
+            counts["streams cancelled"] += 1
+        counts["items"] += seed
 
 
 async def converse(ep, dice, counts, seconds=None):
@@ -108,6 +142,8 @@ async def converse(ep, dice, counts, seconds=None):
         await ep.close()
 
     calls = [send_and_close(), *[flow.receive_all() for flow in flows]]
+    calls += [ep.serve(generate, "plain"), ep.serve(generate_async, "async")]
+    calls += [read_streams(ep, dice, counts) for _ in range(2)]
     endings = await asyncio.gather(*map(_until_the_end, calls))
     if msgxfer.ConnectionLost in endings:
         assert seconds is None, f"{ep}: the hub looked dead"
@@ -120,8 +156,8 @@ async def converse(ep, dice, counts, seconds=None):
 async def _until_the_end(call):
     try:
         await call
-    except (msgxfer.EndpointClosed, msgxfer.ConnectionLost) as ending:
-        return type(ending)
+    except (msgxfer.EndpointClosed, msgxfer.ConnectionLost, msgxfer.Unavailable) as ending:
+        return msgxfer.ConnectionLost if isinstance(ending, msgxfer.ConnectionLost) else None
 
 
 async def work(parent, doors, seed, seconds=None):

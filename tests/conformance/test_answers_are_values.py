@@ -9,12 +9,9 @@ import numpy as np
 import pytest
 
 from msgxfer import sync
-from tests.conformance.test_requests import serving
 from tests.support.data import CLOG, KiB, MiB
 from tests.support.fixtures import only
 from tests.support.memory import PeakMemory
-
-__all__ = ["serving"]
 
 
 def torch():

@@ -84,6 +84,8 @@ class Call:
     def __init__(self, tag, operation, out=None):
         self.tag, self.operation, self.out = tag, operation, out
         self.is_copying = False
+        # Receives that had their messages already when its own was withdrawn.
+        self.fairly_passed_by = []
 
     def matches(self, tag):
         return self.tag in (ANY, tag)
@@ -184,8 +186,14 @@ class Side:
         if call := _pick(self.probes, index):
             self._end_probe(call)
 
-    def request(self, nbytes):
-        self.exchanges.request(min(nbytes, self._largest))
+    def request(self, nbytes, is_stream):
+        self.exchanges.request(min(nbytes, self._largest), is_stream)
+
+    def yield_item(self, index, nbytes):
+        self.exchanges.yield_item(index, min(nbytes, self._largest))
+
+    def cancel_wait_for_item(self, index):
+        self.exchanges.cancel_wait(index)
 
     def serve(self):
         self.exchanges.serve()
@@ -220,9 +228,14 @@ class Side:
         return self.wire.inward.deliver(count)
 
     def read(self):
+        paired = [call for call in self.receives if call.operation.message is not None]
+        has_read = True
         with self._reading():
-            return self.session.read()
-        return True
+            has_read = self.session.read()
+        for call in paired:
+            if call.operation.message is None:
+                call.fairly_passed_by += paired
+        return has_read
 
     def overdraw(self):
         blocked = self.session.outbox.overdraft_candidate()
@@ -311,7 +324,8 @@ class Side:
     def _check_is_earliest(self, call, tag):
         for earlier in self.receives[: self.receives.index(call)]:
             assert earlier.tag != tag, "an earlier receive was passed over"
-            assert earlier.tag != ANY or earlier.operation.message is not None
+            is_served = earlier.operation.message is not None or call in earlier.fairly_passed_by
+            assert earlier.tag != ANY or is_served
 
     def _got(self, key, obj):
         self.peer.note_sends()

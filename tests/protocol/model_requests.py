@@ -1,10 +1,11 @@
-"""One side's requests and answers, for the model in `model.py`."""
+"""One side's requests, streams and answers, for the model in `model.py`."""
 
 import itertools
+from collections import defaultdict
 
 import numpy as np
 
-from msgxfer.protocol.call_tags import RESULT, answer_tag, request_tag
+from msgxfer.protocol.call_tags import ITEM, RESULT, STREAM_BIT, answer_tag, is_answer, request_tag
 from msgxfer.protocol.inbox import Receive
 from tests.support import frames
 from tests.support.data import pattern
@@ -13,10 +14,15 @@ from tests.support.frames import encode, make_target
 KEY = request_tag(b"")
 
 
+def _pattern(nbytes, seed):
+    return pattern(nbytes, seed % STREAM_BIT)
+
+
 class Request:
     def __init__(self, number, nbytes, outgoing):
         self.number, self.nbytes, self.outgoing = number, nbytes, outgoing
         self.receive = None
+        self.items_taken = 0
 
     def has_left(self):
         return self.outgoing is None or self.outgoing.has_left
@@ -28,12 +34,12 @@ class Exchanges:
         self._side, self._session = side, side.session
         self._numbers = itertools.count(1)
         self._waiting = []
-        self._sizes, self._answer_sizes = {}, {}
+        self._sizes, self._answer_sizes, self._item_sizes = {}, {}, defaultdict(list)
         self._servers, self._running, self._answers, self._seen = [], [], {}, set()
 
-    def request(self, nbytes):
+    def request(self, nbytes, is_stream):
         if self._session.send_ending is None:
-            number = next(self._numbers)
+            number = next(self._numbers) | (STREAM_BIT if is_stream else 0)
             self._sizes[number] = nbytes
             self._session.requests.awaited.add(answer_tag(number))
             self._waiting.append(Request(number, nbytes, self._send(KEY, number, number, nbytes)))
@@ -42,15 +48,35 @@ class Exchanges:
         if self._waiting:
             self._abandon(self._waiting[index % len(self._waiting)])
 
+    def cancel_wait(self, index):
+        """A stream goes on after that."""
+        waiting = [each for each in self._waiting if each.number & STREAM_BIT and each.receive]
+        if waiting:
+            request = waiting[index % len(waiting)]
+            self._session.cancel_receive(request.receive)
+            request.receive = None
+
+    def yield_item(self, index, nbytes):
+        open_ = self._session.requests.open
+        streams = [each for each in self._between_items() if each & STREAM_BIT and each in open_]
+        if streams and self._session.send_ending is None:
+            number = streams[index % len(streams)]
+            sizes = self._item_sizes[number]
+            outgoing = self._send(answer_tag(number), ITEM, number + len(sizes), nbytes)
+            sizes.append(nbytes)
+            if outgoing is not None:
+                open_[number] = self._answers[number] = outgoing
+
     def serve(self):
         if not self._servers:
             self.has_served = True
             self._servers.append(self._post(KEY))
 
     def answer(self, index, nbytes):
-        if not self._running:
+        if not (numbers := self._between_items()):
             return False
-        number, open_ = self._running.pop(index % len(self._running)), self._session.requests.open
+        number, open_ = numbers[index % len(numbers)], self._session.requests.open
+        self._running.remove(number)
         if number in open_ and self._session.send_ending is None:
             self._answer_sizes[number] = nbytes
             if (outgoing := self._send(answer_tag(number), RESULT, number, nbytes)) is not None:
@@ -63,9 +89,13 @@ class Exchanges:
         """Run the calls that were woken, and return whether there were any."""
         steps = [self._run_server(each) for each in self._servers[:]]
         steps += [self._run_request(each) for each in self._waiting[:]]
+        open_ = self._session.requests.open
         for number in [number for number, each in self._answers.items() if each.done]:
-            del self._answers[number]
-            self._session.requests.open.pop(number, None)
+            if self._answers.pop(number).label != ITEM:
+                open_.pop(number, None)
+            elif number in open_:
+                open_[number] = None
+            steps.append(True)
         return any(steps)
 
     def serve_the_rest(self):
@@ -86,10 +116,14 @@ class Exchanges:
         if session.send_ending is None and self._side.peer.session.send_ending is None:
             assert not self._waiting, "a request wasn't answered"
             assert not session.requests.awaited and not session.requests.open
+            assert not any(is_answer(each.tag) for each in session.inbox.unclaimed())
+
+    def _between_items(self):
+        return [number for number in self._running if number not in self._answers]
 
     def _send(self, key, label, seed, nbytes):
         return self._session.writer.send(
-            key, *encode(pattern(nbytes, seed), False), None, False, label
+            key, *encode(_pattern(nbytes, seed), False), None, False, label
         )
 
     def _post(self, key):
@@ -116,7 +150,7 @@ class Exchanges:
         number, open_ = receive.message.label, self._session.requests.open
         assert number not in self._seen, "a request arrived twice"
         self._seen.add(number)
-        sent = pattern(self._side.peer.exchanges._sizes[number], number)
+        sent = _pattern(self._side.peer.exchanges._sizes[number], number)
         assert np.array_equal(self._take(receive), sent)
         if number in open_:
             open_[number] = None
@@ -136,8 +170,15 @@ class Exchanges:
             return False
         elif request.receive.message is None:
             self._abandon(request)
+        elif request.receive.message.label == ITEM:
+            nbytes = self._side.peer.exchanges._item_sizes[request.number][request.items_taken]
+            sent = _pattern(nbytes, request.number + request.items_taken)
+            assert np.array_equal(self._take(request.receive), sent)
+            request.receive, request.items_taken = None, request.items_taken + 1
         else:
-            sent = pattern(self._side.peer.exchanges._answer_sizes[request.number], request.number)
+            made = self._side.peer.exchanges._item_sizes[request.number]
+            assert request.items_taken == len(made), "a stream ended early"
+            sent = _pattern(self._side.peer.exchanges._answer_sizes[request.number], request.number)
             assert np.array_equal(self._take(request.receive), sent)
             self._session.requests.awaited.remove(answer_tag(request.number))
             self._waiting.remove(request)

@@ -39,7 +39,9 @@ STEPS = {
     "cancel_send": (20, INDICES),
     "cancel_receive": (25, INDICES),
     "cancel_probe": (4, INDICES),
-    "request": (25, CALL_SIZES),
+    "request": (30, CALL_SIZES, BOTH),
+    "yield_item": (70, INDICES, CALL_SIZES),
+    "cancel_wait_for_item": (10, INDICES),
     "serve": (20,),
     "answer": (25, INDICES, CALL_SIZES),
     "cancel_request": (8, INDICES),
@@ -84,6 +86,10 @@ class TwoSessions(RuleBasedStateMachine):
 
     @rule(step=_steps("request", "serve", "answer", "cancel_request", "run_requests"))
     def exchange(self, step):
+        self._do(*step)
+
+    @rule(step=_steps("yield_item", "cancel_wait_for_item"))
+    def stream(self, step):
         self._do(*step)
 
     @rule(step=_steps("run_a_caller", "ready_a_source", "overdraw", "finish_closing"))

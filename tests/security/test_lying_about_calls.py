@@ -57,6 +57,27 @@ async def test_the_bytes_of_a_request_its_answer_and_its_abandonment(stage):
     await cancel(serving)
 
 
+async def test_the_bytes_of_a_stream_and_its_limit(stage):
+    ep, raw = await stage.pair()
+    items, call = ep.stream(as_array(b"ask")), number(2**59 + 1)
+    assert await raw.read_record() == message(b"ask", tag=b"\xc1q" + call)
+    await raw.write(16 * message(b"item", tag=b"\xc1a" + call + number(3)))
+    for _ in range(16):
+        assert_same(await anext(items), as_array(b"item"))
+    assert await raw.read_record() == record(22, b"\xc1a" + call, value=48 * 16384)
+    await raw.write(message(b"", tag=b"\xc1a" + call + number(0)))
+    assert await anext(items, "the end") == "the end"
+
+
+async def test_a_stream_has_only_one_answer_that_takes_no_credit(stage):
+    ep, raw = await stage.pair(max_buffered=0)
+    async with ep.stream(None):
+        await raw.write(20 * message(bytes(MiB), tag=b"\xc1a" + number(2**59 + 1) + number(0)))
+        await raw.write(message(b"after"))
+        assert_same(await ep.recv(), as_array(b"after"))
+        assert "unread: answer>" in repr(ep)
+
+
 async def test_answers_that_nobody_waits_for_hold_nothing(stage):
     ep, raw = await stage.pair(max_buffered=0)
     for count in range(20):
