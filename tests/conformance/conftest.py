@@ -1,7 +1,4 @@
-"""Runs the suite on both event loops and both faces, and turns a hang into a failure.
-
-Set MSGXFER_TEST_EVERYTHING=1 to run uvloop and the mixed faces on every transport too.
-"""
+"""Runs the suite on both event loops and both faces, and turns a hang into a failure."""
 
 import asyncio
 import functools
@@ -22,7 +19,7 @@ PATIENCE = float(os.environ.get("MSGXFER_TEST_PATIENCE", 40))
 """Seconds that a test may take, unless it has a `timeout` mark."""
 
 
-# Large frames on shared memory take pipes, on both loops. This third case has the ring alone.
+# Large frames on shared memory are lent, on both loops. This third case has the ring alone.
 WITHOUT_LOANS = "uvloop_without_loans"
 
 # The sides that use msgxfer.sync.
@@ -50,22 +47,12 @@ def blocking_sides(request):
 
 
 def pytest_collection_modifyitems(items):
-    """Unix sockets and TLS meet the loop through the same code as TCP, so uvloop skips them.
+    def applies(item):
+        if is_in_this_suite(item) and faces_of(item):
+            return "link" in item.fixturenames and not item.get_closest_marker("asyncio_only")
+        return WITHOUT_LOANS not in item.name or item.callspec.params.get("transport") == "shm"
 
-    It skips UCX too, whose connections are slow to make. tests/transports/ucx has it on uvloop.
-    """
-    skipped = set() if os.environ.get("MSGXFER_TEST_EVERYTHING") else {"unix", "tls", "ucx"}
-
-    def is_redundant(item):
-        transport = item.callspec.params.get("transport") if hasattr(item, "callspec") else None
-        if is_in_this_suite(item) and (faces := faces_of(item)):
-            is_apt = "link" in item.fixturenames and not item.get_closest_marker("asyncio_only")
-            return not is_apt or (faces == "mixed" and transport in skipped)
-        if WITHOUT_LOANS in item.name:
-            return transport != "shm"
-        return is_in_this_suite(item) and "[uvloop" in item.name and transport in skipped
-
-    items[:] = [item for item in items if not is_redundant(item)]
+    items[:] = [item for item in items if applies(item)]
 
 
 @pytest.fixture(autouse=True)
