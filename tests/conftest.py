@@ -6,7 +6,12 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-pytest_plugins = ["pytester", "tests.support.leaks", "tests.support.fixtures", "tests.support.matrix"]
+pytest_plugins = [
+    "pytester",
+    "tests.support.leaks",
+    "tests.support.fixtures",
+    "tests.support.matrix",
+]
 
 
 def pytest_configure():

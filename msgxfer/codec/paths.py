@@ -2,7 +2,6 @@
 
 import gc
 import io
-from array import ArrayType
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -30,12 +29,22 @@ def is_container(value: object) -> bool:
 
 
 def is_array(value: object) -> bool:
-    if isinstance(value, (np.ndarray, memoryview, bytearray, ArrayType)):
+    if isinstance(value, (np.ndarray, memoryview)):
         return True
     kind = type(value)
     if kind in _PLAIN_VALUES:
         return False
-    return hasattr(kind, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+    if hasattr(kind, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
+        return True
+    return not is_container(value) and _is_writable_buffer(value)
+
+
+def _is_writable_buffer(value: Any) -> bool:
+    try:
+        with memoryview(value) as view:
+            return not view.readonly
+    except (TypeError, ValueError, BufferError):
+        return False
 
 
 def is_state_dict(value: object) -> bool:
@@ -51,6 +60,8 @@ def may_hold_arrays(value: object) -> bool:
     waiting = [value]
     while waiting:
         each = waiting.pop()
+        if isinstance(each, np.void) or hasattr(type(each), "data_ptr"):  # A row, or a storage.
+            return True
         if type(each) in _PLAIN_VALUES or isinstance(each, _NO_DATA) or id(each) in seen:
             continue
         if is_array(each) or hasattr(type(each), "__array__") or len(seen) > _MOST_SEARCHED:
@@ -67,6 +78,13 @@ def walk(out: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         if len(path) >= MAX_DEPTH:
             raise BufferMismatch(f"can't receive into out: it is nested more than {MAX_DEPTH} deep")
         for step, item in out.items() if isinstance(out, Mapping) else enumerate(out):
+            # A mapping such as an NpzFile makes its arrays afresh each time.
+            if (
+                not isinstance(out, (dict, list, tuple))
+                and is_array(item)
+                and out[step] is not item
+            ):
+                raise BufferMismatch(f"can't receive into out{spell(path)}: it only gives copies")
             yield from walk(item, (*path, step))
 
 

@@ -11,7 +11,7 @@ import threading
 from types import FrameType
 from typing import Any
 
-from msgxfer.system.intrinsics import get_ident, swap_handler
+from msgxfer.system.intrinsics import check_signals, get_ident, swap_handler
 
 IS_COMPILED = not __file__.endswith(".py")
 
@@ -23,8 +23,26 @@ _NUMBERS = sorted(_signal.valid_signals())
 _main_thread = threading.main_thread().ident or 0
 _locks_held = 0
 _is_intercepting = False
-_handlers: dict[int, Any] = {}
+# Counts the times that `_is_intercepting` was cleared.
+_lapses = 0
+_installed: dict[int, "_Interceptor"] = {}
 _put_off: dict[int, FrameType | None] = {}
+
+
+class _Interceptor:
+    """A program may get hold of one from `signal.signal`, so it stays as good as its handler."""
+
+    def __init__(self, handler: Any) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if _locks_held:
+            _put_off[number] = frame
+            return
+        try:
+            self.handler(number, frame)
+        finally:
+            _lapse()  # It may have installed another.
 
 
 def are_exposed() -> bool:
@@ -35,13 +53,17 @@ def are_exposed() -> bool:
 def intercept() -> None:
     """Call with no lock held, since changing a handler runs those that are due."""
     global _is_intercepting
-    if are_exposed():
+    while are_exposed():
+        lapses = _lapses
         for number in _NUMBERS:
             handler = _get_handler(number)
-            if callable(handler) and handler is not _INTERCEPTOR:
-                _handlers[number] = handler
-                swap_handler(number, _INTERCEPTOR)
-        _is_intercepting = True
+            if callable(handler) and type(handler) is not _Interceptor:
+                interceptor = _Interceptor(handler)
+                try:
+                    _replace(number, handler, interceptor)
+                finally:
+                    _installed[number] = interceptor
+        _is_intercepting = lapses == _lapses
 
 
 def note_locked() -> None:
@@ -56,7 +78,7 @@ def note_unlocked(is_done: bool) -> None:
     if get_ident() != _main_thread:
         return
     _locks_held -= 1
-    if _handlers and not _locks_held:
+    if not _locks_held and (_is_intercepting or _installed or _put_off):
         try:
             _run_put_off()
         finally:
@@ -64,35 +86,36 @@ def note_unlocked(is_done: bool) -> None:
                 _restore()
 
 
-def _on_signal(number: int, frame: FrameType | None) -> None:
-    if _locks_held:
-        _put_off[number] = frame
+def _lapse() -> None:
+    global _is_intercepting, _lapses
+    _is_intercepting = False
+    _lapses += 1
+
+
+def _replace(number: int, old: object, replacement: object) -> None:
+    check_signals()
+    if _get_handler(number) is old:
+        swap_handler(number, replacement)
     else:
-        _handlers[number](number, frame)
-
-
-_INTERCEPTOR = _on_signal
+        _lapse()
 
 
 def _run_put_off() -> None:
     if _put_off:
         number, frame = _put_off.popitem()
         try:
-            # A call that an earlier handler made has restored them.
-            (_handlers.get(number) or _get_handler(number))(number, frame)
+            if callable(handler := _get_handler(number)):
+                handler(number, frame)
         finally:
             _run_put_off()
 
 
 def _restore() -> None:
-    global _is_intercepting
-    _is_intercepting = False
+    _lapse()
     try:
-        for number in list(_handlers):
-            # A handler may have installed another.
-            if _get_handler(number) is _INTERCEPTOR:
-                swap_handler(number, _handlers[number])
-            _handlers.pop(number, None)
+        for number, interceptor in list(_installed.items()):
+            _replace(number, interceptor, interceptor.handler)
+            _installed.pop(number, None)
     except BaseException:
         _restore()
         raise

@@ -1,7 +1,10 @@
 """A `recv_into` that ends early leaves `out` as it was, or with the whole message, or says so."""
 
 import asyncio
+import ctypes
 import dataclasses
+import io
+import mmap
 from collections import deque
 
 import numpy as np
@@ -76,7 +79,23 @@ def holders():
 
     model = torch.nn.Linear(2, 2)
     array = np.zeros(2)
-    return [model.parameters(), model, Holder(array), deque([array]), {0: Holder([array])}]
+    stored = io.BytesIO()
+    np.savez(stored, array)
+    stored.seek(0)
+    return [
+        *(model.parameters(), model, Holder(array), deque([array]), {0: Holder([array])}),
+        *(model.bias.untyped_storage(), np.zeros(1, "f8,f8")[0], Holder(mmap.mmap(-1, 8))),
+        np.load(stored),
+    ]
+
+
+@only("shm")
+async def test_any_writable_buffer_in_out_is_filled(pair):
+    sender, receiver = pair
+    out = {"ctypes": (ctypes.c_double * 2)(), "mmap": mmap.mmap(-1, 2), "x": np.zeros(1)}
+    await sender.send({"ctypes": np.ones(2), "mmap": np.ones(2, np.uint8), "x": np.ones(1)})
+    await receiver.recv_into(out)
+    assert (list(out["ctypes"]), out["mmap"][:]) == ([1, 1], b"\1\1")
 
 
 @only("shm")

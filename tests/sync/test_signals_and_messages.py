@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import msgxfer
+from msgxfer.system import signals
 from tests.support.data import MiB, assert_same, pattern
 from tests.support.fixtures import only
 from tests.sync.test_signals import Alarm, alarm_without_arguments
@@ -165,3 +166,50 @@ def test_every_request_to_an_interrupted_serve_gets_an_answer_or_an_error(links)
                 interruptions += 1
     child.join(20)
     assert interruptions and child.exitcode == 0
+
+
+def wait_briefly(ep, seconds=0.001):
+    with contextlib.suppress(TimeoutError):
+        ep.recv(timeout=seconds)
+
+
+@only("shm")
+def test_a_handlers_calls_leave_the_handlers_as_they_were(ends):
+    def handler(*_):
+        ends[0].pending()
+        calls.append(None)
+        signal.setitimer(signal.ITIMER_REAL, 1e-4 if len(calls) < 2000 else 0)
+
+    calls, before = [], signal.getsignal(signal.SIGINT)
+    with installed(handler, signal.SIGALRM):
+        handler()
+        while len(calls) < 2000:
+            wait_briefly(ends[0], 0)
+    assert signals.are_exposed() and signal.getsignal(signal.SIGINT) is before
+
+
+@only("shm")
+def test_a_call_with_no_handler_installed_leaves_later_ones_guarded(ends):
+    with installed(signal.SIG_DFL, signal.SIGINT), installed(signal.SIG_DFL, signal.SIGALRM):
+        wait_briefly(ends[0])
+        assert signals.are_exposed()
+
+
+@only("shm")
+def test_a_handler_may_install_another_and_put_back_what_it_found(ends):
+    found = []
+
+    def first(*_):
+        found.append(signal.signal(signal.SIGINT, signal.SIG_IGN))
+        signal.signal(signal.SIGALRM, second)
+
+    def second(*_):
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+    with installed(signal.default_int_handler, signal.SIGINT), installed(first, signal.SIGALRM):
+        signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+        wait_briefly(ends[0], 1)
+        assert signal.getsignal(signal.SIGALRM) is second
+        signal.signal(signal.SIGINT, found[0])
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
