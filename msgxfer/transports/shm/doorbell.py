@@ -141,7 +141,16 @@ def peek_descriptors(sock: socket.socket) -> Descriptors | None:
     for _, kind, data in controls:
         if kind == socket.SCM_RIGHTS:
             descriptors.numbers += array.array("i", data)
-    if returned & _TRUNCATED:
+    if returned & _TRUNCATED or not _has_spare_descriptor(sock):
         descriptors.close()
         return None
     return descriptors
+
+
+def _has_spare_descriptor(sock: socket.socket) -> bool:
+    """gVisor drops those that don't fit and doesn't say so, which leaves only this to go by."""
+    try:
+        os.close(os.dup(sock.fileno()))
+    except OSError:
+        return False
+    return True
