@@ -9,6 +9,7 @@ import numpy as np
 from msgxfer.arrays.memory import owner_of
 from msgxfer.arrays.storages import StorageHold
 from msgxfer.system import buffers
+from msgxfer.system.intrinsics import has_exact_count
 
 
 def unreachable(views: list[memoryview]) -> set[int]:
@@ -18,11 +19,15 @@ def unreachable(views: list[memoryview]) -> set[int]:
     reference to every link, the program has none. Any memory that isn't understood is reachable.
     """
     links, references, chains = _trace(views)
+    # These stay alive until the count is over, even if another thread drops them from the pool.
+    blocks = buffers.pooled()
+    references.update(id(block[0]) for block in blocks)
     reached: set[int] = set()
     for chain in chains:
         root = chain[-1]
         if type(links[root]) is not bytes and not (
-            all(_count_references(links, key) - _UNUSED == references[key] for key in chain)
+            all(has_exact_count(links[key]) for key in chain)
+            and all(_count_references(links, key) - _UNUSED == references[key] for key in chain)
             and all(_keeps_to_itself(links[key], key == root) for key in chain)
         ):
             reached.add(root)
@@ -55,7 +60,6 @@ def _trace(views: list[memoryview]) -> tuple[dict[int, Any], Counter[int], list[
             is_new_reference = key not in links
             if is_new_reference:
                 links[key] = link
-                references[key] += buffers.is_pooled(link)
             chain.append(key)
             link = _next_link(link)
         chains.append(chain)

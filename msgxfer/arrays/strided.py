@@ -23,7 +23,7 @@ _OVERLAP_WORK = 10**6
 def flat_copy(array: Array) -> memoryview:
     """The array's bytes in C order, in new memory."""
     if not array.nbytes:
-        return EMPTY
+        return memoryview(b"")
     memory = np.zeros(array.nbytes, BYTE)
     copy_items(shaped_like(array, memory), array)
     return memory.data

@@ -79,6 +79,9 @@ def _export(obj: Any, writable: bool) -> Exported | None:
 
 def library_of(form: Form) -> Library:
     if form.adapter is None:
-        form.adapter = _LIBRARIES.get(form.library) or _UnknownLibrary(form.library)
+        known = _LIBRARIES.get(form.library)
+        if known is None:  # Threads share forms, so what one stores there must live for good.
+            return _UnknownLibrary(form.library)
+        form.adapter = known
     library: Library = form.adapter
     return library

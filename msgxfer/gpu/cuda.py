@@ -41,6 +41,8 @@ class Api:
 
 
 _api: Api | None = None
+# Threads that race to set `_api` must agree, or one would free what another is reading.
+_api_by_module: dict[Any, Api] = {}
 
 
 def api() -> Api:
@@ -50,7 +52,7 @@ def api() -> Api:
 def _api_of(module: Any) -> Api:
     global _api
     if _api is None or _api.module is not module:
-        _api = Api(module)
+        _api = _api_by_module.setdefault(module, Api(module))
     return _api
 
 

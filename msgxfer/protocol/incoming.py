@@ -9,7 +9,8 @@ from msgxfer.sink import Copy, Plan, Region, SharedFrames, Sink, Target
 # Up to this much is moved at once when a receive comes for a message that is half there.
 _REDIRECT_BYTES = 4 * 2**20
 # Made in advance, since a lack of memory is the usual reason to drop a payload.
-_DISCARD = memoryview(bytearray(65536))
+# Not a memoryview, whose slices share a count that isn't safe between threads without a GIL.
+_DISCARD = bytearray(65536)
 _UNWANTED = LookupError("nobody wanted it")
 
 
@@ -131,7 +132,7 @@ class Incoming:
                 return buffer
             except Exception as error:
                 self.fail(error)
-        return _DISCARD
+        return memoryview(_DISCARD)
 
     def next_region(self) -> Region | None:
         """Where the next bytes go, unless they are to be dropped."""

@@ -21,7 +21,7 @@ cdef class ThreadReactor:
     cdef readonly int nested_calls
     cdef public bint always_holds_signals
     cdef Lock _lock
-    cdef list _contenders
+    cdef list _contenders, _polled_wakers
     cdef object _waker, _spare_poller, __weakref__
     cdef unsigned long _leader
     cdef dict _followers, _readers, _writers, _alarms

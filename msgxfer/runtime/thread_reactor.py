@@ -74,6 +74,8 @@ class ThreadReactor:
         self._writers: dict[int, Callback] = {}
         self._alarms: dict[Alarm, float] = {}
         self._waker: Waker | None = Waker()
+        # The leader's. Without a GIL, any thread can read a list safely, but not an attribute.
+        self._polled_wakers: list[Waker] = []
         self._spare_poller: Any = None
         self._watch_changes = 0
 
@@ -243,11 +245,13 @@ class ThreadReactor:
             self._waker, self._spare_poller = Waker(), None
         waker, poller, changes = self._waker, self._take_poller(), self._watch_changes
         outer_leader, self._leader = self._leader, get_ident()
+        self._polled_wakers.append(waker)
         try:
             # From here on, whoever adds to the backlog also rings.
             timeout = 0 if self.backlog else milliseconds_until(self._next_alarm())
             events = self._unlocked(poller.poll, timeout)
         finally:
+            self._polled_wakers.pop()
             self._leader = outer_leader
         for descriptor, _ in events:
             if descriptor == waker.descriptor:
@@ -356,9 +360,9 @@ class ThreadReactor:
 
     def _wake_pollers(self) -> None:
         """Have the leader and the observers look again."""
-        waker = self._waker
-        if self._leader and waker is not None:
-            waker.ring()
+        if self._leader:
+            for waker in self._polled_wakers.copy():
+                waker.ring()
         if self.observers:
             for waker in list(self.observers):
                 waker.ring()

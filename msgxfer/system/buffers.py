@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from msgxfer.system.lock import Lock
+from msgxfer.system.intrinsics import has_exact_count
 
 ALIGNMENT = 64
 ALIGNED_FROM = 4096
@@ -56,9 +57,9 @@ def remove_user() -> None:
         _pool.clear()
 
 
-def is_pooled(memory: object) -> bool:
-    """Whether the pool has a reference to it, which it doesn't use while anything else has one."""
-    return any(block[0] is memory for blocks in list(_pool.values()) for block in blocks)
+def pooled() -> list[_Block]:
+    """Each refers to its memory once, and the pool doesn't use that while anything else does."""
+    return [block for blocks in _pool.copy().values() for block in blocks]
 
 
 def _references(block: _Block) -> int:
@@ -74,7 +75,7 @@ def take_block(nbytes: int) -> _Block:
     if _pool_lock.try_acquire():
         try:
             for block in _pool.get(nbytes, ()):
-                if _references(block) == _UNUSED:
+                if has_exact_count(block[0]) and _references(block) == _UNUSED:
                     return block[0], block[1]
         finally:
             _pool_lock.release()

@@ -2,6 +2,7 @@
 
 import _signal  # type: ignore[import-not-found]
 import os
+import sys
 from threading import get_ident
 from time import monotonic
 from typing import Any
@@ -10,6 +11,7 @@ __all__ = [
     "check_signals",
     "get_ident",
     "has_at",
+    "has_exact_count",
     "identity",
     "monotonic",
     "plain_tuple",
@@ -43,3 +45,12 @@ def swap_handler(number: int, handler: object) -> None:
 def yield_core() -> None:
     """Let other threads run, of this process too."""
     os.sched_yield()
+
+
+def has_exact_count(obj: object) -> bool:
+    """Whether `sys.getrefcount` can be trusted. Ask this first.
+
+    Without a GIL it adds up two counts, one of which the thread that made the object may be
+    changing. Compiled, this is also true in that thread, and once that has let go of the object.
+    """
+    return "t" not in sys.abiflags

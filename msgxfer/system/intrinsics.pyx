@@ -13,6 +13,17 @@ import _signal
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
+cdef extern from *:
+    """
+    #ifdef Py_GIL_DISABLED
+    #define has_no_owner(o) (__atomic_load_n(&(o)->ob_tid, __ATOMIC_ACQUIRE) == 0)
+    #define counts_exactly(o) (_Py_IsOwnedByCurrentThread(o) || has_no_owner(o))
+    #else
+    #define counts_exactly(o) 1
+    #endif
+    """
+    bint counts_exactly(object)
+
 
 cpdef unsigned long get_ident() noexcept:
     return PyThread_get_thread_ident()
@@ -53,3 +64,7 @@ cpdef swap_handler(int number, handler):
 cpdef yield_core():
     with nogil:
         sched_yield()
+
+
+def has_exact_count(obj):
+    return counts_exactly(obj)

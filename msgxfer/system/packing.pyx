@@ -80,25 +80,28 @@ cdef class Packer:
         return self.put_atom(value, too_long)
 
     cpdef bint atoms(self, container, Py_ssize_t too_long) except -1:
-        # No Python code runs in here, so the container can't change.
+        # No Python code runs in here and other threads are kept out, so it can't change.
         cdef Py_ssize_t start = self.size, index = 0, count
         cdef PyObject *key
         cdef PyObject *item
         cdef bint fits = True
-        if type(container) is dict:
-            self.map(len(<dict>container))
-            while fits and PyDict_Next(container, &index, &key, &item):
-                fits = self.put_atom(<object>key, too_long) and self.put_atom(<object>item, too_long)
-        elif type(container) is tuple or type(container) is list:
-            count = PySequence_Fast_GET_SIZE(container)
-            self.array(count + (type(container) is tuple))
-            if type(container) is tuple:
-                self.put(0xC7, TUPLE_CODE, 2)
-            while fits and index < count:
-                fits = self.put_atom(<object>PySequence_Fast_GET_ITEM(container, index), too_long)
-                index += 1
-        else:
-            fits = False
+        with cython.critical_section(container):
+            if type(container) is dict:
+                self.map(len(<dict>container))
+                while fits and PyDict_Next(container, &index, &key, &item):
+                    fits = self.put_atom(<object>key, too_long)
+                    fits = fits and self.put_atom(<object>item, too_long)
+            elif type(container) is tuple or type(container) is list:
+                count = PySequence_Fast_GET_SIZE(container)
+                self.array(count + (type(container) is tuple))
+                if type(container) is tuple:
+                    self.put(0xC7, TUPLE_CODE, 2)
+                while fits and index < count:
+                    item = PySequence_Fast_GET_ITEM(container, index)
+                    fits = self.put_atom(<object>item, too_long)
+                    index += 1
+            else:
+                fits = False
         if not fits:
             self.size = start
         return fits
