@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 
 from msgxfer.errors import ProtocolError, SerializationError
+from msgxfer.system.versions import why_too_old
 
 _SHOWN_STEPS = 12
 
@@ -72,8 +73,16 @@ def too_new(what: str) -> SerializationError:
 def import_for_message(module: str, needed_for: str) -> ModuleType:
     """Import an optional package. `module` is a constant, never something that was received."""
     try:
-        return importlib.import_module(module)
+        library = importlib.import_module(module)
     except Exception as error:
         raise cannot_rebuild(
             f"it holds {needed_for}, and importing {module} failed ({error}). Install {module}"
         ) from error
+    if (why := why_too_old(library)) is not None:
+        raise cannot_rebuild(f"it holds {needed_for}. {why}")
+    return library
+
+
+def check_can_send(library: ModuleType) -> None:
+    if (why := why_too_old(library)) is not None:
+        raise Unsupported(why)

@@ -30,7 +30,13 @@ from msgxfer.arrays.memory import (
 from msgxfer.arrays.storages import StorageHold
 from msgxfer.errors import BufferMismatch, ProtocolError, quote_peer
 from msgxfer.header import NUMERIC, DtypeSpec, Form, Frame, Shape, check_size, count_items, form_of
-from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message, type_name
+from msgxfer.refusal import (
+    Unsupported,
+    cannot_rebuild,
+    check_can_send,
+    import_for_message,
+    type_name,
+)
 from msgxfer.system.intrinsics import plain_tuple
 
 _SHARED_WITH_NUMPY = {
@@ -43,6 +49,7 @@ class TensorType:
     """What is known of one of torch's dtypes. Asking torch costs as much as a message does."""
 
     def __init__(self, torch: Any, dtype: Any) -> None:
+        check_can_send(torch)
         name = str(dtype).removeprefix("torch.")
         spec = _SHARED_WITH_NUMPY.get(name, dtypes.NATIVE + name)
         is_shared = spec in _TORCH_NAMES
@@ -83,8 +90,12 @@ def is_tensor(obj: object) -> bool:
     global _tensor_class
     if type(obj) is _tensor_class:
         return True
-    _tensor_class = getattr(sys.modules.get("torch"), "Tensor", None)
-    return _tensor_class is not None and isinstance(obj, _tensor_class)
+    found: Any = getattr(sys.modules.get("torch"), "Tensor", None)
+    if found is None:
+        return False
+    if found is not _tensor_class:  # Other threads are reading it.
+        _tensor_class = found
+    return isinstance(obj, found)
 
 
 def type_of(dtype: Any) -> TensorType:
@@ -182,10 +193,15 @@ def export(tensor: Any, writable: bool, on_gpu: Callable[[Any], tuple[str, Any]]
         raise Unsupported(f"the tensor's memory can't be reached ({error})") from error
     made = exported("torch", kind.spec, device, data)
     if writable:
-        # Autograd can then tell that a value which it saved has been overwritten.
-        made.on_write = partial(sys.modules["torch"].autograd.graph.increment_version, tensor)
+        made.on_write = partial(_note_written, tensor)
         made.hold = partial(_hold_unmoved, tensor, tensor.data_ptr(), tensor.shape)
     return made
+
+
+def _note_written(tensor: Any) -> None:
+    """Autograd can then tell that a value which it saved has been overwritten."""
+    if not tensor.is_inference():  # That has no version, and torch 2.4 raises.
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
 def _hold_unmoved(tensor: Any, address: int, shape: Shape) -> StorageHold:

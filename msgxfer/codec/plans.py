@@ -173,6 +173,8 @@ class MessagePlan(Plan):
             raise
         except (MemoryError, RecursionError) as error:
             raise cannot_rebuild(f"it raised {type(error).__name__}") from error
+        except Warning as error:  # This process's filters made it an error.
+            raise cannot_rebuild(f"it raised {error!a:.300}") from error
         except Exception as error:
             # The header is to blame for whatever NumPy, msgpack or a built-in type rejects.
             raise unreadable(error) from error

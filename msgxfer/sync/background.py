@@ -6,6 +6,7 @@ The caller's own thread won't do: it may be running a loop already, or be busy w
 import asyncio
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
@@ -39,6 +40,15 @@ class Background(Generic[_T]):
         finally:
             _threads.discard(self._thread)
             self.done.set()
+
+
+def check_has_real_threads() -> None:
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey is not None and any(map(monkey.is_module_patched, ("socket", "threading"))):
+        raise RuntimeError(
+            "msgxfer.sync needs Python's own threads and sockets, and gevent has patched them. "
+            "Use it in a process that doesn't call gevent.monkey.patch_all()"
+        )
 
 
 def has_other_threads() -> bool:

@@ -7,7 +7,7 @@ from msgxfer.connection.address import AddressLike
 from msgxfer.connection.connector import dial, parse_arguments
 from msgxfer.errors import ConnectError, describe_os_error
 from msgxfer.options import ConnectArguments
-from msgxfer.sync.background import Background
+from msgxfer.sync.background import Background, check_has_real_threads
 from msgxfer.sync.calls import deadline_of, seconds_until
 from msgxfer.sync.endpoint import Endpoint
 
@@ -19,6 +19,7 @@ def connect(
 
     Leaving the block normally closes the endpoint, and leaving it by an exception aborts it.
     """
+    check_has_real_threads()
     deadline = deadline_of(timeout)
     parsed, settings = parse_arguments(address, options)
     try:

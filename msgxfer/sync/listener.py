@@ -18,7 +18,7 @@ from msgxfer.connection.listening import (
 )
 from msgxfer.errors import ConnectionLost, EndpointClosed, describe_os_error
 from msgxfer.options import ListenArguments
-from msgxfer.sync.background import Background, forever
+from msgxfer.sync.background import Background, check_has_real_threads, forever
 from msgxfer.sync.calls import deadline_of, seconds_until
 from msgxfer.sync.endpoint import Endpoint
 
@@ -46,6 +46,7 @@ class Listener(Listening[Endpoint]):
     def __init__(
         self, address: AddressLike, handler: Handler | None, options: ListenArguments
     ) -> None:
+        check_has_real_threads()
         super().__init__(address, handler, options)
         self._handled: dict[threading.Thread, Endpoint] = {}
         self._is_closing = False

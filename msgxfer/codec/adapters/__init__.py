@@ -10,7 +10,15 @@ import importlib
 from typing import Any
 
 from msgxfer.errors import SerializationError, quote_peer
-from msgxfer.refusal import Refusal, Unsupported, cannot_rebuild, import_for_message, too_new
+from msgxfer.refusal import (
+    Refusal,
+    Unsupported,
+    cannot_rebuild,
+    check_can_send,
+    import_for_message,
+    too_new,
+)
+from msgxfer.system.versions import why_too_old
 
 Fields = tuple[Any, ...]
 
@@ -29,7 +37,7 @@ class Pieces(list[memoryview]):
 def trimmed(value: object) -> object:
     """What to pickle in its place. A slice of Arrow data would take all that it was cut from."""
     adapter = _adapter_of(type(value))
-    if adapter not in ("pandas", "pyarrow"):
+    if adapter not in ("pandas", "pyarrow") or why_too_old(importlib.import_module(adapter)):
         return value
     try:
         return _load(adapter).trimmed(value)
@@ -84,6 +92,8 @@ def _adapter_of(kind: type) -> str | None:
 
 @functools.cache
 def _load(adapter: str) -> Any:
+    if adapter in _LIBRARIES:
+        check_can_send(importlib.import_module(adapter))
     return importlib.import_module(f"{__name__}.{adapter}")
 
 

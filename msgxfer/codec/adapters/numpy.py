@@ -85,7 +85,9 @@ JOIN: dict[str, Callable[..., object]] = {
     "matrix": lambda array: exactly(np.ndarray, array).view(np.matrix),
     "view": _view,
     "busdaycalendar": lambda days, holidays: np.busdaycalendar(
-        exactly(np.ndarray, days), exactly(np.ndarray, holidays)
+        # NumPy 1.26 warns of the array that it gave out itself.
+        exactly(np.ndarray, days).reshape(7).tolist(),
+        exactly(np.ndarray, holidays),
     ),
     "dtype_of": lambda array: exactly(np.ndarray, array).dtype,
     "dtype": lambda spec, metadata: _with_metadata(dtypes.resolve(spec), metadata),

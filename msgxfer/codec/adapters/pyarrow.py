@@ -15,8 +15,6 @@ from msgxfer.codec.adapters.arrow_slices import needs_no_padding, own_rows
 from msgxfer.codec.adapters.arrow_types import map_names, parts_of, with_map_names, without_rules
 from msgxfer.refusal import Unsupported, cannot_rebuild, import_for_message
 
-# Earlier releases unpickle an extension type that a stream names.
-_SAFE_FROM_VERSION = 15
 # Fields of the flatbuffer tables in Arrow's Message.fbs.
 _HEADER, _DICTIONARY_DATA, _COMPRESSION = 2, 1, 3
 _PANDAS_TYPE = re.compile(rb"pandas\.(period|interval)")
@@ -133,8 +131,6 @@ def _count_extensions(schema: Any) -> int:
 
 
 def _read(take: Callable[[Any], Any], stream: Any, extensions: int, names: Any = None) -> Any:
-    if int(pa.__version__.partition(".")[0]) < _SAFE_FROM_VERSION:
-        raise cannot_rebuild(f"it needs pyarrow {_SAFE_FROM_VERSION} or later. Upgrade pyarrow")
     data = pa.py_buffer(exactly(np.ndarray, stream))
     if any(map(_may_be_compressed, pa.ipc.MessageReader.open_stream(data))):
         raise ValueError("it is compressed, and so could take any amount of memory")
