@@ -4,7 +4,7 @@ import asyncio
 import numbers
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, overload
 
 from msgxfer.codec.targets import target_in, target_on
 from msgxfer.errors import EndpointClosed, Error, name_call
@@ -13,7 +13,7 @@ from msgxfer.runtime.asyncio_items import AnswerStream
 from msgxfer.runtime.asyncio_reactor import running_reactor
 from msgxfer.runtime.asyncio_server import AsyncioServer
 from msgxfer.runtime.calls import ANY_TAG, NOT_YET, Calls
-from msgxfer.runtime.face import Face, abort_and_forget
+from msgxfer.runtime.face import Container, Face, abort_and_forget
 from msgxfer.system.reactor import Reactor
 from msgxfer.tags import Tag, encode_tag
 
@@ -76,7 +76,11 @@ class Endpoint(Face):
             name_call(error, "recv_any")
             raise
 
-    async def recv_into(self, out: _Out, tag: Tag = None) -> _Out:
+    @overload
+    async def recv_into(self, out: Container, tag: Tag = None) -> Any: ...
+    @overload
+    async def recv_into(self, out: _Out, tag: Tag = None) -> _Out: ...
+    async def recv_into(self, out: Any, tag: Tag = None) -> Any:
         """Fill `out` with the next message with this tag, and return it.
 
         `out` may also be dicts, lists and tuples of arrays. Each is then filled from the array at
@@ -87,7 +91,7 @@ class Endpoint(Face):
         """
         try:
             target = target_in(out)
-            message: _Out = self._calls.receive_now(tag, target)
+            message = self._calls.receive_now(tag, target)
             if message is NOT_YET:
                 message = await self._calls.receive(tag, target)
             return message

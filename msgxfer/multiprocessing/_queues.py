@@ -8,13 +8,18 @@ from functools import partial
 from multiprocessing import context, queues
 from queue import Empty, Full
 from types import SimpleNamespace
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from msgxfer.options import MAX_SIZE, Options
 from msgxfer.queues import items, ports
 from msgxfer.queues.pipe import PipeEnd
 
-_T = TypeVar("_T")
+if TYPE_CHECKING:  # As with the standard ones, `Queue()` then needs no annotation.
+    import typing_extensions
+
+    _T = typing_extensions.TypeVar("_T", default=Any)
+else:
+    _T = TypeVar("_T")
 
 
 def one_way_pipe(**limits: int) -> tuple[PipeEnd, PipeEnd]:

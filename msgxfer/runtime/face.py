@@ -29,6 +29,9 @@ from msgxfer.tags import Tag, encode_tag
 from msgxfer.transports.stream import Stream
 from msgxfer.transports.tls import TlsStream
 
+Container = Mapping[Any, Any] | list[Any] | tuple[Any, ...]
+"""An `out` for which `recv_into` returns the whole message, which may hold more than it did."""
+
 _T = TypeVar("_T")
 _Server = TypeVar("_Server", bound=Server)
 

@@ -4,13 +4,13 @@ import contextlib
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, overload
 
 from msgxfer.codec.targets import target_in
 from msgxfer.errors import EndpointClosed, call_name
 from msgxfer.protocol.inbox import MessageInfo
 from msgxfer.runtime.calls import ANY_TAG
-from msgxfer.runtime.face import Face, Stats, abort_and_forget
+from msgxfer.runtime.face import Container, Face, Stats, abort_and_forget
 from msgxfer.runtime.server import NOT_PLAIN, Server
 from msgxfer.runtime.thread_reactor import ThreadReactor
 from msgxfer.sync.background import has_other_threads
@@ -50,9 +50,8 @@ class Endpoint(Face):
     @property
     def closed(self) -> bool:
         """Whether sending is impossible. Messages may still be left to read."""
-        if not super().closed:
-            with contextlib.suppress(RuntimeError):  # This thread is within a call.
-                self._calls.do(self._reactor.take_turn)
+        with contextlib.suppress(RuntimeError):  # This thread is within a call, or a forked child.
+            return self._calls.do(self._is_closed_by_now)
         return super().closed
 
     @property
@@ -84,7 +83,13 @@ class Endpoint(Face):
         """Return `(tag, message)` for the message of any tag that first began to arrive."""
         return self._calls.receive(ANY_TAG, None, device, timeout).committed  # type: ignore[no-any-return]
 
-    def recv_into(self, out: _Out, tag: Tag = None, *, timeout: float | None = None) -> _Out:
+    @overload
+    def recv_into(
+        self, out: Container, tag: Tag = None, *, timeout: float | None = None
+    ) -> Any: ...
+    @overload
+    def recv_into(self, out: _Out, tag: Tag = None, *, timeout: float | None = None) -> _Out: ...
+    def recv_into(self, out: Any, tag: Tag = None, *, timeout: float | None = None) -> Any:
         """Fill `out` with the next message with this tag, and return it.
 
         `out` may also be dicts, lists and tuples of arrays. Each is then filled from the array at
@@ -93,7 +98,7 @@ class Endpoint(Face):
         After a timeout the message passes to the next receive. `out` is then as it
         was. If a sender stalls while `out` is being filled, the call raises BufferTorn instead.
         """
-        return self._calls.receive(tag, target_in(out), None, timeout).committed  # type: ignore[no-any-return]
+        return self._calls.receive(tag, target_in(out), None, timeout).committed
 
     def probe(self, tag: Tag = None, *, timeout: float | None = None) -> MessageInfo:
         """Wait for a message with this tag and describe it, without reserving it."""
@@ -202,6 +207,11 @@ class Endpoint(Face):
 
     def __repr__(self) -> str:
         return self._look(super().__repr__)
+
+    def _is_closed_by_now(self) -> bool:
+        if not super().closed:
+            self._reactor.take_turn()
+        return super().closed
 
     def _locked(self, work: Callable[[], _Out]) -> _Out:
         return self._calls.do(work)

@@ -11,9 +11,10 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias, TypeVar, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from msgxfer.arrays import torch
 from msgxfer.errors import ProtocolError
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
 else:
     Mapping = _mapping.Mapping if IS_AVAILABLE else object
 
+_Shape: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
+_Scalar = TypeVar("_Scalar", bound=np.generic)
+
 NO_DESCRIPTOR = -1
 
 _MOST_DESCRIPTORS = 1024
@@ -42,8 +46,8 @@ class Segment(Mapping):
 
     def keep(self, descriptor: int) -> None:
         """Take over the descriptor, and close it if it isn't needed or can't be afforded."""
-        if self.descriptor == NO_DESCRIPTOR and len(_held) < _budget():
-            self.descriptor = descriptor
+        # In one step, since two threads may receive the same segment.
+        if len(_held) < _budget() and vars(self).setdefault("descriptor", descriptor) == descriptor:
             _held.add(descriptor)
         else:
             os.close(descriptor)
@@ -62,7 +66,17 @@ _recent: dict[Segment, object] = {}
 _recent_lock = threading.Lock()
 
 
-def shared_empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any = float) -> Any:
+@overload
+def shared_empty(shape: _Shape) -> npt.NDArray[np.float64]: ...
+@overload
+def shared_empty(
+    shape: _Shape, dtype: type[_Scalar] | np.dtype[_Scalar]
+) -> npt.NDArray[_Scalar]: ...
+@overload
+def shared_empty(shape: _Shape, dtype: npt.DTypeLike) -> npt.NDArray[Any]: ...
+@overload
+def shared_empty(shape: _Shape, dtype: object) -> Any: ...
+def shared_empty(shape: _Shape, dtype: Any = float) -> Any:
     """Like `numpy.empty`, but `send(..., move=True)` hands the array over without a copy.
 
     With a torch dtype it is a tensor. Where shared memory can't be had, or its descriptors are
