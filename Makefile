@@ -3,6 +3,8 @@
 
 PYTHON ?= python3
 ARGS ?=
+# Each is a version, which uv finds or downloads, a path, or `oldest`.
+PYTHONS ?= 3.15 3.14t oldest
 
 EXTRAS_demo :=
 EXTRAS_test := [test,lint]
@@ -15,7 +17,7 @@ PACKAGES_gpu := "cupy-cuda13x[ctk]"
 # Runs before every use, so that a module compiled earlier never hides an edit to its source.
 compile = .venv-$(1)/bin/python setup.py --quiet build_ext --inplace
 
-.PHONY: demo test test-gpu lint bench clean
+.PHONY: demo test test-pythons test-gpu lint bench clean
 
 demo: .venv-demo/ready
 	$(call compile,demo)
@@ -24,6 +26,9 @@ demo: .venv-demo/ready
 test: .venv-test/ready
 	MSGXFER_REQUIRE_COMPILE=1 $(call compile,test)
 	.venv-test/bin/python -m pytest $(ARGS)
+
+test-pythons: .venv-uv/ready
+	for python in $(PYTHONS); do bash scripts/test_python.sh $$python $(ARGS) || exit; done
 
 test-gpu: .venv-gpu/ready
 	MSGXFER_REQUIRE_COMPILE=1 $(call compile,gpu)
@@ -41,8 +46,13 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv-demo .venv-test .venv-bench .venv-gpu build dist *.egg-info
+	rm -rf .venv-demo .venv-test .venv-bench .venv-gpu .venv-uv .venv-python build dist *.egg-info
 	find msgxfer -name '*.so' -delete
+
+.venv-uv/ready:
+	$(PYTHON) -m venv --clear .venv-uv
+	.venv-uv/bin/python -m pip install --quiet uv
+	touch $@
 
 # pip would compile in a folder that it throws away, so leave most of that to `compile`.
 .venv-%/ready: pyproject.toml

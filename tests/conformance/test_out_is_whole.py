@@ -75,8 +75,7 @@ class Holder:
 
 
 def holders():
-    import torch
-
+    torch = pytest.importorskip("torch")
     model = torch.nn.Linear(2, 2)
     array = np.zeros(2)
     stored = io.BytesIO()
@@ -113,8 +112,7 @@ async def test_nothing_in_out_that_holds_an_array_is_passed_over(pair):
 
 @only("shm")
 async def test_a_state_dict_takes_no_key_that_it_lacks(pair):
-    import torch
-
+    torch = pytest.importorskip("torch")
     sender, receiver = pair
     model = torch.nn.Linear(2, 2, bias=False)
     before = model.weight.clone()

@@ -144,7 +144,7 @@ async def test_no_second_copy_is_held(link):
 
 @only("shm", "ucx")
 async def test_a_real_model_gives_the_senders_outputs(deliver, pair):
-    import torch
+    torch = pytest.importorskip("torch")
 
     def make_model(seed):
         torch.manual_seed(seed)
@@ -166,8 +166,7 @@ async def test_a_real_model_gives_the_senders_outputs(deliver, pair):
 
 @only("shm")
 async def test_tensors_move(pair):
-    import torch
-
+    torch = pytest.importorskip("torch")
     sender, receiver = pair
     whole = msgxfer.shared_empty((100, 1000), torch.bfloat16).fill_(1)
     await sender.send({"rows": whole[:50], "column": whole[50:, 7]}, move=True)
