@@ -26,6 +26,8 @@ PACKAGE = Path("msgxfer")
 DIRECTIVES = {"language_level": 3, "annotation_typing": False, "auto_pickle": False}
 # Only tests and tracebacks look at a compiled function, and plain ones compile a quarter quicker.
 DIRECTIVES["binding"] = False
+# Otherwise a free-threaded Python turns its GIL back on at import.
+DIRECTIVES["freethreading_compatible"] = True
 # A `.pyx` file says `inline` where it pays, and the compiler's own choice is an eighth slower.
 ALWAYS_INLINE = "-DCYTHON_INLINE=inline __attribute__((always_inline))"
 # -O2 takes nearly twice the time of -O1. It makes a small message a tenth quicker, through these.
