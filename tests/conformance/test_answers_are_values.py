@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import importlib
 import threading
 
 import numpy as np
@@ -16,7 +15,7 @@ from tests.support.memory import PeakMemory
 
 def torch():
     """Imported late, since each child process imports this file."""
-    return importlib.import_module("torch")
+    return pytest.importorskip("torch")
 
 
 def ones_tensor(nbytes):
@@ -66,6 +65,8 @@ async def test_one_buffer_for_requests_at_once(pair, serving, nbytes):
 @pytest.mark.asyncio_only
 @pytest.mark.parametrize("form", FORMS)
 async def test_in_any_form_from_an_async_function_to_two_clients(link, serving, form):
+    if form == "tensor":
+        torch()
     refill = refiller(4 * MiB, form)
 
     async def function(number):
@@ -137,6 +138,8 @@ async def serve_and_measure(ep, parent, kind):
 async def test_what_only_the_answer_refers_to_is_not_copied(link, kind):
     if kind == "async" and link.transport.blocking_sides:
         pytest.skip("a blocking serve takes plain functions")
+    if kind == "tensor":
+        torch()
     ep, child = await link.peer(serve_and_measure, kind)
     await ep.request(np.ones(CLOG, np.uint8) if kind == "the request" else None)
     await ep.close()
