@@ -16,7 +16,8 @@ from msgxfer.refusal import Refusal, Unsupported, cannot_rebuild, type_name
 from msgxfer.system.buffers import ALIGNED_FROM, ALIGNMENT
 
 _MISSING_STRING = -1
-_ALIGNMENT_TRIES = 32
+_ALIGNMENT_TRIES = 64
+_TRIES_PER_OFFSET = 4
 # Padding doesn't travel with the fields, so it is the one thing that a peer could claim for free.
 _MAX_PADDING_RATIO = 1024
 
@@ -151,10 +152,11 @@ def _aligned_references(shape: list[int], dtype: dtypes.Dtype, order: Order) -> 
         if (items.ctypes.data + start * dtype.itemsize) % ALIGNMENT == 0:
             return items[start : start + count].reshape(shape, order=order)
     # No item starts on a boundary. Make them one field of a larger record instead, placed to suit
-    # the last address, since the allocator tends to hand back the block that was just freed.
+    # a recent address: an allocator hands back the block that was just freed, or takes turns.
     offset, size = 0, count * dtype.itemsize + ALIGNMENT
-    for _ in range(_ALIGNMENT_TRIES if size < 2**31 else 0):
-        offset = (offset - items.ctypes.data) % ALIGNMENT
+    for attempt in range(_ALIGNMENT_TRIES if size < 2**31 else 0):
+        if attempt % _TRIES_PER_OFFSET == 0:
+            offset = (offset - items.ctypes.data) % ALIGNMENT
         del items
         layout: Any = {"names": ["a"], "formats": [(dtype, (count,))], "offsets": [offset]}
         items = np.empty((), layout | {"itemsize": size})["a"]
