@@ -11,10 +11,11 @@ FORM_OF: dict[type, Form] = {
     cls: form_of(cls.__name__, "|u1", "C", "cpu") for cls in (bytes, bytearray, str)
 }
 
-# `bytearray(n)` would touch every page before the first byte has arrived.
-_uninitialised_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
-    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
-)
+# `bytearray(n)` would touch every page before the first byte has arrived. So would `bytes(n)`, with
+# the allocator of a free-threaded Python.
+_Maker = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)
+_uninitialised_bytearray = _Maker(("PyByteArray_FromStringAndSize", ctypes.pythonapi))
+_uninitialised_bytes = _Maker(("PyBytes_FromStringAndSize", ctypes.pythonapi))
 
 
 class BlobLibrary(Library):
@@ -24,12 +25,12 @@ class BlobLibrary(Library):
         self.cls = cls
 
     def allocate(self, nbytes: int) -> Memory:
+        is_large = nbytes >= LARGE_FRAME
         if self.cls is bytes and nbytes:
             # Filling new bytes that nobody has seen is what C code does.
-            blob = bytes(nbytes)
+            blob = _uninitialised_bytes(None, nbytes) if is_large else bytes(nbytes)
             return memory_at(address_of(blob), nbytes, blob)
         if self.cls is bytearray:
-            is_large = nbytes >= LARGE_FRAME
             return _uninitialised_bytearray(None, nbytes) if is_large else bytearray(nbytes)
         return Library.allocate(self, nbytes)
 

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import sys
 import tracemalloc
 
 import numpy as np
@@ -111,6 +112,8 @@ async def test_a_dropped_endpoint_frees_its_unread_messages_without_a_collection
         await sender.send(np.zeros(2**23, np.uint8))
         await sender.close()
         await receiver.wait_closed()
+        if "t" in sys.abiflags:  # The thread that made an object frees it, and this one is asleep.
+            await listener.close()
         held = tracemalloc.get_traced_memory()[0]
         del receiver
         assert held - tracemalloc.get_traced_memory()[0] >= 2**23
