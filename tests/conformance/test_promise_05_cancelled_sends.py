@@ -5,6 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
+from tests.support.blocking import kept_in_mid_message
 from tests.support.data import CLOG, KiB, MiB, assert_same, pattern
 from tests.support.tasks import assert_waiting, cancel, stages, start, turns, until
 
@@ -75,9 +76,10 @@ async def test_sends_cancelled_in_a_queue_leave_the_rest_in_order(link):
 async def test_the_receive_of_a_withdrawn_message_keeps_its_place(pair):
     sender, receiver = pair
     first, second = [await start(receiver.recv()) for _ in range(2)]
-    sending = await start(sender.send(np.zeros(CLOG, np.uint8)))
-    await turns(1)
-    assert await cancel(sending)
+    with kept_in_mid_message(receiver):
+        sending = await start(sender.send(np.zeros(CLOG, np.uint8)))
+        await turns(1)
+        assert await cancel(sending)
     await assert_waiting(first, second)
     await sender.send(1)
     await sender.send(2)
@@ -87,9 +89,10 @@ async def test_the_receive_of_a_withdrawn_message_keeps_its_place(pair):
 async def test_a_withdrawal_frees_recv_any_for_another_tag(link):
     sender, receiver = await link.pair(max_buffered=0)
     receiving = await start(receiver.recv_any())
-    sending = await start(sender.send(np.zeros(CLOG, np.uint8), "withdrawn"))
-    await turns(6)
-    assert await cancel(sending)
+    with kept_in_mid_message(receiver):
+        sending = await start(sender.send(np.zeros(CLOG, np.uint8), "withdrawn"))
+        await turns(6)
+        assert await cancel(sending)
     await sender.send("kept", "other")
     assert await receiving == ("other", "kept")
 

@@ -8,6 +8,7 @@ sits in `wait_closed` for as long as the event loop turns.
 import asyncio
 import concurrent.futures
 import contextlib
+import sys
 import threading
 import weakref
 
@@ -29,6 +30,16 @@ def paused():
         for reactor in list(_reactors.values()):
             reactor.enter()
             held.callback(reactor.leave)
+        yield
+
+
+@contextlib.contextmanager
+def kept_in_mid_message(receiver):
+    """Without a GIL, two blocking ends would finish a message before the loop could cancel it."""
+    with contextlib.ExitStack() as held:
+        if isinstance(receiver, Endpoint) and "t" in sys.abiflags:
+            receiver._endpoint._reactor.enter()
+            held.callback(receiver._endpoint._reactor.leave)
         yield
 
 
