@@ -235,7 +235,7 @@ class ThreadReactor:
         bell = self._followers[sleeper] = threading.Lock()
         bell.acquire()
         try:
-            self._unlocked(bell.acquire, True)
+            self._unlocked(partial(bell.acquire, True), signals.longest_lock_wait())
         finally:
             if self._followers.pop(sleeper, None) is None:
                 self._contenders.pop()

@@ -7,6 +7,7 @@ next released. That takes microseconds, which is why it isn't done for every cal
 
 import _signal  # type: ignore[import-not-found]
 import os
+import sys
 import threading
 from types import FrameType
 from typing import Any
@@ -18,6 +19,7 @@ IS_COMPILED = not __file__.endswith(".py")
 # `_signal` is `signal` without its enums, which take 5 us a call.
 _get_handler = _signal.getsignal
 _NUMBERS = sorted(_signal.valid_signals())
+_SIGNAL_CHECK_SECONDS = 0.1
 
 # Only the main thread runs handlers, so only it touches these.
 _main_thread = threading.main_thread().ident or 0
@@ -48,6 +50,11 @@ class _Interceptor:
 def are_exposed() -> bool:
     """Whether a handler could run in this thread at any moment."""
     return not _is_intercepting and get_ident() == _main_thread
+
+
+def longest_lock_wait() -> float:
+    """As a timeout. Without a GIL, a lock spins before it sleeps, and misses a signal meanwhile."""
+    return _SIGNAL_CHECK_SECONDS if "t" in sys.abiflags and get_ident() == _main_thread else -1
 
 
 def intercept() -> None:
