@@ -101,17 +101,28 @@ def _iceoryx2_link(publisher: Any, subscriber: Any) -> BlockingLink:
     return BlockingLink(put, get)
 
 
-@asynccontextmanager
-async def _open_iceoryx2(side: Side) -> AsyncIterator[BlockingLink]:
+def iceoryx2_node(folder: Path) -> Any:
     import iceoryx2 as iox
 
     iox.set_log_level(iox.LogLevel.Error)
-    folder = Path(os.environ[FOLDER_VARIABLE])
     config = iox.config.default()
     config.global_cfg.root_path = iox.Path.new(str(folder))
     config.global_cfg.prefix = iox.FileName.new(folder.name)
     builder = iox.NodeBuilder.new().config(config)
-    node = builder.signal_handling_mode(iox.SignalHandlingMode.Disabled).create(iox.ServiceType.Ipc)
+    return builder.signal_handling_mode(iox.SignalHandlingMode.Disabled).create(iox.ServiceType.Ipc)
+
+
+def remove_iceoryx2_segments(folder: Path) -> None:
+    """They can't be put in the folder, so they are named after it."""
+    for segment in Path("/dev/shm").glob(f"{folder.name}*"):
+        segment.unlink(missing_ok=True)
+
+
+@asynccontextmanager
+async def _open_iceoryx2(side: Side) -> AsyncIterator[BlockingLink]:
+    import iceoryx2 as iox
+
+    node = iceoryx2_node(Path(os.environ[FOLDER_VARIABLE]))
 
     def topic(to_server: bool) -> Any:
         service = node.service_builder(iox.ServiceName.new("ping" if to_server else "pong"))
@@ -136,9 +147,7 @@ def _run_pair_in_folder(program: Program, *, env: Mapping[str, str]) -> tuple[An
         try:
             return run_pair(program, env={**env, FOLDER_VARIABLE: folder})
         finally:
-            # Its segments can't be put in the folder, so they are named after it.
-            for segment in Path("/dev/shm").glob(f"{Path(folder).name}*"):
-                segment.unlink(missing_ok=True)
+            remove_iceoryx2_segments(Path(folder))
 
 
 PEERS = {

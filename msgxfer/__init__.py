@@ -24,6 +24,7 @@ from msgxfer.errors import (
 )
 from msgxfer.frames import deserialize, serialize
 from msgxfer.protocol.inbox import MessageInfo
+from msgxfer.publishing.faces import Publisher, Subscriber
 from msgxfer.runtime.asyncio_items import AnswerStream
 from msgxfer.runtime.face import Stats
 from msgxfer.tags import Tag
@@ -49,9 +50,11 @@ __all__ = [
     "MessageInfo",
     "MessageTooLarge",
     "ProtocolError",
+    "Publisher",
     "RemoteError",
     "SerializationError",
     "Stats",
+    "Subscriber",
     "Tag",
     "Unavailable",
     "connect",

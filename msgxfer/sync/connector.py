@@ -4,10 +4,10 @@ from functools import partial
 from typing import Unpack
 
 from msgxfer.connection.address import AddressLike
+from msgxfer.connection.background import Background, check_has_real_threads
 from msgxfer.connection.connector import dial, parse_arguments
 from msgxfer.errors import ConnectError, describe_os_error
 from msgxfer.options import ConnectArguments
-from msgxfer.sync.background import Background, check_has_real_threads
 from msgxfer.sync.calls import deadline_of, seconds_until
 from msgxfer.sync.endpoint import Endpoint
 

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any, Self, TypeVar, overload
 
 from msgxfer.codec.targets import target_in
+from msgxfer.connection.background import has_other_threads
 from msgxfer.errors import EndpointClosed, call_name
 from msgxfer.protocol.inbox import MessageInfo
 from msgxfer.runtime.calls import ANY_TAG
 from msgxfer.runtime.face import Container, Face, Stats, abort_and_forget
 from msgxfer.runtime.server import NOT_PLAIN, Server
 from msgxfer.runtime.thread_reactor import ThreadReactor
-from msgxfer.sync.background import has_other_threads
 from msgxfer.sync.calls import BlockingCalls, Outlook, deadline_of
 from msgxfer.sync.items import AnswerStream
 from msgxfer.system.reactor import Reactor

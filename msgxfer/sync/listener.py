@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Self, TypeAlias, Unpack
 
 from msgxfer.connection.address import AddressLike
+from msgxfer.connection.background import Background, check_has_real_threads, forever
 from msgxfer.connection.binding import listen_error
 from msgxfer.connection.listening import (
     Listening,
@@ -18,7 +19,6 @@ from msgxfer.connection.listening import (
 )
 from msgxfer.errors import ConnectionLost, EndpointClosed, describe_os_error
 from msgxfer.options import ListenArguments
-from msgxfer.sync.background import Background, check_has_real_threads, forever
 from msgxfer.sync.calls import deadline_of, seconds_until
 from msgxfer.sync.endpoint import Endpoint
 

@@ -1,9 +1,10 @@
+import re
 from pathlib import Path
 
 from tests.support.commands import output_of, run
 
 
-def test_the_camera_pipeline_copies_no_frame():
+def test_every_stage_gets_the_last_frame_and_the_slow_one_skips():
     output = output_of(run(Path(__file__).parents[2] / "examples/camera_pipeline.py"))
-    assert "previews, up to frame 299\n300 frames checked" in output
-    assert output.endswith("300 of them not copied\n")
+    assert "The display got to frame 60," in output
+    assert int(re.search(r"The viewer got to frame 60, and skipped (\d+)", output)[1]) > 0

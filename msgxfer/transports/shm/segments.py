@@ -1,7 +1,8 @@
 """Arrays in shared segments, which `move=True` hands over without a copy.
 
-A segment lives as long as any process has it mapped, and is never reused. A process can move it
-on only while it holds the segment's descriptor, and only a share of the descriptors go to that.
+A segment lives as long as any process has it mapped, and only a publisher reuses one. A process
+can move it on only while it holds the segment's descriptor, and only a share of the descriptors go
+to that.
 """
 
 import operator
@@ -46,11 +47,17 @@ class Segment(Mapping):
 
     def keep(self, descriptor: int) -> None:
         """Take over the descriptor, and close it if it isn't needed or can't be afforded."""
+        may_keep = not self.is_private and len(_held) < _budget()
         # In one step, since two threads may receive the same segment.
-        if len(_held) < _budget() and vars(self).setdefault("descriptor", descriptor) == descriptor:
+        if may_keep and vars(self).setdefault("descriptor", descriptor) == descriptor:
             _held.add(descriptor)
         else:
             os.close(descriptor)
+
+    def stop_moving(self) -> None:
+        """Give up what it takes to move it: the descriptor, and a place among the recent."""
+        _recent.pop(self, None)
+        self.__del__()
 
     def __del__(self) -> None:
         descriptor, self.descriptor = self.descriptor, NO_DESCRIPTOR
@@ -101,6 +108,23 @@ def shared_empty(shape: _Shape, dtype: Any = float) -> Any:
     except OSError:
         return ordinary
     return np.ndarray(ordinary.shape, ordinary.dtype, segment)  # type: ignore[arg-type]
+
+
+def read_only_segment(size: int) -> Segment | None:
+    """One that no process it is moved to can change. None where that can't be had."""
+    if not IS_AVAILABLE:
+        return None
+    try:
+        descriptor = memfd.create("msgxfer-value", size)
+        try:
+            segment = Segment(descriptor, size)
+            os.fchmod(descriptor, 0o400)
+            segment.keep(os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY))
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+    return None if segment.descriptor == NO_DESCRIPTOR else segment
 
 
 def open_segment(descriptor: int) -> Segment:

@@ -1,9 +1,10 @@
-"""An event loop in a thread, for handshakes. No message ever passes through it.
+"""An event loop in a thread, for blocking handshakes, publishers and subscribers.
 
 The caller's own thread won't do: it may be running a loop already, or be busy when a client comes.
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import os
 import sys
@@ -20,15 +21,26 @@ os.register_at_fork(after_in_child=_threads.clear)
 class Background(Generic[_T]):
     def __init__(self, name: str, work: Callable[[], Coroutine[Any, Any, _T]]) -> None:
         self.done = threading.Event()
+        self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._loop = asyncio.SelectorEventLoop()
         self.task = self._loop.create_task(work())
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(callback)
+
+    def when_done(self, callback: Callable[[], None]) -> None:
+        """Call back once, from any thread."""
+        self._ended.add_done_callback(lambda _: callback())
+
+    def cancel(self) -> None:
+        self.call_soon(self.task.cancel)
+
     def finish(self) -> None:
         """Cancel the work if it is still going, and wait for the thread."""
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self.task.cancel)
+        self.cancel()
         self._thread.join()
 
     def _run(self) -> None:
@@ -40,6 +52,7 @@ class Background(Generic[_T]):
         finally:
             _threads.discard(self._thread)
             self.done.set()
+            self._ended.set_result(None)
 
 
 def check_has_real_threads() -> None:

@@ -1,0 +1,1 @@
+"""The newest value for many readers. docs/publishing.md says how it works."""

@@ -1,0 +1,100 @@
+"""How a call of a publisher or a subscriber waits, which is all that the two faces differ in."""
+
+import threading
+from collections.abc import Callable, Coroutine
+from time import monotonic
+from typing import Any, Protocol, TypeVar
+
+from msgxfer.protocol.operation import NEVER
+from msgxfer.runtime.driver import TimedOut
+from msgxfer.system import signals
+
+_T = TypeVar("_T")
+
+Notify = Callable[[Callable[[], None]], None]
+
+LONGEST_SLEEP = 86400.0
+
+
+class Guard:
+    """A lock under which no signal handler runs, so that a handler may make calls of its own."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # The collector may close its owner at any moment.
+
+    def __enter__(self) -> None:
+        signals.intercept()
+        signals.note_locked()
+        self._lock.acquire()
+
+    def __exit__(self, *details: object) -> None:
+        self._lock.release()
+        signals.note_unlocked(True)
+
+
+class Bell(Protocol):
+    """Note `rings`, look for what is wanted, and then `wait`: no ring in between is missed."""
+
+    def rings(self) -> int: ...
+
+    def ring(self) -> None: ...
+
+    def wait(self, rings: int, seconds: float) -> None: ...
+
+
+class ThreadBell:
+    def __init__(self) -> None:
+        self._rings = 0
+        self._rung = threading.Condition()
+
+    def rings(self) -> int:
+        return self._rings
+
+    def ring(self) -> None:
+        with self._rung:
+            self._rings += 1
+            self._rung.notify_all()
+
+    def wait(self, rings: int, seconds: float) -> None:
+        with self._rung:
+            if self._rings == rings:
+                self._rung.wait(seconds)
+
+
+class Waits:
+    """These block, so a coroutine that is given them never suspends: see `run_blocking`."""
+
+    blocks = True
+    cancellation: tuple[type[BaseException], ...] = ()
+
+    def __init__(self, deadline: float = NEVER) -> None:
+        """The deadline is for `notified`, which then raises TimedOut."""
+        self._deadline = deadline
+
+    async def turn(self) -> None:
+        """Let other work in, during a long copy."""
+
+    async def turn_if_due(self) -> None:
+        """The same now and then, in a run of calls that never have to wait."""
+
+    async def notified(self, notify: Notify) -> None:
+        possible = threading.Event()
+        notify(possible.set)
+        while not possible.wait(seconds_to_sleep(self._deadline)):
+            if monotonic() >= self._deadline:
+                raise TimedOut
+
+    async def rung(self, bell: Bell, rings: int, deadline: float) -> None:
+        bell.wait(rings, seconds_to_sleep(deadline))
+
+
+def run_blocking(call: Coroutine[Any, Any, _T]) -> _T:
+    try:
+        call.send(None)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    raise AssertionError("a blocking call was suspended")
+
+
+def seconds_to_sleep(deadline: float) -> float:
+    return min(max(deadline - monotonic(), 0.0), LONGEST_SLEEP)
