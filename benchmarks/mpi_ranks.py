@@ -30,8 +30,10 @@ class Rank:
         return self.world.allgather(value)[1 - self.world.rank]
 
 
-def run_ranks(work: Callable[[Any], Any], env: Mapping[str, str] | None = None) -> tuple[Any, Any]:
-    """Call `work(COMM_WORLD)` on two ranks, and return their results in order."""
+def run_ranks(
+    work: Callable[[Any], Any], env: Mapping[str, str] | None = None, count: int = 2
+) -> tuple[Any, ...]:
+    """Call `work(COMM_WORLD)` on each rank, and return their results in order."""
     # This launcher forks the ranks and opens no port.
     launcher = shutil.which("mpiexec.gforker", path=sysconfig.get_path("scripts"))
     if launcher is None:
@@ -39,7 +41,7 @@ def run_ranks(work: Callable[[Any], Any], env: Mapping[str, str] | None = None) 
     # Under `-m mpi4py`, a rank that raises takes the other with it.
     rank = [sys.executable, "-m", "mpi4py", "-m", __name__, pickle.dumps(work).hex()]
     done = subprocess.run(
-        [launcher, "-n", "2", *rank],
+        [launcher, "-n", str(count), *rank],
         cwd=Path(__file__).parent.parent,
         env={**os.environ, "UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", **(env or {})},
         stdin=subprocess.DEVNULL,
@@ -49,8 +51,7 @@ def run_ranks(work: Callable[[Any], Any], env: Mapping[str, str] | None = None) 
     )
     if done.returncode:
         raise MeasurementFailed(done.stderr)
-    first, second = pickle.loads(bytes.fromhex(done.stdout.splitlines()[-1]))
-    return first, second
+    return tuple(pickle.loads(bytes.fromhex(done.stdout.splitlines()[-1])))
 
 
 def run_pair_of_ranks(program: Program, *, env: Mapping[str, str]) -> tuple[Any, Any]:

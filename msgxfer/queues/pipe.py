@@ -162,6 +162,9 @@ class PipeEnd(Connection):
                 return False, {port.watch(): select.POLLIN}, due
         return True, {}, due
 
+    def _keep_up(self, deadline: float) -> bool:
+        return False
+
     def _ignore(self, waker: object) -> None:
         pass
 

@@ -4,14 +4,17 @@ from msgxfer.system cimport signals
 from msgxfer.system.intrinsics cimport check_signals, get_ident, monotonic
 from msgxfer.system.lock cimport Lock
 
-cdef double NEVER, _LONGEST_POLL_SECONDS
+cdef double NEVER, _LONGEST_POLL_SECONDS, PATIENCE_SECONDS, _MOST_PATIENCE
+cdef dict _ALL_REACTORS
 cdef int _READABLE, _WRITABLE
 
 @cython.final
 cdef class Sleeper:
     cdef readonly bint is_woken
     cdef readonly unsigned long thread
-    cdef object interruption
+    cdef object interruption, minder
+    cdef bint is_out_of_patience
+    cdef double began
 
 @cython.final
 cdef class ThreadReactor:
@@ -20,6 +23,11 @@ cdef class ThreadReactor:
     cdef readonly list sleepers
     cdef readonly int nested_calls
     cdef public bint always_holds_signals
+    cdef public object minder
+    cdef readonly unsigned long last_thread
+    cdef object is_sending, _last_words
+    cdef double _quiet_since
+    cdef bint _is_summoned
     cdef Lock _lock
     cdef list _contenders, _polled_wakers
     cdef object _waker, _spare_poller, __weakref__
@@ -38,8 +46,13 @@ cdef class ThreadReactor:
     cpdef take_turn(self)
     cdef _wait(self, Sleeper sleeper)
     cdef _follow(self, Sleeper sleeper)
-    @cython.locals(changes=cython.longlong, outer_leader=cython.ulong, events=list)
-    cdef _lead(self)
+    @cython.locals(changes=cython.longlong, outer_leader=cython.ulong, events=list, due=double)
+    cdef _lead(self, Sleeper sleeper)
+    @cython.locals(now=double)
+    cdef double _plan_minding(self, Sleeper sleeper, waker) except? -1
+    cdef list _poll_for(self, minder, poller)
+    cdef _stop_minding(self, Sleeper sleeper)
+    cdef _dismiss_minder(self)
     cdef _take_poller(self)
     @cython.locals(happened=int)
     cdef _dispatch(self, poller, long long changes, list events)
@@ -55,3 +68,4 @@ cdef class ThreadReactor:
     cdef _tell_observers(self)
 
 cpdef double milliseconds_until(double deadline)
+cdef _ring(waker)

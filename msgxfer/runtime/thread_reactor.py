@@ -2,7 +2,8 @@
 
 A call holds the lock while it works, which also keeps the ring mapped while it spins. Of the calls
 that wait, the leader polls the descriptors and runs the callbacks for all. The others follow: they
-sleep until they are woken, or until it is their turn to lead.
+sleep until they are woken, or until it is their turn to lead. A leader may also mind the
+process's other connections: see `neighbours.py`.
 
 None of the program's code runs under the lock: no encoder, decoder, served function or signal
 handler. So each of those may make calls of its own.
@@ -18,6 +19,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from msgxfer.protocol.operation import NEVER
+from msgxfer.runtime import neighbours
+from msgxfer.runtime.neighbours import PATIENCE_SECONDS, Minder
 from msgxfer.system import signals
 from msgxfer.system.intrinsics import check_signals, get_ident, monotonic
 from msgxfer.system.lock import Lock
@@ -29,8 +32,11 @@ _T = TypeVar("_T")
 _LONGEST_POLL_SECONDS = 86400.0
 # Locks aren't fair, so a thread that has much to do steps aside for long enough to be overtaken.
 _COURTESY_SECONDS = 50e-6
+# For a call whose own connection is never silent for long.
+_MOST_PATIENCE = 0.1
 _READABLE = select.POLLIN
 _WRITABLE = select.POLLOUT
+_ALL_REACTORS = neighbours.reactors
 
 
 class Sleeper:
@@ -38,6 +44,9 @@ class Sleeper:
         self.is_woken = is_woken
         self.thread = get_ident()
         self.interruption: BaseException | None = None
+        self.minder: Minder | None = None
+        self.is_out_of_patience = False
+        self.began = 0.0
 
     def __await__(self) -> Generator["Sleeper", None, None]:
         yield self
@@ -53,7 +62,7 @@ class Alarm:
 
 
 class ThreadReactor:
-    """Everything but `enter`, `call_locked` and `call_from_any_thread` needs the lock."""
+    """The lock is needed, except to enter, to call from any thread, and by the neighbours."""
 
     def __init__(self) -> None:
         self.cancellation = concurrent.futures.CancelledError
@@ -65,6 +74,13 @@ class ThreadReactor:
         self.nested_calls = 0
         # Set if even a small message meets uncompiled code.
         self.always_holds_signals = not signals.IS_COMPILED
+        self.is_sending: Callable[[], bool] = bool
+        # The call on another connection that is polling for this one, or would like to.
+        self.minder: Minder | None = None
+        self.last_thread = 0
+        self._quiet_since = NEVER
+        self._is_summoned = False
+        self._last_words: Callback | None = None
         self._lock = Lock()
         # One item for each thread that wants the lock.
         self._contenders: list[None] = []
@@ -112,6 +128,7 @@ class ThreadReactor:
 
     def release_descriptors(self) -> None:
         """A later wait, as for a GPU's copy of a message that was left, opens them again."""
+        _ALL_REACTORS.pop(id(self), None)
         if self._waker is not None and not self._leader:
             self._waker.close()
             self._waker = self._spare_poller = None
@@ -157,7 +174,10 @@ class ThreadReactor:
                 self.nested_calls -= self._is_nested()
                 self._hand_over()
         finally:
+            self.last_thread, self._quiet_since = get_ident(), NEVER
             self._lock.release()
+            if self.minder is not None:
+                self._dismiss_minder()
             signals.note_unlocked(True)
 
     def run(self, call: Awaitable[_T]) -> _T:
@@ -207,6 +227,64 @@ class ThreadReactor:
     def next_due(self) -> float:
         return 0.0 if self.backlog else self._next_alarm()
 
+    # For the neighbours.
+
+    def join_neighbours(self, is_sending: Callable[[], bool]) -> None:
+        """Once the connection is the program's, and nothing uses it without the lock."""
+        self.is_sending, self.last_thread = is_sending, get_ident()
+        neighbours.add(self)
+
+    def quiet_since(self, now: float) -> float:
+        """When this was first asked since its last call. A call has no time to read the clock."""
+        if now < self._quiet_since:
+            self._quiet_since = now
+        return self._quiet_since
+
+    def move_if_idle(self) -> tuple[dict[int, int], float] | None:
+        """Do what is ready, and return what to poll for and until when. None if it is in use."""
+        if not self._lock.try_acquire():
+            return None
+        if self.sleepers or self.observers:
+            self._lock.release()
+            return None
+        # It needs no ring for the changes that it makes itself.
+        minder, self.minder = self.minder, None
+        try:
+            self.run_ready()
+            self.look()
+        finally:
+            rival, self.minder = self.minder, minder
+            outlook = self.watched(), self.next_due()
+            self._lock.release()
+            if rival is not None:
+                rival.ring()
+            if self._last_words is not None:
+                self.call_last(self._last_words)
+        return outlook
+
+    def remove_observer(self, waker: Waker) -> None:
+        self.observers.pop(waker, None)
+        self._dismiss_minder()
+
+    def summon_leader(self) -> bool:
+        """Returns whether it has one. If that call ends first, it summons another."""
+        if not self._leader:
+            return False
+        self._is_summoned = True
+        self._wake_pollers()
+        return True
+
+    def call_last(self, callback: Callback) -> None:
+        """For the collector, which must not wait. If a minder has the lock, that calls back."""
+        _ALL_REACTORS.pop(id(self), None)
+        self._last_words = callback
+        if self._lock.try_acquire():
+            try:
+                self._last_words = None
+                callback()
+            finally:
+                self._lock.release()
+
     # Waiting.
 
     def _wait(self, sleeper: Sleeper) -> None:
@@ -225,9 +303,11 @@ class ThreadReactor:
                 elif self._leader and self._leader != get_ident():
                     self._follow(sleeper)
                 else:
-                    self._lead()
+                    self._lead(sleeper)
         finally:
             self.sleepers.remove(sleeper)
+            if sleeper.minder is not None or self._is_summoned:
+                self._stop_minding(sleeper)
         if sleeper.interruption is not None:
             raise sleeper.interruption
 
@@ -240,23 +320,70 @@ class ThreadReactor:
             if self._followers.pop(sleeper, None) is None:
                 self._contenders.pop()
 
-    def _lead(self) -> None:
+    def _lead(self, sleeper: Sleeper) -> None:
         if self._waker is None:
             self._waker, self._spare_poller = Waker(), None
         waker, poller, changes = self._waker, self._take_poller(), self._watch_changes
         outer_leader, self._leader = self._leader, get_ident()
         self._polled_wakers.append(waker)
         try:
-            # From here on, whoever adds to the backlog also rings.
-            timeout = 0 if self.backlog else milliseconds_until(self._next_alarm())
+            # From here on, whoever adds to the backlog, or needs a minder, also rings.
+            due = self._plan_minding(sleeper, waker)
+            minded = None if sleeper.minder is None else self._poll_for(sleeper.minder, poller)
+            timeout = 0 if self.backlog else milliseconds_until(min(due, self._next_alarm()))
             events = self._unlocked(poller.poll, timeout)
         finally:
             self._polled_wakers.pop()
             self._leader = outer_leader
+        if minded:
+            for descriptor in minded:
+                poller.unregister(descriptor)
         for descriptor, _ in events:
             if descriptor == waker.descriptor:
                 waker.clear()
         self._dispatch(poller, changes, events)
+        if sleeper.minder is not None and not sleeper.is_woken:
+            sleeper.minder.work(set(dict(events)))
+        elif due != NEVER and not events and monotonic() >= due:
+            sleeper.is_out_of_patience = True
+
+    def _plan_minding(self, sleeper: Sleeper, waker: Waker) -> float:
+        """Return when the neighbours need the leader awake."""
+        if sleeper.minder is None:
+            if len(_ALL_REACTORS) < 2:
+                return NEVER
+            if not self.is_sending():
+                if neighbours.has_chief():
+                    return NEVER
+                now = monotonic()
+                sleeper.began = sleeper.began or now
+                if not sleeper.is_out_of_patience and now < sleeper.began + _MOST_PATIENCE:
+                    return now + PATIENCE_SECONDS
+            sleeper.minder = Minder(self)
+        sleeper.minder.prepare(waker)
+        return sleeper.minder.due
+
+    def _poll_for(self, minder: Minder, poller: Any) -> list[int]:
+        """A number that the minder has yet to drop may be one of this connection's by now."""
+        added = []
+        for descriptor, events in minder.watched.items():
+            if descriptor not in self._readers and descriptor not in self._writers:
+                poller.register(descriptor, events)
+                added.append(descriptor)
+        return added
+
+    def _stop_minding(self, sleeper: Sleeper) -> None:
+        minder, sleeper.minder, self._is_summoned = sleeper.minder, None, False
+        if minder is None:
+            neighbours.summon(self)
+        else:
+            minder.stop()
+
+    def _dismiss_minder(self) -> None:
+        minder, self.minder = self.minder, None
+        if minder is not None:
+            minder.is_stale = True
+            _ring(minder.waker)
 
     def _take_poller(self) -> Any:
         """One thread at a time can use a poller."""
@@ -362,20 +489,31 @@ class ThreadReactor:
         """Have the leader and the observers look again."""
         if self._leader:
             for waker in self._polled_wakers.copy():
-                waker.ring()
+                _ring(waker)
+        if self.minder is not None and not self.sleepers:
+            self._dismiss_minder()
         if self.observers:
             for waker in list(self.observers):
-                waker.ring()
+                _ring(waker)
 
     def _tell_observers(self) -> None:
         for waker, is_wanted in list(self.observers.items()):
             if is_wanted():
-                waker.ring()
+                _ring(waker)
 
 
 def milliseconds_until(deadline: float) -> float:
     """As a timeout for `poll`, which takes none beyond a few weeks."""
     return 1000 * min(max(deadline - monotonic(), 0.0), _LONGEST_POLL_SECONDS)
+
+
+def _ring(waker: Waker | None) -> None:
+    """Unlike `Waker.ring`, this is compiled, so it needn't hold signals back."""
+    if waker is not None:
+        try:
+            waker.press()
+        except OSError:
+            return
 
 
 def _nothing() -> None:

@@ -26,6 +26,7 @@ cdef class BlockingCalls:
     cdef Receiver _receiver
     cdef Requester _requester
     cdef bint _allow_pickle
+    cdef object _overtime
 
     cpdef send(self, obj, tag, bint may_move, timeout)
     @cython.locals(key=bytes, target=Target, delivery=Delivery)
@@ -33,6 +34,8 @@ cdef class BlockingCalls:
     cpdef request(self, obj, tag, device, into, timeout)
     @cython.locals(delivery=Delivery, item=Delivery)
     cpdef Delivery next_item(self, Items items, tag, timeout)
+    cdef Delivery _take(self, bytes key, Target target, double deadline)
+    cdef bint _work_overtime(self, double deadline) except -1
     cdef _turn_if_overdue(self)
     cdef _see_through(self, call)
     cdef _enter(self)

@@ -17,6 +17,7 @@ from msgxfer.runtime.requester import Requester, target_for
 from msgxfer.runtime.sender import Sender
 from msgxfer.runtime.thread_reactor import ThreadReactor
 from msgxfer.sink import Target
+from msgxfer.sync.polls import Overtime
 from msgxfer.system.intrinsics import monotonic
 from msgxfer.system.waker import Waker
 from msgxfer.tags import encode_tag
@@ -64,6 +65,7 @@ class BlockingCalls:
         self._receiver = receiver
         self._requester = requester
         self._allow_pickle = allow_pickle
+        self._overtime = Overtime(driver)
         if driver.stream.name in ("tls", "ucx"):
             reactor.always_holds_signals = True
 
@@ -101,8 +103,13 @@ class BlockingCalls:
                 self._turn_if_overdue()
                 delivery = self._receiver.take_now(key, target, deadline)
                 if delivery is None:
-                    rest = self._receiver.take(self._receiver.new_receive(key, target, deadline))
-                    delivery = self._see_through(rest)
+                    try:
+                        delivery = self._take(key, target, deadline)
+                    except TimedOut:
+                        if not self._work_overtime(deadline):
+                            raise
+                    if delivery is None:
+                        delivery = self._take(key, target, deadline)
             finally:
                 self._leave()
             return delivery.build(self._allow_pickle, key is None)
@@ -204,6 +211,16 @@ class BlockingCalls:
         except RuntimeError:
             self._reactor.call_soon(work)
 
+    def keep_up(self, deadline: float) -> bool:
+        """For a poll whose time is up. Returns whether a message that was arriving is whole."""
+        if self._driver.session.reader.current is None:
+            return False
+        self._enter()
+        try:
+            return self._work_overtime(deadline)
+        finally:
+            self._leave()
+
     def observe(self, waker: Waker, has_events: bool) -> Outlook:
         """From now until `ignore`, the waker rings if another thread outdates the outlook."""
         reactor = self._reactor
@@ -223,7 +240,17 @@ class BlockingCalls:
             self._leave()
 
     def ignore(self, waker: Waker) -> None:
-        self._reactor.observers.pop(waker, None)
+        self._reactor.remove_observer(waker)
+
+    def _take(self, key: bytes | None, target: Target, deadline: float) -> Delivery:
+        receive = self._receiver.new_receive(key, target, deadline)
+        return self._see_through(self._receiver.take(receive))  # type: ignore[no-any-return]
+
+    def _work_overtime(self, deadline: float) -> bool:
+        if self._driver.session.reader.current is None:
+            return False
+        self._reactor.hold_signals()
+        return self._see_through(self._overtime.take_in(deadline))  # type: ignore[no-any-return]
 
     def _is_readable(self) -> bool:
         inbox = self._driver.session.inbox

@@ -39,4 +39,4 @@ def connect(
         raise
     if task.cancelled():
         raise TimeoutError(f"connecting to {parsed} timed out after {timeout} s")
-    return task.result()
+    return task.result()._hand_to_program()

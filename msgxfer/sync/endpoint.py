@@ -4,6 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import Any, Self, TypeVar, overload
 
 from msgxfer.codec.targets import target_in
@@ -11,6 +12,7 @@ from msgxfer.connection.background import has_other_threads
 from msgxfer.errors import EndpointClosed, call_name
 from msgxfer.protocol.inbox import MessageInfo
 from msgxfer.runtime.calls import ANY_TAG
+from msgxfer.runtime.driver import Driver
 from msgxfer.runtime.face import Container, Face, Stats, abort_and_forget
 from msgxfer.runtime.server import NOT_PLAIN, Server
 from msgxfer.runtime.thread_reactor import ThreadReactor
@@ -162,8 +164,13 @@ class Endpoint(Face):
         self._calls.do(partial(super().discard, tag))
 
     def pending(self) -> list[MessageInfo]:
-        """Describe the whole messages that no receive has taken, oldest first. It never waits."""
-        return self._calls.do(super().pending)
+        """Describe the whole messages that no receive has taken, oldest first.
+
+        It never waits for a message to begin. It takes one in for 50 ms, while its sender keeps up.
+        """
+        began = monotonic()
+        whole = self._calls.do(super().pending)
+        return self._calls.do(self._session.inbox.pending) if self._keep_up(began) else whole
 
     def close(self, *, timeout: float | None = None) -> None:
         """Finish the sends that have started, and end the connection.
@@ -227,11 +234,23 @@ class Endpoint(Face):
         return ThreadReactor()
 
     def _forget(self) -> None:
-        abort_and_forget(self._driver)
-        self._reactor.release_descriptors()
+        self._reactor.call_last(partial(_release, self._driver, self._reactor))
+
+    def _hand_to_program(self) -> Self:
+        """From now on, waiting calls on other endpoints move it."""
+        self._reactor.join_neighbours(self._session.is_sending)
+        return self
 
     def _observe(self, waker: Waker, has_events: bool) -> Outlook:
         return self._calls.observe(waker, has_events)
 
+    def _keep_up(self, deadline: float) -> bool:
+        return self._calls.keep_up(deadline)
+
     def _ignore(self, waker: Waker) -> None:
         self._calls.ignore(waker)
+
+
+def _release(driver: Driver, reactor: ThreadReactor) -> None:
+    abort_and_forget(driver)
+    reactor.release_descriptors()

@@ -63,7 +63,7 @@ class Listener(Listening[Endpoint]):
         self._check_may_accept()
         with self._changed:
             self._wait("accept", self._can_accept, timeout)
-            return self._accept_now()
+            return self._accept_now()._hand_to_program()
 
     def serve_forever(self, *, timeout: float | None = None) -> None:
         """Return once the listener has stopped. A timeout or Ctrl-C closes the listener."""
@@ -151,7 +151,7 @@ class Listener(Listening[Endpoint]):
     def _handle(self, handler: Handler, endpoint: Endpoint) -> None:
         try:
             with until_closed():
-                if inspect.iscoroutine(result := handler(endpoint)):
+                if inspect.iscoroutine(result := handler(endpoint._hand_to_program())):
                     result.close()
                     raise TypeError(_NOT_PLAIN)
         except Exception as error:

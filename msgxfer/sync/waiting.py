@@ -2,12 +2,15 @@
 
 import contextlib
 import select
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from time import monotonic
-from typing import Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
+from msgxfer.runtime import neighbours
+from msgxfer.runtime.neighbours import PATIENCE_SECONDS, Minder
 from msgxfer.runtime.thread_reactor import milliseconds_until
 from msgxfer.sync.calls import Outlook, deadline_of
+from msgxfer.system import signals
 from msgxfer.system.waker import Waker
 
 
@@ -15,6 +18,8 @@ class Waitable(Protocol):
     def _observe(self, waker: Waker, has_events: bool) -> Outlook: ...
 
     def _ignore(self, waker: Waker) -> None: ...
+
+    def _keep_up(self, deadline: float) -> bool: ...
 
 
 _W = TypeVar("_W", bound=Waitable)
@@ -33,34 +38,80 @@ def wait(endpoints: Iterable[_W], timeout: float | None = None) -> list[_W]:
     if not candidates and timeout is None:
         raise ValueError("wait has no endpoints and no timeout, so it would never return")
     with contextlib.closing(Waker()) as waker:
+        waiting = _Waiting(candidates, waker)
         try:
-            outlooks = {each: each._observe(waker, False) for each in candidates}
-            while True:
-                for each in _poll(outlooks, waker, deadline):
-                    outlooks[each] = each._observe(waker, True)
-                ready = [each for each, (is_ready, _, _) in outlooks.items() if is_ready]
-                if ready or monotonic() >= deadline:
-                    return ready
+            return waiting.until(deadline)
         finally:
-            for each in candidates:
-                each._ignore(waker)
+            waiting.stop()
 
 
-def _poll(outlooks: dict[_W, Outlook], waker: Waker, deadline: float) -> list[_W]:
-    """Return those whose outlook may have changed."""
-    poller = select.poll()
-    poller.register(waker.descriptor, select.POLLIN)
-    for is_ready, watched, due in outlooks.values():
-        deadline = 0.0 if is_ready else min(deadline, due)
-        for descriptor, events in watched.items():
-            poller.register(descriptor, events)
-    stirred = {descriptor for descriptor, _ in poller.poll(milliseconds_until(deadline))}
-    if waker.descriptor in stirred:
-        waker.clear()
-        return list(outlooks)
-    now = monotonic()
-    return [
-        each
-        for each, (_, watched, due) in outlooks.items()
-        if due <= now or not stirred.isdisjoint(watched)
-    ]
+class _Waiting(Generic[_W]):
+    def __init__(self, candidates: list[_W], waker: Waker) -> None:
+        self._candidates = candidates
+        self._waker = waker
+        self._outlooks: dict[_W, Outlook] = {}
+        self._minder: Minder | None = None
+
+    def until(self, deadline: float) -> list[_W]:
+        self._observe(self._candidates, False)
+        patience_ends = monotonic() + PATIENCE_SECONDS
+        while True:
+            has_neighbours = bool(neighbours.reactors) and self._minder is None
+            self._poll(min(deadline, patience_ends) if has_neighbours else deadline)
+            if ready := self._ready():
+                return ready
+            if monotonic() >= deadline:
+                self._observe([each for each in self._candidates if each._keep_up(deadline)], True)
+                return self._ready()
+            if has_neighbours and monotonic() >= patience_ends:
+                self._minder = Minder(None)
+
+    def stop(self) -> None:
+        with _holding_signals() if self._minder else contextlib.nullcontext():
+            if self._minder is not None:
+                self._minder.stop()
+            for each in self._candidates:
+                each._ignore(self._waker)
+
+    def _ready(self) -> list[_W]:
+        return [each for each, (is_ready, _, _) in self._outlooks.items() if is_ready]
+
+    def _observe(self, candidates: list[_W], has_events: bool) -> None:
+        for each in candidates:
+            self._outlooks[each] = each._observe(self._waker, has_events)
+
+    def _poll(self, deadline: float) -> None:
+        waker, minder, poller = self._waker, self._minder, select.poll()
+        outlooks = list(self._outlooks.values())
+        if minder is not None:
+            with _holding_signals():
+                minder.prepare(waker)
+            outlooks.insert(0, (False, minder.watched, minder.due))
+        for is_ready, watched, due in outlooks:
+            deadline = 0.0 if is_ready else min(deadline, due)
+            for descriptor, events in watched.items():
+                poller.register(descriptor, events)
+        poller.register(waker.descriptor, select.POLLIN)
+        stirred = {descriptor for descriptor, _ in poller.poll(milliseconds_until(deadline))}
+        if is_rung := waker.descriptor in stirred:
+            waker.clear()
+        if minder is not None:
+            with _holding_signals():
+                minder.work(stirred)
+        now = monotonic()
+        changed = [
+            each
+            for each, (_, watched, due) in self._outlooks.items()
+            if is_rung or due <= now or not stirred.isdisjoint(watched)
+        ]
+        self._observe(changed, True)
+
+
+@contextlib.contextmanager
+def _holding_signals() -> Iterator[None]:
+    signals.intercept()
+    signals.note_locked()
+    try:
+        yield
+    finally:
+        signals.note_unlocked(True)

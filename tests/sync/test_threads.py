@@ -120,10 +120,19 @@ def test_waiting_threads_use_no_cpu(ends, threads, count):
     assert {each.result() for each in receives} == {"over"}
 
 
-def test_a_large_send_waits_while_its_peer_computes(ends, threads):
-    near, far = ends
-    sending = waiting(threads.submit(far.send, pattern(CLOG)), 0.2)
-    assert np.array_equal(near.recv(), pattern(CLOG))
+def compute_until(ep, flag):
+    ep.send("computing")
+    while not flag.exists():
+        time.sleep(0.01)
+    ep.send(np.array_equal(ep.recv(), pattern(CLOG)))
+
+
+def test_a_large_send_waits_while_its_peer_computes(links, threads, tmp_path):
+    ep, _ = links.peer(compute_until, tmp_path / "done")
+    ep.recv()
+    sending = waiting(threads.submit(ep.send, pattern(CLOG)), 0.2)
+    (tmp_path / "done").touch()
+    assert ep.recv()
     sending.result()
 
 
