@@ -18,7 +18,7 @@ cdef class Running(Operation):
 @cython.final
 cdef class Requests:
     cdef readonly set awaited
-    cdef readonly dict open, running
+    cdef readonly dict open, running, targets
     cdef public bint is_draining
     cdef Inbox _inbox
     cdef Writer _writer

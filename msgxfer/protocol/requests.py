@@ -13,6 +13,7 @@ from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.operation import Operation
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.writer import Writer
+from msgxfer.sink import Target
 
 FIRST_LIMIT = 512 * 2**10
 _LEAST_WEIGHT = 16 * 2**10
@@ -42,6 +43,8 @@ class Requests:
         # then nothing, then the answer while that waits.
         self.open: dict[int, Incoming | Outgoing | None] = {}
         self.running: dict[int, Running] = {}
+        # By request tag, where a `serve` with a device wants them, even while it is busy.
+        self.targets: dict[bytes, Target] = {}
         # Set once no further call may begin.
         self.is_draining = False
         self._inbox = inbox
@@ -97,6 +100,8 @@ class Requests:
         elif (receive := inbox.next_receive(as_small(message.tag))) is not None:
             # Another request may get that receive, but the next is likely to want the same.
             message.direct_to(receive.target)
+        elif (target := self.targets.get(as_small(message.tag))) is not None:
+            message.direct_to(target)
 
     def complete(self, message: Incoming) -> None:
         if is_large_request(message.tag):

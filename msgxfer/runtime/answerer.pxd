@@ -27,7 +27,7 @@ cdef class Answerer:
     cdef dict _open
     cdef bint _tracebacks
     cdef Sender _sender
-    cdef object _on_done
+    cdef object _on_done, _look
 
     cpdef bint is_wanted(self, number)
     @cython.locals(answer=Answer, is_fixed=bint)

@@ -68,6 +68,7 @@ class Answerer:
         self._sender = sender
         self._tracebacks = tracebacks
         self._on_done = on_done
+        self._look = driver.stream.wire.spin
 
     def is_wanted(self, number: int) -> bool:
         return number in self._open and self._session.send_ending is None
@@ -115,7 +116,9 @@ class Answerer:
         if answer.encoded is not None:
             call.sent += weight_of(len(answer.encoded[0]) + answer.encoded[2])
         self.send(call.number, answer, ITEM)
-        self._driver.look_for_news()
+        # A read that finds nothing would end a TCP burst, and give each item a segment of its own.
+        if not self._session.over and self._look(True, False, 0.0):
+            self._driver.look_for_news()
         return self.may_send_item(call)
 
     def cancel(self, number: int, type_name: str, why: str) -> None:

@@ -28,8 +28,10 @@ class AnswerStream:
         items = self._items
         try:
             item = items.unpack(items.take_now(NEVER) or await items.take(NEVER))
-        except Error as error:
-            name_call(error, "stream", self._tag)
+        except BaseException as error:
+            if isinstance(error, Error):
+                name_call(error, "stream", self._tag)
+            del self  # Whoever keeps the traceback would keep the call going.
             raise
         if item is None:
             raise StopAsyncIteration

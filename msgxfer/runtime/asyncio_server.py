@@ -74,7 +74,7 @@ class AsyncioServer(Server):
             while await self._wait_for_reader(call):
                 end = monotonic() + SLICE_SECONDS
                 may_go_on = True
-                while may_go_on and monotonic() < end:
+                while may_go_on and (monotonic() < end or self._may_keep_the_loop()):
                     call.is_in_function = True
                     answer = answerer.encode(await anext(items))
                     call.is_in_function = False
@@ -88,6 +88,10 @@ class AsyncioServer(Server):
             if hasattr(items, "aclose"):
                 await items.aclose()
         return answerer.encode(None)
+
+    def _may_keep_the_loop(self) -> bool:
+        """A generator that runs by itself gets as long as a loop of sends would."""
+        return not (self.is_shared() or self.driver.is_overdue())
 
     async def _wait_for_reader(self, call: _Call) -> bool:
         """Returns whether it still wants items."""

@@ -23,11 +23,12 @@ cdef class Items:
     cdef Outgoing _request
     cdef Target _target
     cdef Operation _waiting
-    cdef bint _has_ended
+    cdef tuple _last
     cdef object _failure
 
     cpdef Delivery take_now(self, double deadline)
     cpdef Delivery unpack(self, Delivery delivery)
+    cdef bint _is_over(self)
     @cython.locals(sink=Sink, session=Session, ahead=cython.longlong)
     cdef Delivery _count(self, Delivery delivery)
     cdef _flush(self)

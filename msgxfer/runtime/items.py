@@ -1,10 +1,11 @@
 """Reading a streamed answer, on either face: its items, its limit and its end."""
 
 import copy
+from typing import Any
 
 from msgxfer.errors import Error
 from msgxfer.protocol import records
-from msgxfer.protocol.call_tags import ITEM, answer_tag
+from msgxfer.protocol.call_tags import ITEM, RESULT, answer_tag
 from msgxfer.protocol.operation import NEVER, Operation
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.requests import FIRST_LIMIT, weight_of
@@ -40,13 +41,14 @@ class Items:
         self._target = target
         self._taken, self._limit = 0, FIRST_LIMIT
         self._waiting: Operation | None = None
-        self._has_ended = False
+        # The label and the value of the answer that ended it.
+        self._last: tuple[int, Any] | None = None
         self._failure: Error | None = None
 
     def take_now(self, deadline: float) -> Delivery | None:
         if self._waiting is not None:
             raise RuntimeError("another call is waiting for this stream's next item")
-        if self.is_closed or self._request is not None:
+        if self._is_over() or self._request is not None:
             return None
         delivery = self._receiver.take_now(self._tag, self._target, deadline)
         return None if delivery is None else self._count(delivery)
@@ -56,7 +58,7 @@ class Items:
         try:
             if self._request is not None:
                 await self._finish_request(self._request, deadline)
-            if not self.is_closed:
+            if not self._is_over():
                 self._waiting = receive = self._receiver.new_receive(
                     self._tag, self._target, deadline
                 )
@@ -71,20 +73,23 @@ class Items:
 
     def unpack(self, delivery: Delivery | None) -> Delivery | None:
         """The item, for the caller to commit, or None at the end."""
-        if delivery is None:
-            if self._failure is not None:
-                raise copy.copy(self._failure)  # A loop that tries again must not find an end.
-            return None
-        try:
+        if delivery is not None:
+            try:
+                self._requester.build(delivery)
+            except Error as error:
+                self._failure = error  # At once, since the copying can be interrupted.
+                self._failure = copy.copy(error)
+                self._driver.reactor.call_locked(self.close)
+                raise
             if delivery.label == ITEM:
-                return self._requester.build(delivery)
-            self._has_ended = True
-            self._requester.result_of(delivery)
-        except Error as error:
-            self._failure = copy.copy(error)
-            self._driver.reactor.call_locked(self.close)
-            raise
+                return delivery
+            self._last = delivery.label, delivery.committed
+        # A loop that tries again, after the error or after Ctrl-C, must come to the same end.
         self._driver.reactor.call_locked(self.close)
+        if self._failure is not None:
+            raise copy.copy(self._failure)
+        if self._last is not None and self._last[0] != RESULT:
+            raise self._requester.error_of(*self._last)
         return None
 
     def close(self) -> None:
@@ -94,12 +99,15 @@ class Items:
         self.is_closed, self._request = True, None
         if request is not None:
             driver.session.writer.cancel(request)
-        is_running = not self._has_ended and (request is None or request.has_left)
+        is_running = self._last is None and (request is None or request.has_left)
         driver.session.requests.abandon(self._number, self._tag, is_running)
         if self._waiting is not None:
             self._waiting.deadline = 0.0
             self._waiting.wake()
         self._flush()
+
+    def _is_over(self) -> bool:
+        return self.is_closed or self._last is not None or self._failure is not None
 
     async def _finish_request(self, request: Outgoing, deadline: float) -> None:
         """Unlike a send's, this wait can be interrupted and taken up again."""

@@ -113,17 +113,21 @@ class Requester:
 
     def result_of(self, delivery: Delivery) -> Any:
         """Of a call's last answer."""
-        answer, label = self.build(delivery).commit(), delivery.label
-        if label == RESULT:
-            if delivery.error is not None:
-                raise _with_answer(delivery.error, answer)
-            return answer
+        answer = self.build(delivery).committed
+        if delivery.label != RESULT:
+            raise self.error_of(delivery.label, answer)
+        if delivery.error is not None:
+            raise _with_answer(delivery.error, answer)
+        return answer
+
+    def error_of(self, label: int, answer: Any) -> Exception:
+        """Of a last answer that is no result."""
         is_error = label in (FAILURE, UNAVAILABLE) and type(answer) is tuple
         if not is_error or list(map(type, answer)) not in _ERROR_FORMS:
             broken = ProtocolError("an answer tells of an error in the wrong form")
             self._driver.reactor.call_locked(partial(self._driver.fail, broken))
-            raise broken
-        raise _remote(RemoteError if label == FAILURE else Unavailable, *answer)
+            return broken
+        return _remote(RemoteError if label == FAILURE else Unavailable, *answer)
 
     def _post(self, encoded: Encoded, key: bytes, number: int, answer: bytes) -> Outgoing | None:
         try:

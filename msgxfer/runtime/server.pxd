@@ -36,6 +36,7 @@ cdef class Server:
     cpdef act_on(self, number, outcome)
     cdef bint _is_full(self)
     cdef Target _target(self)
+    cdef _catch_up(self)
     @cython.locals(inbox=Inbox)
     cdef bint _has_request(self, double deadline)
     cdef _wake(self)

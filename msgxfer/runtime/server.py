@@ -102,10 +102,8 @@ class Server:
                         continue
                     if monotonic() > deadline + _LATE_SECONDS:
                         raise TimedOut
-                    if driver.is_long_overdue():
-                        # Behind a slow function, word of who has given up must pass their requests.
-                        driver.take_in()
                     target = self._target()
+                    self._catch_up()
                     delivery = receiver.take_now(key, target, deadline)
                     if delivery is not None:
                         self._begin(delivery)
@@ -162,6 +160,10 @@ class Server:
         else:
             self._paused.discard(number)
 
+    def is_shared(self) -> bool:
+        """Whether several calls are running."""
+        return len(self.calls) - len(self._paused) > 1
+
     def start_async(self, number: int, running: Any, context: Context) -> Answer | None:
         """For a function that returned an awaitable, or an async iterator."""
         if inspect.iscoroutine(running):
@@ -182,12 +184,20 @@ class Server:
         return len(self.calls) - min(len(self._paused), _MOST_PAUSED) >= self._concurrency
 
     def _target(self) -> Target:
-        if self._device is not None:
-            self.driver.reactor.hold_signals()
-        return target_on(self._device)
+        if self._device is None:
+            return target_on(None)
+        self.driver.reactor.hold_signals()
+        target = self.requests.targets[self._key] = target_on(self._device)
+        return target
+
+    def _catch_up(self) -> None:
+        """Behind a slow function, word of who has given up must pass their requests."""
+        if self.driver.is_long_overdue():
+            self.driver.take_in()
 
     def _has_request(self, deadline: float) -> bool:
         inbox = self.driver.session.inbox
+        self._catch_up()
         if self._receive is None:
             if self._is_full() or monotonic() > deadline + _LATE_SECONDS:
                 return False
@@ -256,6 +266,7 @@ class Server:
 
     def _stop(self, type_name: str) -> None:
         self.driver.reactor.hold_signals()
+        self.requests.targets.pop(self._key, None)
         if self._receive is not None:
             self.driver.session.cancel_receive(self._receive)
         while self.calls:
@@ -273,6 +284,8 @@ class Server:
 
     async def _generate(self, deadline: float) -> None:
         driver = self.driver
+        if driver.session.send_ending is not None:  # Looking for a request has found that out.
+            return
         if not self._ready:
             await self._wait_for(self._waiter if self._receive is None else self._receive, deadline)
             return

@@ -26,7 +26,11 @@ class AnswerStream:
         return self
 
     def __next__(self) -> Any:
-        return self._calls.next_item(self._items, self._tag, self._timeout).committed
+        try:
+            return self._calls.next_item(self._items, self._tag, self._timeout).committed
+        except BaseException:
+            del self  # Whoever keeps the traceback would keep the call going.
+            raise
 
     def close(self) -> None:
         """Drop the items that are unread, and have the peer close its generator."""

@@ -131,6 +131,32 @@ async def test_leaving_interrupts_a_generator_that_waits_and_lets_it_clean_up(pa
     await until(lambda: len(cleaned) == 3)
 
 
+@asyncio_only
+async def test_a_cancelled_loop_ends_the_call_even_if_its_error_is_kept(pair, serving):
+    client, server = pair
+    closed = asyncio.Event()
+
+    async def waits(_):
+        try:
+            yield await asyncio.Event().wait()
+        finally:
+            closed.set()
+
+    await serving(server, waits)
+    with pytest.raises(TimeoutError) as kept:
+        async with asyncio.timeout(None) as limit:
+            await start(expire_once_it_runs(limit, server))
+            async for _ in client.stream(None):
+                pass
+    await until(closed.is_set, 5)
+    assert kept.value.__cause__.__traceback__
+
+
+async def expire_once_it_runs(limit, server):
+    await until(lambda: server._session.requests.running)
+    limit.reschedule(0)
+
+
 @either_kind
 @pytest.mark.parametrize(("nbytes", "most_ahead"), [(10, 257), (MiB, 5), (6 * MiB, 2)])
 async def test_a_slow_reader_pauses_its_generator(pair, serving, kind, nbytes, most_ahead):
