@@ -15,6 +15,7 @@ import msgxfer
 from msgxfer.cli.units import parse_seconds, parse_sizes
 
 from . import (
+    answer_streams,
     blocking_peers,
     crowds,
     dask_cluster,
@@ -56,6 +57,7 @@ SCENARIOS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "stream": stream.run,
     "tls-stream": tls_stream.run,
     "requests": requests.run,
+    "answer-streams": answer_streams.run,
     "heartbeat": heartbeat.run,
     "model": models.run,
     "tables": tables.run,

@@ -70,5 +70,5 @@ def run(settings: Settings) -> Iterator[Row]:
         )
         single, (total, slowest, mean) = rates[1][0], rates[CLIENTS]
         work = f"{CLIENTS} clients, {path}, {'with replies' if reply else 'streaming'}"
-        yield Row(work, "msg/s", total, "1 client", single, "at least", 0.5)
+        yield Row(work, "msg/s", total, "1 client", single, "at least", 0.8 if reply else 0.5)
         yield Row(f"{work}, slowest", "msg/s", slowest, "the mean", mean, "at least", FAIR_SHARE)

@@ -5,7 +5,7 @@ import itertools
 import pickle
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,6 +22,12 @@ from .settings import Settings
 CALLERS = 64
 BLOCK = 500
 MESSAGES = [kinds.scalars(index) for index in range(200)]
+GRPC_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_channelz", 0),
+    ("grpc.optimization_target", "throughput"),
+]
 
 Call = Callable[[Any], Awaitable[Any]]
 
@@ -77,28 +83,30 @@ async def _meeting(path: str, local: str, tcp: str) -> AsyncIterator[str]:
 
 
 @asynccontextmanager
-async def _open_grpc(side: Side, path: str) -> AsyncIterator[Call]:
+async def grpc_channel(side: Side, path: str, kind: str, function: Any) -> AsyncIterator[Any]:
+    """Serve `function` as a method of this kind, such as unary_unary. The client gets its stub."""
     import grpc
 
     if side.is_server:
-
-        async def echo(request: Any, context: Any) -> Any:
-            return request
-
-        method = grpc.unary_unary_rpc_method_handler(echo, pickle.loads, pickle.dumps)
-        server = grpc.aio.server(
-            handlers=[grpc.method_handlers_generic_handler("s", {"m": method})]
-        )
+        method = getattr(grpc, f"{kind}_rpc_method_handler")(function, pickle.loads, pickle.dumps)
+        handlers = [grpc.method_handlers_generic_handler("s", {"m": method})]
+        server = grpc.aio.server(handlers=handlers, options=GRPC_OPTIONS)
         async with _meeting(path, "unix:", "127.0.0.1:0") as address:
             port = server.add_insecure_port(address)
             await server.start()
             await side.swap(address if path == "host" else f"127.0.0.1:{port}")
-            yield _echo
+            yield None
             await server.stop(1)
     else:
-        options = [("grpc.enable_http_proxy", 0)]
-        async with grpc.aio.insecure_channel(await side.swap(), options) as channel:
-            yield channel.unary_unary("/s/m", pickle.dumps, pickle.loads)
+        async with grpc.aio.insecure_channel(await side.swap(), GRPC_OPTIONS) as channel:
+            yield getattr(channel, kind)("/s/m", pickle.dumps, pickle.loads)
+
+
+def _open_grpc(side: Side, path: str) -> AbstractAsyncContextManager[Call]:
+    async def echo(request: Any, context: Any) -> Any:
+        return request
+
+    return grpc_channel(side, path, "unary_unary", echo)
 
 
 @asynccontextmanager
@@ -158,7 +166,7 @@ async def _many_callers(side: Side, open_calls: Any, path: str, seconds: float) 
     return [rate]
 
 
-def _client_of(program: Callable[..., Any], **arguments: Any) -> Any:
+def client_of(program: Callable[..., Any], **arguments: Any) -> Any:
     return run_pair(partial(program, **arguments), env={"GRPC_VERBOSITY": "ERROR"})[1]
 
 
@@ -169,7 +177,7 @@ def run(settings: Settings) -> Iterator[Row]:
         call, bare = settings.interleave({"": lambda trial=trial: trial()[1]})[""]
         yield Row(f"one caller, {path}", "us", call, "a bare round trip", bare, "at most", 1.5)
         openers = {"msgxfer": _open_ours, "grpc.aio": _open_grpc, "pyzmq": _open_zmq}
-        measure = partial(_client_of, _many_callers, path=path, seconds=seconds)
+        measure = partial(client_of, _many_callers, path=path, seconds=seconds)
         rates = settings.interleave({n: partial(measure, open_calls=o) for n, o in openers.items()})
         [own] = rates.pop("msgxfer")
         [best], name = max((rate, name) for name, rate in rates.items())
