@@ -1,4 +1,4 @@
-"""GPU arrays beside a bare pinned copy, hand-written staging and torch's queue. Needs a card."""
+"""GPU arrays beside bare copies, staging through the host and torch's queue. Needs a card."""
 
 import statistics
 import time
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from msgxfer.cli.units import format_number, format_size
+from msgxfer.gpu import driver, outboxes
+from msgxfer.transports.shm.gpu import channel
 
 from .contenders import Contender, Link, ours
 from .echo import (
@@ -27,9 +29,10 @@ from .processes import MeasurementFailed, Side, run_pair
 from .report import Row, print_table
 from .settings import Settings
 
-SIZES = (4, 64 << 10, 1 << 20, 16 << 20, 256 << 20)
-OURS, BY_HAND, HOST = "msgxfer", "get, send and asarray", "msgxfer, host arrays"
-PINNED, TORCH = "a pinned copy", "torch's queue, and a clone"
+SIZES = (4, 64 << 10, 1 << 20, 2 << 20, 16 << 20, 256 << 20)
+OURS, BY_HAND, HOST = "msgxfer", "get, send and asarray", "msgxfer, through the host"
+BARE, TORCH = "two bare copies", "torch's queue, and a clone"
+MODEL_BYTES, MODEL_TENSORS, MODEL_PUSHES = 2**30, 300, 9
 
 
 def real_cupy() -> Any:
@@ -53,6 +56,12 @@ class GpuArrays(HostArrays):
         super().__init__(link, load_cupy)
         cupy = load_cupy()
         self.upload, self.download = cupy.asarray, cupy.ndarray.get
+
+
+class ThroughTheHost(GpuArrays):
+    def __init__(self, link: Link, load_cupy: Callable[[], Any]) -> None:
+        super().__init__(link, load_cupy)
+        channel.FROM_BYTES = 2**62
 
 
 class StagedByHand(GpuArrays):
@@ -133,25 +142,89 @@ def _trial(contender: Contender, way: Way, sizes: Sequence[int], seconds: float)
     return list(contender.run(partial(_echo, make_way=way), client)[1])
 
 
-async def _time_pinned(side: Side, load_cupy: Callable[[], Any], sizes: Sequence[int]) -> Any:
-    """The slower direction, since a transfer needs both."""
+async def _time_bare(side: Side, load_cupy: Callable[[], Any], sizes: Sequence[int]) -> Any:
+    """Into a buffer and out of it, a slot at a time, with one process and one wait."""
     if side.is_server:
         return None
-    cuda = load_cupy().cuda
-    stream, runtime = cuda.Stream(non_blocking=True), cuda.runtime
-    on_gpu, pinned = cuda.alloc(max(sizes)), cuda.alloc_pinned_memory(max(sizes))
-    places = on_gpu.ptr, np.frombuffer(pinned, np.uint8).ctypes.data
+    allocate, gpu, slot = load_cupy().cuda.alloc, driver.device(0), outboxes.SLOT_BYTES
+    source, outbox, destination = map(allocate, (max(sizes), slot, max(sizes)))
+    stream = gpu.new_stream()
 
-    def copy(destination: int, source: int, size: int) -> float:
+    def copy(size: int) -> float:
         start = time.perf_counter()
-        runtime.memcpyAsync(destination, source, size, runtime.memcpyDefault, stream.ptr)
-        stream.synchronize()
+        for offset in range(0, size, slot):
+            count = min(slot, size - offset)
+            gpu.copy(outbox.ptr, source.ptr + offset, count, stream)
+            gpu.copy(destination.ptr + offset, outbox.ptr, count, stream)
+        gpu.driver.call("cuStreamSynchronize", stream)
         return (time.perf_counter() - start) * 1e6
 
-    def typical(*arguments: int) -> float:
-        return statistics.median(copy(*arguments) for _ in range(4 * FEWEST_TRIPS))
+    with driver.entered(gpu):
+        return [statistics.median(copy(size) for _ in range(4 * FEWEST_TRIPS)) for size in sizes]
 
-    return [max(typical(*places, size), typical(*places[::-1], size)) for size in sizes]
+
+def _model(nbytes: int, device: str) -> dict[str, Any]:
+    torch, items = import_module("torch"), nbytes // 4 // MODEL_TENSORS
+    return {f"layers.{n}.weight": torch.zeros(items, device=device) for n in range(MODEL_TENSORS)}
+
+
+def _finish_work(device: str) -> None:
+    if device == "cuda":
+        import_module("torch").cuda.synchronize()
+
+
+async def _load_model(link: Link, nbytes: int, device: str, is_queue: bool) -> None:
+    model = _model(nbytes, device)
+    for step in range(1, MODEL_PUSHES + 1):
+        _finish_work(device)
+        await link.send("ready")
+        if is_queue:
+            for name, tensor in (await link.recv()).items():
+                model[name].copy_(tensor)
+            _finish_work(device)
+        else:
+            await link.recv_into(model)
+        await link.send("loaded")
+        if not all((tensor == step).all() for tensor in model.values()):
+            raise AssertionError("what arrived differs from what was sent")
+
+
+async def _push_model(link: Link, nbytes: int, device: str) -> list[float]:
+    model, times = _model(nbytes, device), []
+    for _ in range(MODEL_PUSHES):
+        for tensor in model.values():
+            tensor += 1
+        _finish_work(device)
+        await link.recv()
+        start = time.perf_counter()
+        await link.send(model)
+        await link.recv()
+        times.append((time.perf_counter() - start) * 1e3)
+    if fallbacks := getattr(getattr(link, "stats", None), "fallbacks", None):
+        print(f"The model went through the host: {fallbacks['gpu']}\n")
+    return [statistics.median(times)]
+
+
+def _torchs_queues() -> Contender:
+    make = import_module("torch.multiprocessing").get_context("spawn").SimpleQueue
+    return Contender(TORCH, partial(_open_queues, queues=(make(), make())))
+
+
+def compare_models(settings: Settings, nbytes: int, device: str) -> Iterator[Row]:
+    def measure(contender: Contender, is_queue: bool) -> float:
+        load = partial(_load_model, nbytes=nbytes, device=device, is_queue=is_queue)
+        push = partial(_push_model, nbytes=nbytes, device=device)
+        return settings.interleave({0: lambda: contender.run(load, push)[1]})[0][0]
+
+    work = f"{format_size(nbytes)} model of {MODEL_TENSORS} tensors, into place"
+    own = measure(ours("host"), False)
+    try:
+        yield Row(
+            work, "ms", own, "torch's queue and copy_", measure(_torchs_queues(), True), "faster", 5
+        )
+    except MeasurementFailed as error:
+        print(f"torch's queue failed: {error}\n")
+        yield Row(work, "ms", own)
 
 
 def compare(
@@ -161,25 +234,26 @@ def compare(
         way = partial(way, load_cupy=load_cupy)
         return partial(_trial, contender, way, sizes, settings.seconds)
 
-    ways = {OURS: GpuArrays, BY_HAND: StagedByHand, HOST: HostArrays}
+    ways = {OURS: GpuArrays, BY_HAND: StagedByHand, HOST: ThroughTheHost}
     trials = {name: trial(ours("host"), way) for name, way in ways.items()}
-    trials[PINNED] = lambda: run_pair(partial(_time_pinned, load_cupy=load_cupy, sizes=sizes))[1]
+    trials[BARE] = lambda: run_pair(partial(_time_bare, load_cupy=load_cupy, sizes=sizes))[1]
     times = settings.interleave(trials)
     if torch_device is not None:
-        make = import_module("torch.multiprocessing").get_context("spawn").SimpleQueue
-        queues = Contender(TORCH, partial(_open_queues, queues=(make(), make())))
         tensors = partial(QueuedTensors, device=torch_device)
         try:
-            times |= settings.interleave({TORCH: trial(queues, tensors)})
+            times |= settings.interleave({TORCH: trial(_torchs_queues(), tensors)})
         except MeasurementFailed as error:  # It needs CUDA's IPC, which a container may refuse.
             print(f"{TORCH} failed: {error}\n")
     lines = [[name, *map(_time_and_rate, each, sizes)] for name, each in times.items()]
     print_table([["One way", *map(format_size, sizes)], *lines])
-    for size, own, by_hand in zip(sizes, times[OURS], times[BY_HAND], strict=True):
-        yield Row(f"GPU array, {format_size(size)}", "us", own, BY_HAND, by_hand, "at most", 1)
-    slower = max(PINNED, HOST, key=lambda name: times[name][-1])
-    own, limit = (sizes[-1] / times[name][-1] for name in (OURS, slower))
-    yield Row(f"GPU array, {format_size(sizes[-1])}", "MB/s", own, slower, limit, "at least", 0.8)
+    for other in (BY_HAND, HOST):
+        for size, own, theirs in zip(sizes, times[OURS], times[other], strict=True):
+            yield Row(f"GPU array, {format_size(size)}", "us", own, other, theirs, "at most", 1)
+    for other, target in ((BARE, 0.8), (HOST, 20)):
+        own, theirs = (sizes[-1] / times[name][-1] for name in (OURS, other))
+        yield Row(
+            f"GPU array, {format_size(sizes[-1])}", "MB/s", own, other, theirs, "at least", target
+        )
 
 
 def _time_and_rate(microseconds: float, size: int) -> str:
@@ -199,10 +273,12 @@ def run(settings: Settings) -> Iterator[Row]:
     if not has_torch:
         print(f"{TORCH} is skipped, since it needs a CUDA build of PyTorch\n")
     yield from compare(settings, SIZES, real_cupy, "cuda" if has_torch else None)
+    if has_torch:
+        yield from compare_models(settings, MODEL_BYTES, "cuda")
 
 
 def run_overhead(settings: Settings) -> Iterator[Row]:
-    """msgxfer's own time for a GPU array, with a mock CuPy that costs nothing. It uses no GPU."""
+    """msgxfer's own time for a GPU array, with mocks that cost nothing. It uses no GPU."""
     import_module("tests.gpu.free_cupy").load()
     times = settings.interleave(
         {

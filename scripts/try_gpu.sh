@@ -7,7 +7,13 @@ python=${PYTHON:-python3}
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 
 MSGXFER_REQUIRE_COMPILE=1 "$python" setup.py --quiet build_ext --inplace
-required=--require-gpu
-[[ ${1:-} == --stand-in ]] && required=
-"$python" -m pytest tests/gpu -ra $required
+if [[ ${1:-} == --stand-in ]]; then
+    export CUDA_VISIBLE_DEVICES=
+    "$python" -m pytest tests/gpu -ra
+else
+    "$python" -m msgxfer info
+    # The benchmark is worth having even if a test fails.
+    "$python" -m pytest tests/gpu -ra --require-gpu || status=$?
+fi
 "$python" -m benchmarks gpu-overhead gpu --rounds 1
+exit "${status:-0}"

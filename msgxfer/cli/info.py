@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import importlib
 import json
+import logging
 import os
 import platform
 import tempfile
@@ -19,6 +20,7 @@ from msgxfer.cli import compiled_core
 from msgxfer.cli.devices import array_module
 from msgxfer.cli.errors import CommandError, describe
 from msgxfer.cli.server import loopback_address
+from msgxfer.gpu import driver
 
 TRANSPORTS = ("shm", "tcp", "unix", "ucx")
 _TIME_LIMIT = 20
@@ -45,6 +47,7 @@ def run(args: argparse.Namespace) -> None:
     }
     results = {
         "transports": {name: _attempt(partial(_try_transport, name)) for name in TRANSPORTS},
+        "channels": {"gpu": _attempt(_try_gpu_channel)},
         "arrays": {name: _attempt(probe) for name, probe in libraries.items()},
     }
     has_shared_memory = results["transports"]["shm"]["works"]
@@ -103,6 +106,34 @@ async def _bounce_array(address: str) -> None:
     ):
         await endpoint.send(array)
         _require_equal(np.array_equal(await endpoint.recv(), array))
+
+
+def _try_gpu_channel() -> str:
+    """Both ends are in this process. Between two, `stats.fallbacks` has the reason."""
+    driver.started()
+    logging.getLogger("msgxfer").setLevel(logging.ERROR)  # The table says the same.
+    host = np.arange(_PROBE_BYTES // 8)
+    try:
+        array = _import("torch").from_numpy(host).to("cuda")
+    except (CommandError, AssertionError, RuntimeError):  # It is missing, or is a CPU build.
+        array = array_module("cuda").asarray(host)
+    msgxfer.serialize(array)  # This waits for its stream.
+    got = asyncio.run(_pass_on_gpu(array))
+    _require_equal(bytes(msgxfer.serialize(got)[1][0]) == host.tobytes())
+    return ""
+
+
+async def _pass_on_gpu(array: Any) -> Any:
+    async with (
+        asyncio.timeout(_TIME_LIMIT),
+        msgxfer.listen("shm://127.0.0.1:0") as listener,
+        msgxfer.connect(listener.address) as near,
+        await listener.accept() as far,
+    ):
+        got, _ = await asyncio.gather(far.recv(), near.send(array))
+        if not near.stats.bytes_by_channel.get("gpu"):
+            raise CommandError(near.stats.fallbacks["gpu"])
+    return got
 
 
 def _import(name: str) -> Any:

@@ -5,7 +5,7 @@ from msgxfer.arrays.memory cimport array_in, empty
 from msgxfer.codec.libraries cimport library_of
 from msgxfer.codec.regions cimport empty_region
 from msgxfer.codec.targets cimport Destination
-from msgxfer.gpu cimport cuda, cupy
+from msgxfer.gpu cimport cuda, cupy, driver
 from msgxfer.gpu.gate cimport Gate
 from msgxfer.gpu.layout cimport DeviceArray, run_of, runs_of
 from msgxfer.gpu.regions cimport DeviceRegion, Uploads

@@ -8,7 +8,7 @@ from msgxfer.arrays.memory import array_in, empty
 from msgxfer.codec.libraries import library_of
 from msgxfer.codec.regions import ADOPTED, IN_OUT, STAGED, VALUE, StridedRegion, empty_region
 from msgxfer.codec.targets import Destination
-from msgxfer.gpu import cuda, cupy, torch
+from msgxfer.gpu import cuda, cupy, driver, torch
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import DeviceArray, run_of, runs_of
 from msgxfer.gpu.regions import DeviceRegion, Uploads
@@ -197,9 +197,13 @@ def _allocate_on_gpu(frame: Frame, target: Destination, is_first: bool) -> tuple
     dtype = library_of(form).storage_dtype(form.dtype)
     check_size(frame, dtype.itemsize)
     try:
-        if form.library == "torch":
-            return torch.empty(frame, target.current.torch)
-        return cupy.empty(frame, dtype, target.current.cupy)
+        mode = driver.started().relax()
+        try:
+            if form.library == "torch":
+                return torch.empty(frame, target.current.torch)
+            return cupy.empty(frame, dtype, target.current.cupy)
+        finally:
+            driver.started().restore(mode)
     except Exception as error:
         reason = f"allocating an array of shape {frame.shape} failed ({error})"
         raise cuda.unavailable(target.device or "cuda", reason) from error

@@ -124,7 +124,9 @@ def target_in(out: Any) -> Destination:
 
 
 def _current_gpu() -> Any:
-    return cuda.current() if "cupy" in sys.modules or "torch" in sys.modules else _UNKNOWN
+    modules = sys.modules
+    is_possible = "cupy" in modules or "torch" in modules or "rmm" in modules
+    return cuda.current() if is_possible else _UNKNOWN
 
 
 def _in_container(out: Any) -> Destination:

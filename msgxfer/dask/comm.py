@@ -20,6 +20,7 @@ from msgxfer.dask.settings import Scheme
 logger = logging.getLogger("distributed.comm.msgxfer")
 
 _ENDED = (msgxfer.EndpointClosed, msgxfer.ConnectionLost, msgxfer.ProtocolError)
+_GPU_LIBRARIES = ("cupy", "rmm", "numba.cuda")
 # Dask's default, with "cuda" in front. The others would copy a GPU array to the host.
 _DEVICE_SERIALIZERS = ("cuda", "dask", "pickle")
 
@@ -82,7 +83,8 @@ class MsgxferComm(Comm):
         endpoint = self._endpoint or await self._opened()
         try:
             try:
-                message = await endpoint.recv()
+                with frames.in_rmm_memory():
+                    message = await endpoint.recv()
             except msgxfer.DeviceError:
                 # A scheduler without a GPU can still pass the frames on.
                 message = await endpoint.recv(device="cpu")
@@ -108,7 +110,7 @@ class MsgxferComm(Comm):
         self, msg: Any, serializers: Sequence[str] | None = None, on_error: Any = "message"
     ) -> int:
         endpoint = self._endpoint or await self._opened()
-        if serializers is None and "cupy" in sys.modules:
+        if serializers is None and not sys.modules.keys().isdisjoint(_GPU_LIBRARIES):
             serializers = _DEVICE_SERIALIZERS
         serialized = await to_frames(  # type: ignore[no-untyped-call]
             msg,

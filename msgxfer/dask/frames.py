@@ -8,6 +8,7 @@ small frame and for each array, in the frames' order:
 - a string: the next array, which is a device frame, even if a relay had to hold it on the host.
 """
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,11 +19,14 @@ import numpy as np
 from distributed.protocol.utils import merge_memoryviews
 from distributed.utils import ensure_memoryview
 
+from msgxfer.gpu import cuda
+
 # From this size up, msgxfer aligns an array to 64 bytes. Smaller frames get malloc's 16.
 _LARGE = 4096
 _BYTE = np.dtype(np.uint8)
 _DEVICE_ARRAY = "device"
 _RMM_BUFFER = "rmm"
+_AS_USUAL = contextlib.nullcontext()
 
 
 class _HeldOnHost(np.ndarray):
@@ -77,6 +81,25 @@ def unpack(message: Any, will_deserialize: bool) -> list[Any]:
     return frames
 
 
+def in_rmm_memory() -> contextlib.AbstractContextManager[object]:
+    """Have a receive allocate from RMM if that is in use, since its pool may fill the GPU."""
+    return _allocating_from_rmm() if "rmm" in sys.modules else _AS_USUAL
+
+
+@contextlib.contextmanager
+def _allocating_from_rmm() -> Iterator[None]:
+    previous = cuda.allocator.get()
+    cuda.allocator.set(_allocate_from_rmm)
+    try:
+        yield
+    finally:
+        cuda.allocator.set(previous)
+
+
+def _allocate_from_rmm(nbytes: int) -> Any:
+    return importlib.import_module("rmm.allocators.cupy").rmm_cupy_allocator(nbytes)
+
+
 def _rejoin_shards(
     frames: Sequence[Any], shard_size: int
 ) -> Iterator[tuple[Any, list[int] | None]]:
@@ -126,6 +149,9 @@ def _device_frame(array: Any, kind: str, will_deserialize: bool) -> object:
         array = importlib.import_module("cupy").asarray(array)
     if kind == _RMM_BUFFER:
         # Dask's deserializer for these takes nothing else.
+        owner = getattr(array.data.mem, "_owner", None)
+        if _is_rmm_buffer(owner):
+            return owner
         import rmm
 
         return rmm.DeviceBuffer(ptr=array.data.ptr, size=array.nbytes)

@@ -4,7 +4,6 @@ from msgxfer.gpu cimport copies, pinned
 from msgxfer.gpu.gate cimport Gate
 from msgxfer.gpu.layout cimport Run, runs_of
 from msgxfer.gpu.workers cimport Outcome
-from msgxfer.system.intrinsics cimport monotonic
 
 @cython.locals(run=Run, pool=pinned.Pool, copy=copies.Copy)
 cpdef bytes download(list arrays, Gate gate, double seconds)

@@ -8,11 +8,9 @@ from msgxfer.gpu import copies, pinned
 from msgxfer.gpu.gate import Gate
 from msgxfer.gpu.layout import DeviceArray, runs_of
 from msgxfer.gpu.workers import Outcome
-from msgxfer.system.intrinsics import monotonic
 
 MOST_AT_ONCE = 64 * 2**10
 """Of a whole payload. A send that is only queued then holds no more than a host message may."""
-LONGEST_POLL = 250e-6
 
 
 def download(arrays: list[DeviceArray], gate: Gate, seconds: float) -> bytes | None:
@@ -43,9 +41,4 @@ def download(arrays: list[DeviceArray], gate: Gate, seconds: float) -> bytes | N
 
 
 def _succeeds(outcome: Outcome, seconds: float) -> bool:
-    if not outcome.poll():
-        end = monotonic() + min(seconds, LONGEST_POLL)
-        while not outcome.poll():
-            if monotonic() > end:
-                return False
-    return outcome.error is None
+    return outcome.poll_for(seconds) and outcome.error is None

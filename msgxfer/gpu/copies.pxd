@@ -1,7 +1,7 @@
 cimport cython
 
 from msgxfer.arrays.memory cimport address_of
-from msgxfer.gpu cimport cuda, pinned
+from msgxfer.gpu cimport driver, pinned
 from msgxfer.gpu.gate cimport Gate
 from msgxfer.gpu.layout cimport DeviceArray, Run
 from msgxfer.gpu.workers cimport Outcome
@@ -10,13 +10,13 @@ from msgxfer.gpu.workers cimport Outcome
 cdef class Copier:
     cdef readonly object device
     cdef readonly set queued
-    cdef readonly list spare_events
+    cdef driver.Device _gpu
     cdef bint _outward
-    cdef object _stream, _handle, _allocation_stream, _scratch
+    cdef object _stream, _allocation_stream, _scratch
 
     cpdef prepare(self, Run run)
     @cython.locals(array=DeviceArray, address=size_t, left=Py_ssize_t, count=Py_ssize_t)
-    cpdef queue(self, Run run, Py_ssize_t start, buffer)
+    cpdef driver.Event queue(self, Run run, start, buffer)
     @cython.locals(copy=Copy)
     cdef forget_finished(self)
     cdef _copy_flat(self, array, buffer, nbytes)
@@ -26,7 +26,8 @@ cdef class Copy(Outcome):
     cdef readonly object start, buffer
     cdef Copier _copier
     cdef Gate _gate
-    cdef object _event, _queueing_error, _running
+    cdef driver.Event _event
+    cdef object _queueing_error, _running
     cdef bint _is_queued
     cdef readonly bint has_begun
 
@@ -39,6 +40,8 @@ cdef Py_ssize_t _SHORT_RUN_BYTES, _SHORT_RUN_ARRAYS
 
 cpdef Copier copier(device, bint outward)
 cpdef bint is_short(Run run)
+cdef bint _is_quick(Run run, start, buffer)
+cdef _address_of(buffer)
 @cython.locals(copy=Copy)
 cpdef Copy start_copy(Copier copier, Gate gate, Run run, start, buffer)
 cpdef stop_all(copies)

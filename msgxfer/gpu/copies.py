@@ -7,9 +7,10 @@ from typing import Any
 
 from msgxfer.arrays.memory import address_of
 from msgxfer.errors import DeviceError
-from msgxfer.gpu import cuda, pinned, workers
+from msgxfer.gpu import driver, pinned, workers
 from msgxfer.gpu.gate import Gate
-from msgxfer.gpu.layout import Block, DeviceArray, Lengths, Run, extent_of, packed_strides
+from msgxfer.gpu.layout import Block, DeviceArray, Run, extent_of, flat_array, packed_strides
+from msgxfer.gpu.libraries import Words, library_of
 from msgxfer.gpu.workers import Outcome
 from msgxfer.payload import block_on
 
@@ -25,103 +26,94 @@ class Copier:
     def __init__(self, device: int, outward: bool) -> None:
         self.device = device
         self._outward = outward
-        api = cuda.cupy().cuda
-        with api.Device(device):
-            # Non-blocking, or they would wait for the default stream.
-            self._stream = api.Stream(non_blocking=True)
-            self._allocation_stream = api.Stream(non_blocking=True)
-        self._handle = self._stream.ptr
+        self._gpu = driver.device(device)
+        self._stream = self._gpu.new_stream()
+        self._allocation_stream = self._gpu.new_stream()
         self._scratch: Any = None
-        self.spare_events: list[Any] = []
         # Keeps the memory of each alive until it has finished, even if its call is forgotten.
         self.queued: set[Copy] = set()
 
     def prepare(self, run: Run) -> None:
         """Allocate what the run's copies will need, so that a full device is found out early."""
         if self._scratch is None and not run.is_flat:
-            self._scratch = self.allocate(pinned.CHUNK_BYTES)
+            self._scratch = self.allocate(pinned.CHUNK_BYTES, run.is_tensor)
 
-    def allocate(self, nbytes: int) -> Any:
-        """A flat CuPy array that any stream may use at once, and that must be idle when freed."""
-        cupy = cuda.cupy()
-        with cuda.using(self.device, self._allocation_stream):
-            array = cupy.ndarray((nbytes,), "u1")
-            # An allocator may be stream-ordered. Nothing else is ever queued here.
-            self._allocation_stream.synchronize()
-        return array
+    def allocate(self, nbytes: int, is_tensor: bool) -> DeviceArray:
+        """Flat memory that any stream may use at once, and that must be idle when it is freed."""
+        stream = self._allocation_stream
+        with driver.entered(self._gpu):
+            address, owner = library_of(is_tensor).allocate(nbytes, self.device, stream)
+        # An allocator may be stream-ordered. Nothing else is ever queued here.
+        self._gpu.call("cuStreamSynchronize", stream)
+        return flat_array(address, nbytes, self.device, owner, None, is_tensor)
 
-    def queue(self, run: Run, start: int, buffer: memoryview) -> Any:
-        """Like `copy` for a flat run and a pinned buffer, but it returns an event to poll."""
-        api = cuda.api()
-        if api.getDevice() != self.device:
-            with api.Device(self.device):
-                return self.queue(run, start, buffer)
-        address, left = address_of(buffer), len(buffer)
-        for array in run.arrays:
-            count = min(array.nbytes - start, left)
-            if count > 0:
-                self._copy_flat(array.address + start, address, count)
-                address, left = address + count, left - count
-            start = max(start - array.nbytes, 0)
+    def queue(self, run: Run, start: int, buffer: Any) -> driver.Event:
+        """Like `copy` for flat arrays and no pageable memory, but it returns an event to poll."""
+        address, left = _address_of(buffer), buffer.nbytes
+        arrays, inside = run.overlapping(start, start + left)
+        was_pushed = self._gpu.enter()
         try:
-            event = self.spare_events.pop()
-        except IndexError:
-            event = cuda.new_event()
-        api.eventRecord(event.ptr, self._handle)
-        return event
+            for array in arrays:
+                count = min(array.nbytes - inside, left)
+                self._copy_flat(array.address + inside, address, count)
+                address, left, inside = address + count, left - count, 0
+            return self._gpu.record(self._stream)
+        finally:
+            self._gpu.leave(was_pushed)
 
     def forget_finished(self) -> None:
         """Nothing polls the copies of a message whose receive was cancelled."""
         for copy in list(self.queued):
-            if copy._event is not None and copy._event.done:
+            if copy._event is not None and copy._event.is_done():
                 self.queued.discard(copy)
 
     def wait(self) -> None:
         """In the copier's thread: wait for all that is queued."""
-        cuda.cupy().cuda.Device(self.device).use()
-        self._stream.synchronize()
+        try:
+            with driver.entered(self._gpu):
+                self._gpu.record(self._stream).wait()  # This sleeps, where a stream's wait spins.
+        except RuntimeError:
+            self._gpu.call("cuStreamSynchronize", self._stream)
 
     def copy(self, run: Run, start: int, buffer: Any) -> None:
         """In the copier's thread: copy between `buffer` and the run's bytes from `start` on."""
-        cuda.cupy().cuda.Device(self.device).use()
-        self._stream.use()
-        on_host = isinstance(buffer, memoryview)
-        address = address_of(buffer) if on_host else buffer.data.ptr
+        address, is_on_host = _address_of(buffer), type(buffer) is memoryview
         try:
-            for block in run.blocks(start, start + buffer.nbytes):
-                if block.is_flat:
-                    self._copy_flat(block.address, address, block.nbytes)
-                elif not on_host:
-                    self._copy_rows(block, address)
-                elif self._outward:
-                    self._copy_rows(block, self._scratch.data.ptr)
-                    self._copy_flat(self._scratch.data.ptr, address, block.nbytes)
-                else:
-                    self._copy_flat(self._scratch.data.ptr, address, block.nbytes)
-                    self._copy_rows(block, self._scratch.data.ptr)
-                address += block.nbytes
+            with driver.entered(self._gpu):
+                for block in run.blocks(start, start + buffer.nbytes):
+                    if block.is_flat:
+                        self._copy_flat(block.address, address, block.nbytes)
+                    elif not is_on_host:
+                        self._copy_rows(block, address)
+                    elif self._outward:
+                        self._copy_rows(block, self._scratch.address)
+                        self._copy_flat(self._scratch.address, address, block.nbytes)
+                    else:
+                        self._copy_flat(self._scratch.address, address, block.nbytes)
+                        self._copy_rows(block, self._scratch.address)
+                    address += block.nbytes
         finally:
             self.wait()
 
     def _copy_flat(self, array: int, buffer: int, nbytes: int) -> None:
-        api = cuda.api()
-        destination, source = (buffer, array) if self._outward else (array, buffer)
-        api.memcpyAsync(destination, source, nbytes, api.memcpyDefault, self._handle)
+        if self._outward:
+            self._gpu.copy(buffer, array, nbytes, self._stream)
+        else:
+            self._gpu.copy(array, buffer, nbytes, self._stream)
 
     def _copy_rows(self, block: Block, packed: int) -> None:
-        """Gather into or scatter from device memory at `packed`, in words, which keep every bit."""
-        cupy = cuda.cupy()
+        """Gather into or scatter from device memory at `packed`."""
         if self._outward and block.fields is not None:
-            cupy.cuda.runtime.memsetAsync(packed, 0, block.nbytes, self._handle)
+            self._gpu.call("cuMemsetD8Async", packed, 0, block.nbytes, self._stream)
         sides = [(block.address, block.strides[:-1]), (packed, packed_strides(block.shape, 1)[:-1])]
         for start, stop in [(0, block.shape[-1])] if block.fields is None else block.fields:
             word = math.gcd(8, start, stop, block.address, packed, *sides[0][1], *sides[1][1])
             shape = (*block.shape[:-1], (stop - start) // word)
             array, buffer = (
-                view(address + start, shape, (*strides, word), word, self.device, None)
-                for address, strides in sides
+                Words(address + start, shape, (*strides, word), word) for address, strides in sides
             )
-            cupy.copyto(*((buffer, array) if self._outward else (array, buffer)))
+            destination, source = (buffer, array) if self._outward else (array, buffer)
+            library_of(block.is_tensor).copy(destination, source, self.device, self._stream)
 
 
 copiers: dict[tuple[int, bool], Copier] = {}
@@ -132,13 +124,8 @@ def copier(device: int, outward: bool) -> Copier:
     return copiers.get(key) or copiers.setdefault(key, Copier(device, outward))
 
 
-def view(address: int, shape: Lengths, strides: Lengths, word: int, device: int, owner: Any) -> Any:
-    """A CuPy array of unsigned integers of `word` bytes, in memory that is there already."""
-    cupy = cuda.cupy()
-    reach = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-    before = -sum(step for step in reach if step < 0)
-    memory = cupy.cuda.UnownedMemory(address - before, sum(map(abs, reach)) + word, owner, device)
-    return cupy.ndarray(shape, f"u{word}", cupy.cuda.MemoryPointer(memory, before), strides)
+def _address_of(buffer: Any) -> int:
+    return address_of(buffer) if type(buffer) is memoryview else int(buffer.address)
 
 
 def clone(array: DeviceArray) -> DeviceArray:
@@ -146,18 +133,23 @@ def clone(array: DeviceArray) -> DeviceArray:
 
     It takes the gaps of a strided array too, since packing would compile a kernel in this thread.
     """
-    api, device, stream = cuda.api(), array.device, array.stream
+    device, stream = array.device, array.stream
     low, high = extent_of(array)
     try:
-        memory = copier(device, True).allocate(high - low)
-        with api.Device(device):
-            api.memcpyAsync(memory.data.ptr, low, high - low, api.memcpyDefault, stream or 0)
-            if stream is None:  # There is no telling which stream will write it next.
-                cuda.cupy().cuda.Stream.null.synchronize()
+        gpu, memory = (
+            driver.device(device),
+            copier(device, True).allocate(high - low, array.is_tensor),
+        )
+        gpu.call("cuMemcpyAsync", memory.address, low, high - low, stream or 0)
+        if stream is None:  # There is no telling which stream will write it next.
+            gpu.call("cuStreamSynchronize", 0)
     except (RuntimeError, MemoryError) as error:
         raise failure(error) from error
-    address, layout = memory.data.ptr + array.address - low, (array.shape, array.strides)
-    return DeviceArray(address, *layout, array.dtype, device, stream, (memory, array))
+    address, layout = (
+        memory.address + array.address - low,
+        (array.shape, array.strides, array.dtype),
+    )
+    return DeviceArray(address, *layout, device, stream, (memory, array), array.is_tensor)
 
 
 def failure(error: BaseException) -> DeviceError:
@@ -167,9 +159,9 @@ def failure(error: BaseException) -> DeviceError:
 
 
 class Copy(Outcome):
-    """Starts when the gate opens. `buffer` is a host memoryview, or a flat CuPy array.
+    """Starts when the gate opens. `buffer` is a host memoryview, or a flat DeviceArray.
 
-    A short copy is queued by whoever polls it, and needs no thread unless it is then waited for.
+    A quick copy is queued by whoever polls it, and needs no thread unless it is then waited for.
     """
 
     def _begin(self, copier: Copier, gate: Gate, run: Run, start: int, buffer: Any) -> None:
@@ -179,11 +171,11 @@ class Copy(Outcome):
         self.buffer = buffer
         self._copier = copier
         self._gate = gate
-        self._event: Any = None
+        self._event: driver.Event | None = None
         self._queueing_error: Exception | None = None
         self._is_queued = self.has_begun = False
         self._running: Any = _NO_WORKER
-        if is_short(run) and pinned.is_pinned(buffer):
+        if _is_quick(run, start, buffer):
             self._advance()
         else:
             self.leave_to_worker()
@@ -202,11 +194,11 @@ class Copy(Outcome):
             if self._gate.error is not None:
                 self.finish(self._gate.error)
                 return
-            if self._copier.queued:
-                self._copier.forget_finished()
             self._is_queued = self.has_begun = True
-            self._copier.queued.add(self)
             try:
+                if self._copier.queued:
+                    self._copier.forget_finished()
+                self._copier.queued.add(self)
                 self._event = self._copier.queue(self.run, self.start, self.buffer)
             except Exception as error:  # Part of it may be queued.
                 self._queueing_error = error
@@ -215,9 +207,13 @@ class Copy(Outcome):
                 self._queueing_error = RuntimeError("it was interrupted")
                 self.leave_to_worker()
                 raise
-        if self._event is not None and self._event.done:
+        try:
+            is_done = self._event is not None and self._event.is_done()
+        except RuntimeError as error:
+            self._queueing_error, is_done = error, False
+            self.leave_to_worker()
+        if is_done:
             self._copier.queued.discard(self)
-            self._copier.spare_events.append(self._event)
             self.finish()
 
     def _hand_over(self) -> None:
@@ -251,6 +247,18 @@ class Copy(Outcome):
 
 def is_short(run: Run) -> bool:
     return run.is_flat and run.nbytes <= _SHORT_RUN_BYTES and len(run.arrays) <= _SHORT_RUN_ARRAYS
+
+
+def _is_quick(run: Run, start: int, buffer: Any) -> bool:
+    """Whether the caller's own thread may queue the copy."""
+    if type(buffer) is memoryview:
+        return is_short(run) and pinned.is_pinned(buffer)
+    arrays = run.overlapping(start, start + buffer.nbytes)[0]
+    return len(arrays) <= _SHORT_RUN_ARRAYS and (run.is_flat or _are_flat(arrays))
+
+
+def _are_flat(arrays: list[DeviceArray]) -> bool:
+    return all(array.is_flat() for array in arrays)
 
 
 def start_copy(copier: Copier, gate: Gate, run: Run, start: int, buffer: Any) -> Copy:

@@ -1,15 +1,19 @@
-"""Finding CuPy and a GPU, and remembering the device and stream on which a call began."""
+"""Finding a GPU, and remembering each library's device and stream as a call begins."""
 
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from msgxfer.errors import DeviceError
+from msgxfer.gpu import driver
 from msgxfer.system import extras
 
-_SUCCESS = 0
+allocator: ContextVar[Callable[[int], Any] | None] = ContextVar("allocator", default=None)
+"""Takes the place of CuPy's own, for the receives that begin while it is set."""
+
 _modules: dict[str, Any] = sys.modules
 # Looking for a driver that isn't there is slow, so each CuPy module is asked only once.
 _without_driver: Any = None
@@ -31,11 +35,8 @@ class Api:
     def __init__(self, module: Any) -> None:
         cuda, runtime = module.cuda, module.cuda.runtime
         self.module, self.ndarray, self.alloc = module, module.ndarray, cuda.alloc
-        self.Device, self.Event = cuda.Device, cuda.Event
         self.null_stream, self.get_current_stream = cuda.Stream.null, cuda.get_current_stream
-        self.getDevice, self.getDeviceCount = runtime.getDevice, runtime.getDeviceCount
-        self.streamQuery, self.eventRecord = runtime.streamQuery, runtime.eventRecord
-        self.memcpyAsync, self.memcpyDefault = runtime.memcpyAsync, runtime.memcpyDefault
+        self.getDevice = runtime.getDevice
         self.ctxGetCurrent = cuda.driver.ctxGetCurrent
         self.CUDADriverError = cuda.driver.CUDADriverError
 
@@ -70,31 +71,11 @@ def unavailable(device: str, reason: object) -> DeviceError:
 def require(device: str, index: int | None) -> None:
     """Raise DeviceError unless there is a GPU, with this index if there is one."""
     try:
-        count = api().getDeviceCount()
-    except ImportError as error:
-        raise unavailable(device, why_no_cupy()) from error
-    except Exception as error:
+        count = driver.started().count
+    except RuntimeError as error:
         raise unavailable(device, f"CUDA finds no GPU here ({error})") from error
     if count <= (index or 0):
         raise unavailable(device, f"the number of GPUs here is {count}")
-
-
-def mark(device: int, stream: int) -> Any:
-    """An event behind the work that is queued now on the stream with this handle, if any is."""
-    calls = api()
-    if calls.getDevice() != device:
-        with calls.Device(device):
-            return mark(device, stream)
-    if calls.streamQuery(stream) == _SUCCESS:
-        return None
-    event = new_event()
-    calls.eventRecord(event.ptr, stream)
-    return event
-
-
-def new_event() -> Any:
-    """For the current device. It is blocking, so that waiting for it uses no CPU, and untimed."""
-    return api().Event(True, True)
 
 
 @contextlib.contextmanager
@@ -118,6 +99,7 @@ class Place:
     """None if no library could be asked. It is then whichever is current later."""
     stream: Any
     """The library's own stream object. None is the default stream."""
+    allocate: Callable[[int], Any] | None
 
 
 class Current:
@@ -134,7 +116,7 @@ class Current:
 # Compiled, these two are much quicker than calling a class.
 def _place(device: int | None, stream: Any) -> Place:
     place = Place.__new__(Place)
-    place.device, place.stream = device, stream
+    place.device, place.stream, place.allocate = device, stream, None
     return place
 
 
@@ -155,11 +137,16 @@ def current(device: int | None = None) -> Current:
     imports nothing, and starts neither a context nor the driver, which would break `fork`.
     """
     for_cupy, for_torch = _cupy_place(device), _torch_place(device)
-    if for_cupy is None and for_torch is None and device is None:
+    allocate = allocator.get()
+    if for_cupy is None and for_torch is None and device is None and allocate is None:
         return UNKNOWN
     known = for_cupy or for_torch
     default = _place(device if known is None else known.device, None)
-    return _current(for_cupy or default, for_torch or default)
+    for_cupy = for_cupy or default
+    if allocate is not None:
+        for_cupy = _place(for_cupy.device, for_cupy.stream)
+        for_cupy.allocate = allocate
+    return _current(for_cupy, for_torch or default)
 
 
 def _cupy_place(device: int | None) -> Place | None:

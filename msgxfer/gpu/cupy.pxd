@@ -10,6 +10,6 @@ cdef object _plain_class
 cpdef bint is_cupy_array(obj)
 cpdef Exported export(obj, bint writable)
 cpdef tuple empty(Frame frame, dtype, cuda.Place place)
-cdef _empty_here(cuda.Api api, Frame frame, dtype)
+cdef _empty_here(cuda.Api api, Frame frame, dtype, allocate)
 cdef DeviceArray _describe(obj, bint writable)
 cdef DeviceArray _from_cupy(array, stream, owner)

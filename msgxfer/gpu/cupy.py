@@ -16,7 +16,7 @@ from msgxfer.arrays import dtypes
 from msgxfer.arrays.base import Exported, exported
 from msgxfer.arrays.dtypes import NUMERIC_NAMES, Dtype
 from msgxfer.arrays.memory import numeric_code
-from msgxfer.gpu import cuda, dlpack
+from msgxfer.gpu import cuda, dlpack, driver
 from msgxfer.gpu.layout import DeviceArray, flat_array, packed_strides
 from msgxfer.header import Frame
 from msgxfer.refusal import Unsupported, type_name
@@ -56,25 +56,28 @@ def require_cupy() -> Any:
 
 def empty(frame: Frame, dtype: Dtype, place: cuda.Place) -> tuple[object, DeviceArray]:
     """An uninitialised array from CuPy's current allocator, and its bytes."""
-    api = cuda.api()
+    try:
+        api = cuda.api()
+    except ImportError as error:
+        raise RuntimeError(cuda.why_no_cupy()) from error
     current = api.getDevice()
     device = current if place.device is None else place.device
     stream = place.stream or api.null_stream
     handle = stream.ptr
     if device == current and api.get_current_stream().ptr == handle:
-        array = _empty_here(api, frame, dtype)
+        array = _empty_here(api, frame, dtype, place.allocate or api.alloc)
     else:
         with cuda.using(device, stream):
-            array = _empty_here(api, frame, dtype)
+            array = _empty_here(api, frame, dtype, place.allocate or api.alloc)
     data = array.data
     return array, flat_array(data.ptr, frame.nbytes, data.device_id, array, handle)
 
 
-def _empty_here(api: cuda.Api, frame: Frame, dtype: Dtype) -> Any:
+def _empty_here(api: cuda.Api, frame: Frame, dtype: Dtype, allocate: Any) -> Any:
     memory = None
     if frame.form.library == "cupy" and dtype.isnative:
         # It left from a GPU, so let CuPy hold it even if it can't compute with the dtype.
-        memory = api.alloc(frame.nbytes)
+        memory = allocate(frame.nbytes)
     return api.ndarray(frame.shape, dtype, memory, None, frame.form.order)
 
 
@@ -88,6 +91,8 @@ def _describe(obj: Any, writable: bool) -> DeviceArray | None:
         return _from_cupy(obj, cuda.api().get_current_stream(obj.data.device_id).ptr, obj)
     if isinstance(obj, type):
         return None
+    if type(obj) is DeviceArray:
+        return obj
     # DLPack comes first, since it can name dtypes such as bfloat16.
     if hasattr(type(obj), "__dlpack__") and hasattr(type(obj), "__dlpack_device__"):
         kind, device = obj.__dlpack_device__()
@@ -114,7 +119,9 @@ def _from_cupy(array: Any, stream: int, owner: object) -> DeviceArray:
 def _from_dlpack(obj: Any, device: int, writable: bool) -> DeviceArray:
     is_writable = partial(_interface_is_writable, obj) if writable else None
     array, stream = dlpack.take(require_cupy(), obj, device, is_writable)
-    return _from_cupy(array, stream.ptr, (array, stream))
+    return _from_cupy(
+        array, _LEGACY_DEFAULT_STREAM if stream is None else stream.ptr, (array, stream)
+    )
 
 
 def _interface_is_writable(obj: Any) -> bool:
@@ -139,8 +146,8 @@ def _from_interface(obj: Any, interface: Mapping[str, Any], writable: bool) -> D
         raise Unsupported("its __cuda_array_interface__ has an impossible shape or strides")
     if not math.prod(shape):
         return DeviceArray(0, shape, strides, dtype, api.Device().id, None, obj)
-    device = api.UnownedMemory(address, 0, obj).device_id if address else -1
-    if device < 0:
+    device = driver.started().device_holding(address) if address else None
+    if device is None:
         raise Unsupported("its __cuda_array_interface__ points at memory that CUDA doesn't know")
     # Before version 3 there was no way to name a stream, so the current one is the best guess.
     stream = interface.get("stream", api.get_current_stream(device).ptr)

@@ -41,7 +41,7 @@ def end_message() -> None:
 def take(
     cupy: Any, obj: Any, device: int, is_writable: Callable[[], bool] | None
 ) -> tuple[Any, Any]:
-    """Return a CuPy view, and a stream that waits for the producer's work.
+    """Return a CuPy view, and a stream that waits for the producer's work. None is the default one.
 
     `is_writable` is given if the array is to be written, for a capsule that doesn't tell.
     """
@@ -52,6 +52,9 @@ def take(
             capsule = obj.__dlpack__(stream=stream.ptr, max_version=(1, 0))
         except TypeError:
             capsule = obj.__dlpack__(stream=stream.ptr)
+        except RuntimeError:
+            # TensorFlow refuses any stream. Naming none means the default stream.
+            capsule, stream = obj.__dlpack__(), None
         if is_writable is not None and not _shows_writable(capsule, is_writable):
             raise Unsupported("it is read-only, or doesn't show that it may be written")
         try:
@@ -61,7 +64,8 @@ def take(
                 f"CuPy can't take its DLPack capsule ({error}). If it is of a dtype that CuPy "
                 "lacks, such as float8, pass it through torch.from_dlpack first"
             ) from error
-    if array.data.device_id != device:  # Managed memory is always said to be on device 0.
+    # Managed memory is always said to be on device 0.
+    if array.data.device_id != device and stream is not None:
         with cupy.cuda.Device(device):
             ready = stream.record()
         with cupy.cuda.Device(array.data.device_id):

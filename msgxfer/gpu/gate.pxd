@@ -1,6 +1,6 @@
 cimport cython
 
-from msgxfer.gpu cimport cuda, dlpack
+from msgxfer.gpu cimport dlpack, driver
 from msgxfer.gpu.layout cimport DeviceArray
 from msgxfer.gpu.workers cimport Outcome
 
@@ -14,5 +14,6 @@ cdef class Gate(Outcome):
 
     @cython.locals(array=DeviceArray, last=DeviceArray)
     cdef _follow(self, list arrays)
+    @cython.locals(event=driver.Event)
     cdef _advance(self)
     cdef _hand_over(self)

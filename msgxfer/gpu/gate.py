@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 from msgxfer.errors import DeviceError
-from msgxfer.gpu import cuda, dlpack, workers
+from msgxfer.gpu import dlpack, driver, workers
 from msgxfer.gpu.layout import DeviceArray
 from msgxfer.gpu.workers import Outcome
 
@@ -41,7 +41,7 @@ class Gate(Outcome):
                     continue
                 last = array
                 if not (self._events and (device, stream) in self._events):
-                    event = cuda.mark(device, stream)
+                    event = driver.device(device).mark(stream)
                     if event is not None:
                         self._events[device, stream] = event
                         if stream == _PER_THREAD_STREAM:
@@ -51,9 +51,12 @@ class Gate(Outcome):
         self.done = not self._events
 
     def _advance(self) -> None:
-        for event in self._events.values():
-            if not event.done:
-                return
+        try:
+            for event in self._events.values():
+                if not event.is_done():
+                    return
+        except RuntimeError as error:
+            self.finish(error)
         self.finish()
 
     def _hand_over(self) -> None:
@@ -71,10 +74,8 @@ class Gate(Outcome):
 
     def _await(self) -> None:
         try:
-            for (device, _), event in self._events.items():
-                # A thread's first CUDA call would otherwise make a context on device 0.
-                cuda.cupy().cuda.Device(device).use()
-                event.synchronize()
+            for event in self._events.values():
+                event.wait()
         except Exception as error:
             self.finish(error)
         self.finish()

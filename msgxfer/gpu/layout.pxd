@@ -9,10 +9,10 @@ cdef class DeviceArray:
     cdef readonly object address, dtype, device, stream, nbytes
     cdef public object owner
     cdef readonly tuple shape, strides
-    cdef readonly bint _is_packed
+    cdef readonly bint _is_packed, is_tensor
     cpdef bint is_flat(self)
 
-cpdef DeviceArray flat_array(address, nbytes, device, owner, stream=*)
+cpdef DeviceArray flat_array(address, nbytes, device, owner, stream=*, bint is_tensor=*)
 
 @cython.final
 @cython.no_gc
@@ -21,11 +21,12 @@ cdef class Run:
     cdef readonly list arrays
     cdef readonly object device
     cdef readonly long long nbytes
-    cdef readonly bint is_flat
+    cdef readonly bint is_flat, is_tensor
     cdef list _starts
 
     cdef _begin(self, DeviceArray first)
     cdef add(self, DeviceArray array)
+    cpdef tuple overlapping(self, start, stop)
 
 @cython.locals(run=Run)
 cpdef Run run_of(DeviceArray array)

@@ -32,6 +32,7 @@ class Block(NamedTuple):
     strides: Lengths
     fields: Spans | None
     """The only parts of each row that may be touched, if it is a record with padding."""
+    is_tensor: bool
 
     @property
     def nbytes(self) -> int:
@@ -43,12 +44,12 @@ class Block(NamedTuple):
 
     def cut(self, start: int, stop: int) -> Iterator["Block"]:
         """Yield the few blocks that hold this non-empty range of its bytes, in C order."""
-        address, shape, strides, fields = self
+        address, shape, strides, fields, is_tensor = self
         if len(shape) == 1:
             if fields is not None:
                 clipped = ((max(low, start), min(high, stop)) for low, high in fields)
                 fields = tuple((low - start, high - start) for low, high in clipped if low < high)
-            yield Block(address + start, (stop - start,), strides, fields)
+            yield Block(address + start, (stop - start,), strides, fields, is_tensor)
             return
         step = math.prod(shape[1:])
         while start < stop:
@@ -56,11 +57,11 @@ class Block(NamedTuple):
             first = address + index * strides[0]
             count = 0 if inside else (stop - start) // step
             if count > 1:
-                yield Block(first, (count, *shape[1:]), strides, fields)
+                yield Block(first, (count, *shape[1:]), strides, fields, is_tensor)
                 start += count * step
             else:
                 end = min(step, inside + stop - start)
-                yield from Block(first, shape[1:], strides[1:], fields).cut(inside, end)
+                yield from Block(first, shape[1:], strides[1:], fields, is_tensor).cut(inside, end)
                 start += end - inside
 
 
@@ -68,7 +69,7 @@ class DeviceArray:
     """Any library's GPU array. Its dtype may just be one of the same width.
 
     `stream` is the handle of the stream whose queued work comes first, if there is one. `owner`
-    keeps the memory alive.
+    keeps the memory alive. `is_tensor` says that PyTorch packs it, and not CuPy.
     """
 
     def __init__(
@@ -80,9 +81,11 @@ class DeviceArray:
         device: int,
         stream: int | None,
         owner: Any,
+        is_tensor: bool = False,
     ) -> None:
         self.address, self.shape, self.strides, self.dtype = address, shape, strides, dtype
         self.device, self.stream, self.owner = device, stream, owner
+        self.is_tensor = is_tensor
         self.nbytes: int = dtype.itemsize
         self._is_packed = True
         for axis in range(len(shape) - 1, -1, -1):
@@ -92,8 +95,16 @@ class DeviceArray:
 
     @property
     def T(self) -> "DeviceArray":
-        layout = self.shape[::-1], self.strides[::-1]
-        return DeviceArray(self.address, *layout, self.dtype, self.device, self.stream, self.owner)
+        layout = self.shape[::-1], self.strides[::-1], self.dtype
+        return DeviceArray(
+            self.address, *layout, self.device, self.stream, self.owner, self.is_tensor
+        )
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Its bytes, if it is flat."""
+        data = self.address, False
+        return {"shape": (self.nbytes,), "typestr": "|u1", "data": data, "version": 3}
 
     @property
     def order(self) -> Order:
@@ -121,7 +132,7 @@ class DeviceArray:
             elif length != 1:
                 shape.append(length)
                 strides.append(stride)
-        return Block(self.address, tuple(shape[::-1]), tuple(strides[::-1]), fields)
+        return Block(self.address, tuple(shape[::-1]), tuple(strides[::-1]), fields, self.is_tensor)
 
 
 def extent_of(array: Any) -> tuple[int, int]:
@@ -133,9 +144,14 @@ def extent_of(array: Any) -> tuple[int, int]:
 
 
 def flat_array(
-    address: int, nbytes: int, device: int, owner: Any, stream: int | None = None
+    address: int,
+    nbytes: int,
+    device: int,
+    owner: Any,
+    stream: int | None = None,
+    is_tensor: bool = False,
 ) -> DeviceArray:
-    return DeviceArray(address, (nbytes,), (1,), BYTE, device, stream, owner)
+    return DeviceArray(address, (nbytes,), (1,), BYTE, device, stream, owner, is_tensor)
 
 
 def _field_spans(dtype: Any, offset: int) -> Iterator[tuple[int, int]]:
@@ -156,7 +172,7 @@ class Run:
 
     def _begin(self, first: DeviceArray) -> None:
         self.arrays: list[DeviceArray] = []
-        self.device = first.device
+        self.device, self.is_tensor = first.device, first.is_tensor
         self.nbytes = 0
         # Whether plain copies will do for all of it, with no kernel.
         self.is_flat = True
@@ -171,6 +187,14 @@ class Run:
 
     def __len__(self) -> int:
         return self.nbytes
+
+    def overlapping(self, start: int, stop: int) -> tuple[list[DeviceArray], int]:
+        """The arrays that hold this range of its bytes, and where that begins in the first."""
+        if not start and stop == self.nbytes:
+            return self.arrays, 0
+        first = bisect.bisect_right(self._starts, start) - 1
+        end = bisect.bisect_left(self._starts, stop)
+        return self.arrays[first:end], start - self._starts[first]
 
     def blocks(self, start: int, stop: int) -> Iterator[Block]:
         index = bisect.bisect_right(self._starts, start) - 1

@@ -1,6 +1,6 @@
 cimport cython
 
-from msgxfer.arrays.memory cimport address_of, memory_at, owner_of
+from msgxfer.arrays.memory cimport memory_at, owner_of
 
 @cython.no_gc
 cdef class _Loan:

@@ -6,12 +6,11 @@ gets ordinary memory, which is only slower. CUDA blocks while it copies that, so
 """
 
 import threading
-from typing import Any
 
 import numpy as np
 
-from msgxfer.arrays.memory import address_of, memory_at, owner_of
-from msgxfer.gpu import cuda
+from msgxfer.arrays.memory import memory_at, owner_of
+from msgxfer.gpu import driver
 
 CHUNK_BYTES = 2 * 2**20
 POOL_CHUNKS = 32
@@ -20,8 +19,8 @@ CHUNKS_IN_FLIGHT = 4
 
 
 class _Loan:
-    _memory: Any
-    _free: list[Any]
+    _memory: int
+    _free: list[int]
 
     def __del__(self) -> None:
         self._free.append(self._memory)
@@ -36,7 +35,7 @@ class Pool:
     """Grows on demand and never shrinks, since freeing pinned memory waits for the whole device."""
 
     def __init__(self) -> None:
-        self._free: list[Any] = []
+        self._free: list[int] = []
         self._count = 0
         self._lock = threading.Lock()
 
@@ -47,9 +46,9 @@ class Pool:
             return np.empty(nbytes, np.uint8).data
         loan = _Loan.__new__(_Loan)  # Compiled, this is much quicker than a call.
         loan._memory, loan._free = memory, self._free
-        return memoryview(memory_at(address_of(memory), nbytes, loan))
+        return memoryview(memory_at(memory, nbytes, loan))
 
-    def _find(self, device: int) -> Any:
+    def _find(self, device: int) -> int | None:
         try:
             return self._free.pop()
         except IndexError:
@@ -58,11 +57,9 @@ class Pool:
             if self._count >= POOL_CHUNKS:
                 return None
             self._count += 1
-        api = cuda.cupy().cuda
         try:
-            with api.Device(device):
-                return api.alloc_pinned_memory(CHUNK_BYTES)
-        except (RuntimeError, MemoryError):
+            return driver.device(device).new_pinned(CHUNK_BYTES)
+        except RuntimeError:
             return None
 
 

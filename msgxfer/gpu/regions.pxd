@@ -6,19 +6,21 @@ from msgxfer.gpu.layout cimport Run
 from msgxfer.sink cimport Region, Staging
 
 cdef class Uploads(Staging):
-    cdef readonly list in_flight
+    cdef readonly list in_flight, fetches
     cdef bint _has_written
     cpdef bint settled(self)
     cpdef bint has_failed(self)
     cpdef bint has_room(self)
     cpdef stop(self)
+    cdef _stop(self, list running)
     @cython.locals(copy=copies.Copy)
     cdef _reap(self)
 
 @cython.no_gc
 cdef class DeviceRegion(Region):
-    cdef Run _run
-    cdef Gate _gate
+    cdef readonly Run run
+    cdef readonly Gate gate
+    cdef bint _has_fetched
     cdef Uploads _uploads
     cdef object _chunk, _device_buffer
     cdef Py_ssize_t _in_chunk

@@ -14,7 +14,8 @@ class DeviceSource:
     """Reads a run's first `nbytes`, once the gate has opened.
 
     `read` gives host pieces, and keeps the next ones' copies going meanwhile. A channel that
-    can send GPU memory calls `read_device` instead. Both raise DeviceError.
+    can send GPU memory calls `read_device` instead, or `copy_to` and `skip`.
+    Reading raises DeviceError.
     """
 
     kind = GPU
@@ -24,7 +25,18 @@ class DeviceSource:
         self._gate = gate
         self._copies: list[copies.Copy] = []
         self._started = 0
+        self._pause_at: int | None = None
         self.nbytes = nbytes
+
+    @property
+    def run(self) -> Run:
+        assert self._run is not None
+        return self._run
+
+    @property
+    def left(self) -> int:
+        """How much no copy has been started for."""
+        return self.nbytes - self._started
 
     @property
     def owners(self) -> list[object]:
@@ -39,13 +51,14 @@ class DeviceSource:
         if not self._is_open():
             return None
         # The piece that was handed out last is the other chunk in flight.
-        while len(self._copies) < pinned.CHUNKS_IN_FLIGHT - 1 and self._started < self.nbytes:
-            self._start_copy(min(pinned.CHUNK_BYTES, self.nbytes - self._started), True)
+        end = self.nbytes if self._pause_at is None else self._pause_at
+        while len(self._copies) < pinned.CHUNKS_IN_FLIGHT - 1 and self._started < end:
+            self._start_copy(min(pinned.CHUNK_BYTES, end - self._started), True)
         piece: memoryview | None = self._take_finished() if self._copies else EMPTY
         return piece
 
     def read_device(self, nbytes: int) -> Any:
-        """Return the next `nbytes` (at least 1) as a flat uint8 CuPy array, with no host staging.
+        """Return the next `nbytes` (at least 1) as a flat DeviceArray, with no host staging.
 
         None means: `notify`, then ask again with the same arguments. The piece is a copy on the
         same device, which is complete for every stream.
@@ -57,6 +70,25 @@ class DeviceSource:
                 raise ValueError(f"{nbytes} bytes are asked for, which isn't what is left")
             self._start_copy(nbytes, False)
         return self._take_finished()
+
+    def pause_after(self, nbytes: int) -> None:
+        """Allow so many more bytes to be read. From now on, `read` only unless it `is_paused`."""
+        self._pause_at = self._started + nbytes
+
+    def is_paused(self) -> bool:
+        """Whether there are bytes left, and `pause_after` has allowed none of them."""
+        return (self._pause_at or 0) <= self._started < self.nbytes and not self._copies
+
+    def copy_to(self, buffer: DeviceArray, ahead: int) -> copies.Copy:
+        """Start to fill GPU memory from `ahead` bytes on. The caller must see the copy end."""
+        try:
+            copier = copies.copier(self.run.device, True)
+        except RuntimeError as error:
+            raise copies.failure(error) from error
+        return copies.start_copy(copier, self._gate, self.run, self._started + ahead, buffer)
+
+    def skip(self, nbytes: int) -> None:
+        self._started += nbytes
 
     def notify(self, callback: Callable[[], None]) -> None:
         (self._copies[0] if self._copies else self._gate).then(callback)
@@ -87,13 +119,14 @@ class DeviceSource:
         return True
 
     def _start_copy(self, nbytes: int, on_host: bool) -> None:
-        run = self._run
-        assert run is not None
+        run = self.run
         try:
             copier = copies.copier(run.device, True)
-            if not self._started:
+            if on_host:
                 copier.prepare(run)
-            buffer = pinned.pool.take(nbytes, run.device) if on_host else copier.allocate(nbytes)
+                buffer: Any = pinned.pool.take(nbytes, run.device)
+            else:
+                buffer = copier.allocate(nbytes, run.is_tensor)
         except (RuntimeError, MemoryError) as error:
             raise copies.failure(error) from error
         self._copies.append(copies.start_copy(copier, self._gate, run, self._started, buffer))

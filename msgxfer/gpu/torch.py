@@ -5,17 +5,16 @@ from typing import Any
 
 from msgxfer.arrays import torch as host_tensors
 from msgxfer.gpu.cuda import Place
-from msgxfer.gpu.cupy import require_cupy
 from msgxfer.gpu.layout import DeviceArray, flat_array
 from msgxfer.header import Frame
 
 
 def describe(tensor: Any) -> tuple[str, DeviceArray]:
-    require_cupy()
     device, dtype = tensor.device, host_tensors.type_of(tensor.dtype).numpy_dtype
     stream = sys.modules["torch"].cuda.current_stream(device).cuda_stream
     layout = tuple(tensor.shape), tuple([dtype.itemsize * step for step in tensor.stride()])
-    array = DeviceArray(tensor.data_ptr(), *layout, dtype, device.index, stream, tensor.detach())
+    owner = tensor.detach()
+    array = DeviceArray(tensor.data_ptr(), *layout, dtype, device.index, stream, owner, True)
     return f"cuda:{device.index}", array
 
 
@@ -30,5 +29,5 @@ def empty(frame: Frame, place: Place) -> tuple[object, DeviceArray]:
     strides = host_tensors.strides_of(frame.shape, frame.form.is_fortran)
     with torch.cuda.stream(stream):
         tensor = torch.empty_strided(frame.shape, strides, dtype=dtype, device=device)
-    address = tensor.data_ptr()
-    return tensor, flat_array(address, frame.nbytes, device.index, tensor, stream.cuda_stream)
+    address, handle = tensor.data_ptr(), stream.cuda_stream
+    return tensor, flat_array(address, frame.nbytes, device.index, tensor, handle, True)

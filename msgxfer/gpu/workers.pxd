@@ -1,3 +1,5 @@
+from msgxfer.system.intrinsics cimport monotonic
+
 cdef class Outcome:
     cdef readonly bint done
     cdef readonly object error
@@ -5,6 +7,7 @@ cdef class Outcome:
 
     cdef _reset(self)
     cpdef bint poll(self)
+    cpdef bint poll_for(self, double seconds)
     cpdef leave_to_worker(self)
     cpdef finish(self, error=*)
     cdef _advance(self)

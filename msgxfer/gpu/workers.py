@@ -5,8 +5,11 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import TypeAlias
 
+from msgxfer.system.intrinsics import monotonic
+
 Job: TypeAlias = Callable[[], None]
 
+LONGEST_POLL = 250e-6
 _IDLE_SECONDS = 2.0
 
 _queues: dict[Hashable, queue.SimpleQueue[Job]] = {}
@@ -30,6 +33,14 @@ class Outcome:
         """Whether it is done. This never waits."""
         if not self.done and self._callbacks is None:
             self._advance()
+        return self.done
+
+    def poll_for(self, seconds: float) -> bool:
+        """Poll again and again, unless a worker has it."""
+        if not self.poll() and self._callbacks is None:
+            end = monotonic() + min(seconds, LONGEST_POLL)
+            while not self.poll() and self._callbacks is None and monotonic() < end:
+                pass
         return self.done
 
     def then(self, callback: Job) -> None:

@@ -22,6 +22,7 @@ class ChannelContext:
     reactor: Reactor
     controls: Controls
     retry: Callable[[], None]
+    spin: float = 0.0
 
 
 class Channel:
@@ -38,6 +39,8 @@ class Channel:
 
     nbytes = 0
     """What it has carried of whole messages, in both directions."""
+    fallback: str | None = None
+    """Why the last payload that it was meant for went on the wire, if it did."""
     is_receiving = False
     """Whether `receive` is worth calling."""
 

@@ -11,7 +11,7 @@ cdef class Incoming:
     cdef readonly object failure
     cdef readonly bint is_in_out
     cdef public Sink sink
-    cdef public object shared, stop_writers, cancelled_copies
+    cdef public object shared, stop_writers, on_whole, cancelled_copies
     cdef public long long number, cost, filled
     cdef public bint complete, stalled, is_credit_owed, is_in_channel
     cdef object _header

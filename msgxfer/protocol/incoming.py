@@ -44,6 +44,8 @@ class Incoming:
         self.is_in_channel = False
         # Stops what is writing the sink from other threads.
         self.stop_writers: Callable[[], None] | None = None
+        # For a channel that has carried some of it.
+        self.on_whole: Callable[[], None] | None = None
         # Whether it can't go on before a `retry`.
         self.stalled = False
         self.complete = False

@@ -14,7 +14,7 @@ cdef class Outgoing(Operation):
     cdef public bint pulled, may_overdraw, is_revocable, is_in_channel, stalled, has_left
     cdef readonly bint done, is_small
     cdef readonly object error, shared, first_source
-    cdef public object failure, check_memory
+    cdef public object failure, check_memory, on_whole
 
     cpdef set_parts(self, list parts, shared)
     cpdef long long header_left(self)

@@ -42,6 +42,8 @@ class Outgoing(Operation):
         self.failure: Exception | None = None
         # Raises if the memory that it is yet to read is no longer the message's.
         self.check_memory: Callable[[], None] | None = None
+        # For a channel that has carried some of it.
+        self.on_whole: Callable[[], None] | None = None
         self.done = self.has_left = False
         self.error: BaseException | None = None
 

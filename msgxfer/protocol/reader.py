@@ -385,6 +385,8 @@ class Reader:
 
     def _end(self, message: Incoming) -> None:
         self._vacate(message)
+        if message.on_whole is not None:
+            message.on_whole()
         if message.shared is not None:
             message.shared.channel.nbytes += message.shared.nbytes
             message.shared = None

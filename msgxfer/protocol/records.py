@@ -18,7 +18,7 @@ ASK_ANY = 9
 CLEAR = 10
 REFUSE = 11
 END = 12
-# 13 to 19 belong to channels.
+# 13 to 19 and 32 to 37 belong to channels.
 WITHDRAW_NESTED = 20
 ABANDON = 21
 ALLOW = 22

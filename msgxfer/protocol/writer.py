@@ -221,6 +221,8 @@ class Writer:
     def _count_outgoing(self, outgoing: Outgoing) -> None:
         outgoing.has_left = True
         self._count_whole(outgoing.nbytes)
+        if outgoing.on_whole is not None:
+            outgoing.on_whole()
         if outgoing.shared is not None:
             outgoing.shared.channel.nbytes += outgoing.shared.nbytes
 

@@ -59,7 +59,9 @@ class Driver:
         self.reactor = reactor
         self.stream = stream
         retry = partial(reactor.call_from_any_thread, self._resume)
-        context = ChannelContext(peer_address, peer.features, reactor, Controls(), retry)
+        context = ChannelContext(
+            peer_address, peer.features, reactor, Controls(), retry, options.spin
+        )
         self.session = Session(
             stream.wire,
             PlanReader(),

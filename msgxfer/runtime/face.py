@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
 from typing import Any, ClassVar, TypeVar
@@ -52,6 +52,7 @@ class Stats:
     sends_waiting: int = 0
     receives_waiting: int = 0
     send_credit: int = 0
+    fallbacks: Mapping[str, str] = field(default_factory=dict)
 
 
 class Face:
@@ -135,6 +136,9 @@ class Face:
             sends_waiting=len(self._session.waiting_sends()),
             receives_waiting=len(self._waiting_receives()),
             send_credit=self._session.outbox.credit,
+            fallbacks={
+                each.name: each.fallback for each in self._session.channels if each.fallback
+            },
         )
 
     def discard(self, tag: Tag = None) -> None:

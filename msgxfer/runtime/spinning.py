@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from msgxfer.gpu.at_once import LONGEST_POLL
+from msgxfer.gpu.workers import LONGEST_POLL
 from msgxfer.runtime.scheduler import Scheduler
 from msgxfer.system.intrinsics import monotonic
 

@@ -1,10 +1,13 @@
 """Any contiguous buffer as flat bytes, since ucx-py ignores dtypes and shapes."""
 
 import math
+import sys
 from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
+
+from msgxfer.gpu.layout import flat_array
 
 _BYTE = np.dtype(np.uint8)
 _NOT_CONTIGUOUS = (
@@ -62,7 +65,7 @@ def _of_buffer(buffer: Any) -> Any:
     return np.frombuffer(PickleBuffer(view).raw(), _BYTE)
 
 
-def _of_device_array(array: object, interface: dict[str, Any], writable: bool) -> _DeviceBytes:
+def _of_device_array(array: Any, interface: dict[str, Any], writable: bool) -> Any:
     if interface.get("mask") is not None:
         raise ValueError("a masked device array isn't plain bytes: pass its data and mask apart")
     if writable and interface["data"][1]:
@@ -73,6 +76,14 @@ def _of_device_array(array: object, interface: dict[str, Any], writable: bool) -
         axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1]
         if not (_is_packed(axes, itemsize) or _is_packed(axes[::-1], itemsize)):
             raise ValueError(_NOT_CONTIGUOUS)
+    # CuPy's interface names the stream of the current GPU and not the array's, and PyTorch's none.
+    address, cupy, torch = interface["data"][0], sys.modules.get("cupy"), sys.modules.get("torch")
+    if cupy is not None and isinstance(array, cupy.ndarray):
+        device = array.data.device_id
+        return flat_array(address, nbytes, device, array, cupy.cuda.get_current_stream(device).ptr)
+    if torch is not None and isinstance(array, torch.Tensor):
+        stream = torch.cuda.current_stream(array.device).cuda_stream
+        return flat_array(address, nbytes, array.device.index, array, stream, True)
     return _DeviceBytes(array, interface, nbytes)
 
 

@@ -5,6 +5,7 @@ import importlib
 import os
 
 import msgxfer
+from msgxfer.gpu import driver
 from msgxfer.ucp._context import current_or_next
 from msgxfer.ucp._interfaces import INTERFACE_VARIABLE
 from msgxfer.ucp.exceptions import UCXError
@@ -79,8 +80,8 @@ def describe_endpoint(endpoint: msgxfer.Endpoint, is_closed: bool) -> str:
 
 def has_gpu() -> bool:
     try:
-        return bool(importlib.import_module("cupy").cuda.runtime.getDeviceCount())
-    except (ImportError, RuntimeError):  # CuPy's error for a missing driver is a RuntimeError.
+        return driver.started().count > 0
+    except RuntimeError:
         return False
 
 

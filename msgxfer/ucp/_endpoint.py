@@ -144,7 +144,7 @@ class Endpoint:
 
     @staticmethod
     def cuda_support() -> bool:
-        """Whether GPU buffers can be used, which takes CuPy and a GPU."""
+        """Whether GPU buffers can be used, which takes cuda-bindings and a GPU."""
         return has_gpu()
 
     get_ucp_worker = tied_to_ucx("get_ucp_worker", RAW_HANDLE)

@@ -1,5 +1,6 @@
 """Dask's own CuPy and RMM serializers, over the stand-in for the GPU."""
 
+import asyncio
 import importlib
 import sys
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from distributed.protocol import to_serialize
 from distributed.protocol.cuda import cuda_deserialize, cuda_serialize
 from distributed.protocol.serialize import dask_deserialize, dask_serialize
 
+from msgxfer.dask import comm
 from tests.dask.support import carry, connected
 from tests.gpu.harness import open_gpu
 from tests.support.data import KiB, MiB, assert_same, pattern
@@ -19,12 +21,17 @@ VALUES = pattern(MiB).view("i4").reshape(512, -1)
 
 
 class DeviceBuffer:
-    """As RMM's: a copy of the memory at `ptr`."""
+    """As RMM's: a copy of the memory at `ptr`, if that is given."""
 
-    def __init__(self, *, ptr, size):
+    made = 0
+
+    def __init__(self, *, ptr=None, size):
+        DeviceBuffer.made += 1
         cupy = sys.modules["cupy"]
         self.array = cupy.ndarray((size,), np.uint8)
         self.nbytes = size
+        if ptr is None:
+            return
         runtime = cupy.cuda.runtime
         runtime.memcpyAsync(self.array.data.ptr, ptr, size, runtime.memcpyDefault, 0)
         cupy.cuda.Stream.null.synchronize()
@@ -32,6 +39,11 @@ class DeviceBuffer:
     @property
     def __cuda_array_interface__(self):
         return self.array.__cuda_array_interface__
+
+
+def rmm_cupy_allocator(nbytes):
+    cuda, buffer = sys.modules["cupy"].cuda, DeviceBuffer(size=nbytes)
+    return cuda.MemoryPointer(cuda.UnownedMemory(buffer.array.data.ptr, nbytes, buffer, 0), 0)
 
 
 @pytest.fixture
@@ -46,6 +58,8 @@ def gpu(monkeypatch):
         for name, value in what_dask_also_uses.items():
             monkeypatch.setattr(cupy, name, value, raising=False)
         monkeypatch.setitem(sys.modules, "rmm", SimpleNamespace(DeviceBuffer=DeviceBuffer))
+        allocators = SimpleNamespace(rmm_cupy_allocator=rmm_cupy_allocator)
+        monkeypatch.setitem(sys.modules, "rmm.allocators.cupy", allocators)
         monkeypatch.setitem(sys.modules, "cupyx", None)
         # NumPy's serializers register once, which must not be in the copies below.
         importlib.import_module("distributed.protocol.numpy")
@@ -91,6 +105,30 @@ async def test_an_rmm_buffer_arrives_as_one(gpu):
         got = await carry(*comms, to_serialize(DeviceBuffer(ptr=source.data.ptr, size=100)))
     assert type(got) is DeviceBuffer
     assert_same(gpu.peek(got.array), pattern(100))
+
+
+async def test_a_large_frame_goes_from_gpu_to_gpu_and_straight_into_rmms_memory(gpu, monkeypatch):
+    source = gpu.upload(pattern(3 * MiB))
+    message = to_serialize(DeviceBuffer(ptr=source.data.ptr, size=source.nbytes))
+    monkeypatch.setattr(DeviceBuffer, "made", 0)
+    async with connected() as (near, far):
+        await carry(near, far, "connected")
+        got, _ = await asyncio.gather(far.read(), near.write(message))
+        assert near._endpoint.stats.bytes_by_channel["gpu"] == source.nbytes
+    assert type(got) is DeviceBuffer and DeviceBuffer.made == 1
+    assert_same(gpu.peek(got.array), pattern(3 * MiB))
+
+
+async def test_a_worker_with_rmm_and_no_cupy_yet_sends_device_frames(gpu, monkeypatch):
+    source = gpu.upload(pattern(100))
+    message = to_serialize(DeviceBuffer(ptr=source.data.ptr, size=100))
+    async with connected(listen_args={"deserialize": False}) as (client, scheduler):
+        with monkeypatch.context() as patch:
+            # Describing the frame imports CuPy, which Dask's choice of serializer comes before.
+            modules = {name: each for name, each in sys.modules.items() if name != "cupy"}
+            patch.setattr(comm, "sys", SimpleNamespace(modules=modules))
+            await client.write(message)
+        assert (await scheduler.read()).header["serializer"] == "cuda"
 
 
 async def test_frames_that_a_scheduler_held_on_the_host_return_to_the_gpu(gpu):

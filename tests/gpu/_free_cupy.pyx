@@ -41,20 +41,6 @@ def asarray(host):
     return array
 
 
-cdef class Event:
-    cdef readonly size_t ptr
-
-    def __init__(self, block=False, disable_timing=False):
-        pass
-
-    @property
-    def done(self):
-        return True
-
-    def synchronize(self):
-        pass
-
-
 class Stream:
     ptr = 0
 
@@ -75,16 +61,26 @@ class Device(Stream):
         pass
 
 
-def _zero(first=None, second=None):
+def _zero():
     return 0
 
 
-def _one():
-    return 1
+def _succeed(first=None, second=None):
+    return (0,)
 
 
-def _copy(size_t destination, size_t source, size_t size, kind, stream):
+def _make(first=None, second=None):
+    return 0, 1
+
+
+def _copy(size_t destination, size_t source, size_t size, stream):
     memcpy(<void *>destination, <void *>source, size)
+    return (0,)
+
+
+def _pin(size, flags):
+    _pinned.append(alloc(size))
+    return 0, _pinned[-1].ptr
 
 
 def _module(name, **members):
@@ -93,23 +89,31 @@ def _module(name, **members):
     return module
 
 
+_pinned = []
 _null = Stream.null = Stream()
 cuda = _module(
     "cuda",
     Device=Device,
-    Event=Event,
     Stream=Stream,
     alloc=alloc,
-    alloc_pinned_memory=bytearray,
     get_current_stream=lambda device_id=-1: _null,
-    driver=_module("driver", CUDADriverError=RuntimeError, ctxGetCurrent=_one),
-    runtime=_module(
-        "runtime",
-        eventRecord=_zero,
-        getDevice=_zero,
-        getDeviceCount=_one,
-        memcpyAsync=_copy,
-        memcpyDefault=4,
-        streamQuery=_zero,
+    driver=_module("driver", CUDADriverError=RuntimeError, ctxGetCurrent=_zero),
+    runtime=_module("runtime", getDevice=_zero),
+)
+# In place of cuda.bindings.driver. It shares no memory, so large arrays go through the host.
+bindings = _module(
+    "driver",
+    CUstreamCaptureMode=_module("modes", CU_STREAM_CAPTURE_MODE_RELAXED=2),
+    cuMemcpyAsync=_copy,
+    cuMemHostAlloc=_pin,
+    **dict.fromkeys(
+        "cuInit cuStreamQuery cuStreamSynchronize cuEventRecord cuEventQuery "
+        "cuEventSynchronize".split(),
+        _succeed,
+    ),
+    **dict.fromkeys(
+        "cuDeviceGetCount cuDevicePrimaryCtxRetain cuCtxGetCurrent cuStreamCreate cuEventCreate "
+        "cuThreadExchangeStreamCaptureMode".split(),
+        _make,
     ),
 )

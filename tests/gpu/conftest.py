@@ -4,8 +4,9 @@ import math
 
 import pytest
 
-from msgxfer.gpu import pinned
+from msgxfer.gpu import outboxes, pinned
 from tests.gpu.harness import open_gpu, why_no_real_gpu
+from tests.gpu.stand_in import libcuda
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -13,6 +14,8 @@ def is_real(request):
     reason = why_no_real_gpu()
     if reason is not None and request.config.getoption("--require-gpu"):
         pytest.exit(f"--require-gpu was given, but there is no GPU: {reason}", returncode=1)
+    if reason is not None:
+        libcuda.bind()
     return reason is None
 
 
@@ -54,6 +57,12 @@ def torch(gpu, monkeypatch):
     elif not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of PyTorch")
     return torch
+
+
+@pytest.fixture
+def small_slots(monkeypatch):
+    """So that a few megabytes go round the outbox."""
+    monkeypatch.setattr(outboxes, "SLOT_BYTES", 2**20)
 
 
 @pytest.fixture

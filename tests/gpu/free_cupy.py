@@ -1,6 +1,6 @@
-"""A CuPy whose calls cost next to nothing, for timing msgxfer's own share of a GPU message.
+"""A CuPy and a driver whose calls cost next to nothing, for timing msgxfer's own share.
 
-Its device memory is the host's, and its work is done when it is queued. So it shows nothing about
+Their device memory is the host's, and work is done when it is queued. So it shows nothing about
 ordering, which is the job of `stand_in`, and nothing about a card.
 """
 
@@ -20,4 +20,5 @@ def load():
 
 def install():
     sys.modules["cupy"] = load()
+    sys.modules["cuda.bindings.driver"] = load().bindings
     return sys.modules["cupy"]

@@ -10,6 +10,7 @@ import pytest
 
 from msgxfer.gpu import copies, pinned
 from tests.gpu import stand_in
+from tests.gpu.stand_in import libcuda
 from tests.gpu.stand_in.machine import Hold
 from tests.support.tasks import start
 
@@ -139,12 +140,15 @@ def _spin_kernel(cupy):
 
 @contextlib.contextmanager
 def open_gpu(is_real, devices=2):
+    if not is_real and not libcuda.is_free_to_bind():
+        pytest.skip("the stand-in can't share a process with a real GPU: hide that to run this")
     with contextlib.ExitStack() as stack:
         if is_real:
             importlib.import_module("cupy")
             # Tests change the size of a chunk.
             stack.enter_context(pytest.MonkeyPatch.context()).setattr(pinned, "pool", pinned.Pool())
             stack.callback(copies.copiers.clear)
+            stack.callback(stand_in.unmap_all)
         gpu = Gpu(None if is_real else stack.enter_context(stand_in.installed(devices)))
         stack.callback(gpu.release_all)
         yield gpu
@@ -158,6 +162,12 @@ async def exchange(pair, message, receiving, receive_first=True):
         await pair[0].send(None, "behind it")
         await pair[1].recv("behind it")
     return await receiving
+
+
+def carried(*endpoints):
+    """What has gone from GPU to GPU. Both ends of a connection must agree."""
+    [nbytes] = {ep.stats.bytes_by_channel.get("gpu", 0) for ep in endpoints}
+    return nbytes
 
 
 class Interface:

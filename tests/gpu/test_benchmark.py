@@ -20,6 +20,8 @@ from benchmarks.settings import Settings
 settings = Settings(paths=[], sizes=[], rounds=1, seconds=0.01, peers=[])
 rows = [*gpu.run_overhead(settings)]
 rows += gpu.compare(settings, [4, 3 << 20], gpu.free_cupy, sys.argv[1] or None)
+if sys.argv[1] == "cpu":
+    assert [*gpu.compare_models(settings, 1 << 20, "cpu")][0].theirs
 print(len(rows), "rows")
 """
 
@@ -28,7 +30,7 @@ def run_on_a_mock(device):
     command = [sys.executable, "-c", PROGRAM, device]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=110)
     assert run.returncode == 0, run.stderr
-    assert run.stdout.endswith("4 rows\n")
+    assert run.stdout.endswith("7 rows\n")
     return run
 
 

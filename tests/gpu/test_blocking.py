@@ -63,7 +63,7 @@ def test_a_message_that_was_left_reaches_the_gpu_after_the_end(gpu, ends):
 
 
 def test_a_thread_waits_while_another_is_importing_cupy(simulated, monkeypatch, tmp_path):
-    """A program that uses only PyTorch leaves that import to its first GPU messages."""
+    """A program that only receives may leave that import to its first GPU messages."""
     (tmp_path / "cupy.py").write_text(SLOW_CUPY)
     monkeypatch.syspath_prepend(tmp_path)
     header, parts = serialize(pattern(100))

@@ -150,7 +150,7 @@ async def test_failing_copies_to_the_gpu_lose_nothing(simulated, pair, call):
     receiving = receiver.recv(device="cuda") if call == "recv" else receiver.recv_into(out)
     receiving = await start(receiving)
     await sender.send(pattern(SIZE))
-    with pytest.raises(msgxfer.DeviceError, match="cudaErrorUnknown"):
+    with pytest.raises(msgxfer.DeviceError, match="CUDA_ERROR_UNKNOWN"):
         await receiving
     assert_same(await receiver.recv(), pattern(SIZE))
 
@@ -160,7 +160,7 @@ async def test_a_failed_copy_from_the_gpu_withdraws_the_message(simulated, pair)
     gpu, (sender, receiver) = simulated, pair
     gpu.machine.copies_until_failure["to host"] = 5
     receiving = await start(receiver.recv(device="cpu"))
-    with pytest.raises(msgxfer.DeviceError, match="cudaErrorUnknown"):
+    with pytest.raises(msgxfer.DeviceError, match="CUDA_ERROR_UNKNOWN"):
         await sender.send(gpu.upload(pattern(SIZE)))
     await sender.send("next")
     assert await receiving == "next"

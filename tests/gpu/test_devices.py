@@ -1,6 +1,7 @@
 """Which device a message arrives on, and what happens when that can't be."""
 
 import asyncio
+import contextlib
 import os
 import re
 import sys
@@ -90,8 +91,13 @@ async def test_a_dtype_that_cupy_lacks_leaves_the_message_queued(gpu, pair, dtyp
 
 async def receive_without_a_gpu(ep, parent, lacks):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if lacks == "cupy":
-        sys.modules["cupy"] = None
+    with open_gpu(False) if lacks == "cupy" else contextlib.nullcontext():
+        if lacks != "gpu":
+            sys.modules[lacks] = None
+        return await hear_complaints(ep, parent)
+
+
+async def hear_complaints(ep, parent):
     parent.tell()
     complaints = []
     for device in [None, None, "cuda"]:
@@ -102,7 +108,14 @@ async def receive_without_a_gpu(ep, parent, lacks):
 
 
 @on_tcp
-@pytest.mark.parametrize(("lacks", "cause"), [("cupy", r"`cuda\d*` extra"), ("gpu", "no GPU")])
+@pytest.mark.parametrize(
+    ("lacks", "cause"),
+    [
+        ("cupy", r"CuPy .*`cuda\d*` extra"),
+        ("cuda.bindings.driver", r"cuda-bindings .*`cuda\d*` extra"),
+        ("gpu", "no GPU"),
+    ],
+)
 async def test_a_receiver_without_a_gpu_is_told_the_way_out(gpu, link, lacks, cause):
     ep, child = await link.peer(receive_without_a_gpu, lacks)
     await child.hear()

@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 import pytest
+from cuda.bindings import driver as bindings
 
 from msgxfer import DeviceError, sync
 from msgxfer.gpu import pinned, workers
@@ -242,15 +243,19 @@ def test_a_message_that_is_never_received_gives_its_buffer_back(simulated):
 
 def test_a_copy_that_ctrl_c_kept_from_being_queued_is_not_taken_for_done(prompt, monkeypatch):
     def interrupt(*args):
-        raise KeyboardInterrupt
+        interrupted.append(args)
+        if len(interrupted) == 1:
+            raise KeyboardInterrupt
+        return copy(*args)
 
+    copy, interrupted = bindings.cuMemcpyAsync, []
+    monkeypatch.setattr(bindings, "cuMemcpyAsync", interrupt)
     stream = prompt.stream()
     kernel = prompt.hold(stream)
     with stream:
         sink = filled_sink(pattern(100))
     kernel.release()
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(prompt.machine, "copy", interrupt)
+    with pytest.raises(KeyboardInterrupt):
         sink.settled()
     block_on(sink.notify)
     with pytest.raises(DeviceError, match="interrupted"):
@@ -264,9 +269,9 @@ async def test_a_failed_copy_loses_nothing(prompt, pair):
     array, failures = prompt.upload(pattern(100)), prompt.machine.copies_until_failure
     await pair[0].send(array)
     failures.update(dict.fromkeys(DIRECTIONS, 0))
-    with pytest.raises(DeviceError, match="cudaErrorUnknown"):
+    with pytest.raises(DeviceError, match="CUDA_ERROR_UNKNOWN"):
         await pair[0].send(array)
-    with pytest.raises(DeviceError, match="cudaErrorUnknown"):
+    with pytest.raises(DeviceError, match="CUDA_ERROR_UNKNOWN"):
         await pair[1].recv()
     await pair[0].send("next")
     assert_same(await pair[1].recv(device="cpu"), pattern(100))

@@ -1,12 +1,14 @@
 """The pinned pool, the overlap of copies with the transfer, and pieces that skip the host."""
 
 import asyncio
+import math
 import threading
 
 import numpy as np
 import pytest
 
 from msgxfer.gpu import pinned
+from msgxfer.transports.shm.gpu import channel
 from tests.gpu.harness import exchange
 from tests.support import frames
 from tests.support.data import CLOG, MiB, assert_same, pattern
@@ -49,6 +51,7 @@ async def test_the_next_chunks_are_copied_while_one_is_being_sent(simulated):
 @pytest.mark.parametrize("buffers", [0, 1, 3])
 async def test_a_small_pool_cannot_deadlock(gpu, link, monkeypatch, buffers):
     monkeypatch.setattr(pinned, "POOL_CHUNKS", buffers)
+    monkeypatch.setattr(channel, "FROM_BYTES", math.inf)
     host = pattern(9 * MiB)
     array = gpu.upload(host)
     ends = [ep for _ in range(3) for ep in await link.pair()]
@@ -93,6 +96,10 @@ async def test_sends_that_wait_for_credit_hold_no_buffer(simulated, link):
     await asyncio.gather(*sends)
 
 
+def as_cupy(gpu, piece):
+    return gpu.view(piece.address, piece.nbytes, piece)
+
+
 def when_ready(attempt, holdup):
     while (result := attempt()) is None or result is False:
         possible = threading.Event()
@@ -104,7 +111,7 @@ def when_ready(attempt, holdup):
 @pytest.mark.parametrize("out_step", [1, 2])
 @pytest.mark.parametrize("step", [1, 2])
 def test_device_pieces_are_ordered_and_skip_the_host(gpu, step, out_step):
-    host, stream, channel = pattern(4000 * step).view(np.int32), gpu.stream(), gpu.stream()
+    host, stream, lane = pattern(4000 * step).view(np.int32), gpu.stream(), gpu.stream()
     whole, before = gpu.upload(0 * host), pattern(4000 * out_step, 1).view(np.int32)
     destination = gpu.upload(0 * before)
     array, out = whole[::step], destination[::out_step]
@@ -123,10 +130,11 @@ def test_device_pieces_are_ordered_and_skip_the_host(gpu, step, out_step):
         piece = when_ready(lambda n=size: source.read_device(n), source)
         window = when_ready(lambda n=size: sink.next_region().get_device_buffer(n), sink)
         assert piece.shape == window.shape == (size,)
+        piece, window = as_cupy(gpu, piece), as_cupy(gpu, window)
         assert piece.data.ptr != array.data.ptr + offset
         assert window.data.ptr != out.data.ptr + offset
-        gpu.copy_later(channel, window, piece).release()
-        channel.synchronize()
+        gpu.copy_later(lane, window, piece).release()
+        lane.synchronize()
         sink.advance(window.nbytes)
     when_ready(sink.settled, sink)
     assert frames.build(sink, False) is out
@@ -157,7 +165,7 @@ def test_a_piece_takes_no_device_memory_while_its_kernel_runs(simulated, monkeyp
     kernel.release()
     piece = when_ready(lambda: source.read_device(300), source)
     assert taken == [300]
-    assert_same(gpu.peek(piece), host)
+    assert_same(gpu.peek(as_cupy(gpu, piece)), host)
 
 
 def test_device_windows_mix_with_host_windows(simulated):
@@ -170,7 +178,7 @@ def test_device_windows_mix_with_host_windows(simulated):
     for start_at in (100, 200):
         window = when_ready(lambda: sink.next_region().get_device_buffer(100), sink)
         stream = gpu.stream()
-        gpu.fill_later(stream, window, host[start_at : start_at + 100]).release()
+        gpu.fill_later(stream, as_cupy(gpu, window), host[start_at : start_at + 100]).release()
         stream.synchronize()
         sink.advance(window.nbytes)
     pieces = [

@@ -1,12 +1,14 @@
 """Transfers are ordered after the caller's stream, and after nothing else."""
 
 import asyncio
+import contextlib
 import threading
 
 import numpy as np
 import pytest
 
 import msgxfer
+from msgxfer.ucp._buffers import flat_bytes
 from tests.gpu.harness import DLPack, Interface
 from tests.support.data import MiB, assert_same, pattern
 from tests.support.fixtures import only
@@ -152,6 +154,45 @@ async def test_one_message_waits_for_each_of_its_streams(gpu, pair, order):
         await assert_waiting(sending)
         kernel.release()
     assert_same(await receiver.recv(device="cpu"), [pattern(100, 0), pattern(100, 1)])
+    await sending
+
+
+@on_tcp
+async def test_a_dlpack_producer_that_refuses_streams_is_followed_on_the_default_one(gpu, pair):
+    class AsTensorFlow(DLPack):
+        def __dlpack__(self, *, stream=None, max_version=None):
+            if stream is not None:
+                raise RuntimeError("no stream is supported")
+            return super().__dlpack__(stream=-1)
+
+    array, stream = zeros(gpu, 100), gpu.cupy.cuda.Stream.null
+    kernel = gpu.fill_later(stream, array, pattern(100))
+    sending = await start(pair[0].send(AsTensorFlow(array, stream)))
+    await assert_waiting(sending)
+    kernel.release()
+    assert_same(await pair[1].recv(device="cpu"), pattern(100))
+    await sending
+
+
+@on_tcp
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+async def test_ucp_follows_the_stream_of_the_arrays_own_gpu(two_gpus, pair, library, request):
+    gpu = two_gpus
+    with gpu.cupy.cuda.Device(1), contextlib.ExitStack() as current:
+        array = memory = zeros(gpu, 100)
+        stream = gpu.stream()
+        kernel = gpu.fill_later(stream, memory, pattern(100))
+        if library == "cupy":
+            current.enter_context(stream)
+        else:
+            torch = request.getfixturevalue("torch")
+            array = torch.as_tensor(Interface(memory, stream=None), device=torch.device("cuda:1"))
+            current.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr, 1)))
+        with gpu.cupy.cuda.Device(0):
+            sending = await start(pair[0].send(flat_bytes(array)))
+    await assert_waiting(sending)
+    kernel.release()
+    assert_same(await pair[1].recv(device="cpu"), pattern(100))
     await sending
 
 

@@ -1,17 +1,25 @@
 """CUDA tensors arrive as tensors, and follow PyTorch's current stream and not CuPy's."""
 
+import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import msgxfer
-from tests.gpu.harness import exchange
+from tests.gpu.harness import carried, exchange
 from tests.support.data import MiB, assert_same, pattern
 from tests.support.fixtures import only
-from tests.support.tasks import assert_waiting, start
+from tests.support.tasks import assert_waiting, cancel, start
 
-pytestmark = only("tcp")
+pytestmark = only("shm")
+
+
+@pytest.fixture(autouse=True)
+def without_cupy(gpu, monkeypatch):
+    """The harness keeps its own reference. The real CuPy imports itself as it runs."""
+    if gpu.machine is not None:
+        monkeypatch.setitem(sys.modules, "cupy", None)
 
 
 def memory_of(gpu, tensor):
@@ -50,6 +58,28 @@ async def test_dtypes_and_layouts(gpu, torch, pair, dtype):
     assert got.is_cuda and got.shape == (0, 30)
 
 
+@pytest.mark.parametrize("receive_first", [True, False])
+async def test_a_model_with_strided_and_tied_tensors(small_slots, gpu, torch, pair, receive_first):
+    hosts = {"a": torch.rand(1500, 400), "b": torch.rand(700, 900).bfloat16()}
+    model = {name: upload(gpu, torch, host) for name, host in hosts.items()}
+    whole = upload(gpu, torch, torch.zeros(1500, 800))
+    out = {"a": whole[:, ::2], "b": upload(gpu, torch, 0 * hosts["b"][:, 1::2].contiguous())}
+    sent = {"a": model["a"], "b": model["b"][:, 1::2], "tied": model["a"][:]}
+    await exchange(pair, sent, pair[1].recv_into(out | {"tied": out["a"]}), receive_first)
+    assert torch.equal(peek(gpu, torch, out["a"]), hosts["a"])
+    assert torch.equal(peek(gpu, torch, out["b"]), hosts["b"][:, 1::2])
+    assert not peek(gpu, torch, whole[:, 1::2]).any()
+    assert carried(*pair) == (pair[0].stats.bytes_sent if receive_first else 0)
+
+
+async def test_an_answer_is_copied_by_pytorchs_allocator(gpu, torch, pair):
+    host = torch.rand(MiB)
+    tensor = upload(gpu, torch, host)
+    serving = await start(pair[1].serve(lambda _: tensor))
+    assert torch.equal(peek(gpu, torch, await pair[0].request(None)), host)
+    await cancel(serving)
+
+
 async def test_parameters_and_device_overrides(gpu, torch, pair):
     host = torch.arange(12.0)
     message = {"w": torch.nn.Parameter(upload(gpu, torch, host)), "step": host + 1}
@@ -61,7 +91,8 @@ async def test_parameters_and_device_overrides(gpu, torch, pair):
     assert torch.equal(peek(gpu, torch, got["step"]), host + 1)
 
 
-async def test_a_cupy_array_fills_a_column_of_a_tensor(gpu, torch, pair):
+async def test_a_cupy_array_fills_a_column_of_a_tensor(gpu, torch, pair, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", gpu.cupy)
     tensor = upload(gpu, torch, torch.zeros(3, 2, dtype=torch.int64))
     await exchange(pair, gpu.upload(np.array([1, 2, 3])), pair[1].recv_into(tensor[:, 1]))
     assert peek(gpu, torch, tensor).tolist() == [[0, 1], [0, 2], [0, 3]]

@@ -13,10 +13,11 @@ from msgxfer.protocol.wire import CHUNK_BYTES
 from msgxfer.system import forks, memfd
 from msgxfer.system.reactor import Reactor, Timer
 from msgxfer.transports.shm.doorbell import Doorbell
+from msgxfer.transports.shm.gpu.channel import GpuChannel
 from msgxfer.transports.shm.lending import LoanChannel
 from msgxfer.transports.shm.moves import MoveChannel
 
-CHANNELS = (MoveChannel, LoanChannel)
+CHANNELS = (MoveChannel, GpuChannel, LoanChannel)
 
 # Half of each ring is a reserve, which holds one chunk.
 RING_BYTES = 2**21

@@ -1,9 +1,7 @@
 """Payloads that travel by UCX, while their records stay on the socket.
 
-The sender gives UCX a copy of each chunk and announces it. The receiver acknowledges the chunks
-that it has taken. Only then does the sender commit the message, so a send that returns leaves
-nothing in UCX, and until then it can be withdrawn at once. The reader never waits for a chunk
-before it reads on, so a slow UCX hides no control record and no death.
+The sender gives UCX a copy of each chunk, and `chunk_counts.py` has the rest. The reader never
+waits for a chunk before it reads on, so a slow UCX hides no control record and no death.
 """
 
 from msgxfer.errors import ProtocolError
@@ -14,7 +12,8 @@ from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.records import MAX_BODY_BYTES, Field, control
 from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous
-from msgxfer.transports.ucx.chunks import MAX_UNACKNOWLEDGED, Chunks
+from msgxfer.transports.chunk_counts import HeardChunks, SentChunks
+from msgxfer.transports.ucx.chunks import Chunks
 from msgxfer.transports.ucx.fetcher import Fetcher
 
 UCX_CHUNK, UCX_ACK, UCX_COMMIT = 13, 14, 15
@@ -33,7 +32,8 @@ class UcxChannel(Channel):
         self._chunks = chunks
         self._fetcher = Fetcher(chunks, context.retry, self._acknowledge)
         self._outgoing: Outgoing | None = None
-        self._sent = self._acknowledged = self._taken = 0
+        self._sent = SentChunks(UCX_CHUNK)
+        self._heard = HeardChunks(context.controls, UCX_ACK)
         self._source: DeviceSource | None = None
         self._source_left = 0
         # How much of the message being received has been announced.
@@ -46,13 +46,11 @@ class UcxChannel(Channel):
     def send_next(self, outgoing: Outgoing, records: list[Contiguous]) -> bool:
         if not outgoing.is_in_channel:
             return False
-        is_open = self._sent - self._acknowledged < MAX_UNACKNOWLEDGED
-        if outgoing.left and is_open and self._chunks.has_room(self._context.retry):
+        if outgoing.left and self._sent.room() and self._chunks.has_room(self._context.retry):
             before = outgoing.left
             self._send_chunk(outgoing)
             if size := before - outgoing.left:
-                self._sent += 1
-                records.append(control(UCX_CHUNK, b"", size))
+                self._sent.announce(records, size)
         elif outgoing.left or self.is_waiting_for_peer():
             outgoing.stalled = True
         else:
@@ -66,7 +64,7 @@ class UcxChannel(Channel):
         self._outgoing = self._source = None
 
     def is_waiting_for_peer(self) -> bool:
-        return self._acknowledged < self._sent
+        return self._sent.unacknowledged > 0
 
     def on_record(self, kind: int, value: int, body: bytes, message: Incoming | None) -> None:
         if kind == UCX_ACK:
@@ -74,16 +72,16 @@ class UcxChannel(Channel):
         elif message is None or message.header_left or message.filled > self._announced:
             raise ProtocolError("a UCX record belongs to no message that can go by UCX")
         elif kind == UCX_CHUNK:
-            if not 0 < value <= min(message.payload_size - self._announced, MAX_BODY_BYTES):
-                raise ProtocolError(f"it announced a chunk of the impossible size {value}")
-            self._chunks.expect(value)
+            self._heard.on_chunk(value, min(message.payload_size - self._announced, MAX_BODY_BYTES))
+            self._chunks.awaited.append(value)
             self._announced += value
             self.is_receiving = message.is_in_channel = True
-        elif self._announced == message.filled == message.payload_size:
+        else:
+            self._heard.on_commit()
+            if not self._announced == message.filled == message.payload_size:
+                raise ProtocolError("it committed a message before all of it was announced")
             self.nbytes += message.payload_size
             self._announced, message.is_in_channel = 0, False
-        else:
-            raise ProtocolError("it committed a message before all of its chunks were taken")
 
     def receive(self, message: Incoming | None) -> bool:
         return self._fetcher.step(message)
@@ -124,13 +122,10 @@ class UcxChannel(Channel):
         outgoing.left -= size
 
     def _on_acknowledgement(self, count: int) -> None:
-        if not self._acknowledged < count <= self._sent:
-            raise ProtocolError(f"it acknowledged chunk {count}, which isn't under way")
-        self._acknowledged = count
+        self._sent.on_acknowledgement(count)
         if self._outgoing is not None:
             self._outgoing.stalled = False
 
     def _acknowledge(self) -> None:
-        self._taken += 1
-        self.is_receiving = bool(self._chunks.awaited)
-        self._context.controls.add(UCX_ACK, b"", self._taken)
+        self._heard.acknowledge()
+        self.is_receiving = self._heard.unacknowledged > 0

@@ -13,12 +13,12 @@ import numpy as np
 from msgxfer.errors import ProtocolError
 from msgxfer.protocol.records import MAX_BODY_BYTES
 from msgxfer.protocol.wire import Contiguous
+from msgxfer.transports.chunk_counts import MAX_UNACKNOWLEDGED
 from msgxfer.transports.ucx.worker import Request, Worker
 
 Flat: TypeAlias = Any
-"""A memoryview of bytes, or a flat uint8 CuPy array."""
+"""A memoryview of bytes, or a flat DeviceArray."""
 
-MAX_UNACKNOWLEDGED = 4
 # UCX can hear that a chunk was taken later than the socket does.
 _MAX_SENDING = 2 * MAX_UNACKNOWLEDGED
 _HUGE_PAGE_BYTES = 2**21
@@ -77,11 +77,6 @@ class Chunks:
     def send_own(self, chunk: Flat) -> None:
         """Send memory that nothing else will touch again."""
         self._sending.append((self._worker.send(chunk), None))
-
-    def expect(self, size: int) -> None:
-        if len(self.awaited) >= MAX_UNACKNOWLEDGED:
-            raise ProtocolError("it announced more chunks than may be under way")
-        self.awaited.append(size)
 
     def has_begun(self) -> bool:
         return self._fetch is not None

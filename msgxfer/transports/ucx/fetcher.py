@@ -11,7 +11,7 @@ from typing import Any
 from msgxfer.arrays.strided import EMPTY
 from msgxfer.errors import DeviceError
 from msgxfer.gpu.gate import Gate
-from msgxfer.gpu.layout import flat_array, run_of
+from msgxfer.gpu.layout import run_of
 from msgxfer.gpu.source import DeviceSource
 from msgxfer.payload import FLAT, GPU
 from msgxfer.protocol.incoming import Incoming
@@ -121,8 +121,7 @@ class Fetcher:
             return chunk
         # The receive that it was fetched to a GPU for has been cancelled.
         if self._source is None:
-            array = flat_array(chunk.data.ptr, chunk.nbytes, chunk.device.id, chunk)
-            self._source = DeviceSource(run_of(array), Gate([]), chunk.nbytes)
+            self._source = DeviceSource(run_of(chunk), Gate([]), chunk.nbytes)
         piece = self._source.read()
         if piece is None:
             self._source.notify(self._retry)

@@ -29,6 +29,9 @@ _DEFAULTS = {
     "TCP_TX_SEG_SIZE": ("64K", "TCP_RX_SEG_SIZE"),
 }
 
+# Importing ucxx chooses these for GPUs, by what it finds of the machine.
+_CHOSEN_BY_UCXX = ("MAX_RNDV_RAILS", "RNDV_FRAG_MEM_TYPE", "CUDA_COPY_MAX_REG_RATIO")
+
 # UCX can't end a half-arrived eager message whose sender is gone, and ucxx then hangs in close.
 _ALWAYS_RENDEZVOUS = {"RNDV_THRESH": "0"}
 
@@ -50,9 +53,8 @@ def load() -> SimpleNamespace:
     except ImportError as error:
         raise unavailable(f"ucx:// needs ucxx ({error}): {how_to_install()}") from error
     finally:
-        for name in set(os.environ) - inherited:
-            if name.startswith("UCX_"):
-                del os.environ[name]
+        added = [name for name in set(os.environ) - inherited if name.startswith("UCX_")]
+        chosen = {name.removeprefix("UCX_"): os.environ.pop(name) for name in added}
     version = importlib.import_module("ucxx").__version__
     if tuple(map(int, version.split(".")[:2])) < _OLDEST_UCXX:
         oldest = ".".join(map(str, _OLDEST_UCXX))
@@ -60,7 +62,8 @@ def load() -> SimpleNamespace:
             f"ucx:// needs ucxx {oldest} or later, not {version}: uninstall it, "
             f"then {how_to_install()}"
         )
-    return SimpleNamespace(**vars(api), Array=arrays.Array)
+    defaults = {name: (chosen[name],) for name in _CHOSEN_BY_UCXX if name in chosen}
+    return SimpleNamespace(**vars(api), Array=arrays.Array, defaults=defaults)
 
 
 def how_to_install() -> str:
@@ -152,7 +155,7 @@ def shared_context(reactor: Reactor, is_loopback: bool) -> Context:
 
 def settings_for(is_loopback: bool) -> dict[str, str]:
     # UCX listens on every device that it may use, which a loopback connection mustn't cause.
-    defaults = _DEFAULTS | ({"NET_DEVICES": ("lo",)} if is_loopback else {})
+    defaults = load().defaults | _DEFAULTS | ({"NET_DEVICES": ("lo",)} if is_loopback else {})
     return _ALWAYS_RENDEZVOUS | {
         name: value
         for name, (value, *specific) in defaults.items()

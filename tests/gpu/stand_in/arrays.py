@@ -100,9 +100,10 @@ def _raw(array):
     return array.view(f"V{array.itemsize}")
 
 
-def _launch(kernel, *arrays):
+def _launch(kernel, *arrays, stream=None):
     """Queue a kernel on the current stream. As in CUDA, it keeps no array alive."""
-    machine, queue = _machine.current, cuda._current_queue()
+    machine = _machine.current
+    queue = cuda._current_queue() if stream is None else machine.queue(stream)
     machine.forbid_on_event_loop("compiling a kernel")
     if not arrays[0].nbytes:
         return

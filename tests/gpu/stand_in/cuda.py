@@ -112,6 +112,12 @@ class Stream:
         self.ptr = 0 if null else _machine.current.new_stream(not non_blocking)
         self.device_id = -1 if null else runtime.getDevice()
 
+    @classmethod
+    def from_external(cls, obj):
+        stream = cls(null=True)
+        _, stream.ptr = obj.__cuda_stream__()
+        return stream
+
     def use(self):
         device = runtime.getDevice()
         if self.device_id not in (-1, device):

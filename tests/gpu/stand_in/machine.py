@@ -9,9 +9,10 @@ import asyncio
 import bisect
 import ctypes
 import math
+import mmap
 import sys
 import threading
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,21 @@ class Allocation:
         self.address = self.decoy.ctypes.data
         self.is_free = False
         self.usable_from = Mark(queue, 0)
+
+
+class Reservation:
+    """Addresses for shared memory. `truth` is set while it is mapped, and `queue` once usable."""
+
+    def __init__(self, size):
+        self.size = size
+        self._addresses = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        self.address = np.frombuffer(self._addresses, np.uint8).ctypes.data
+        self.truth = self.queue = self.home = None
+        self.is_free = False
+
+
+class CopyFailed(RuntimeError):
+    pass
 
 
 class Queue:
@@ -99,6 +115,8 @@ class HostCopy(NamedTuple):
 class _PerThread(threading.local):
     def __init__(self):
         self.device = 0
+        self.has_context = self.is_relaxed = False
+        self.pushed = []
         self.streams = {}
         self.entered_devices = []
         self.entered_streams = defaultdict(list)
@@ -111,6 +129,7 @@ class Machine:
         self.changed = threading.Condition()
         self.legacy = [Queue(device, True) for device in range(devices)]
         self.queues = {}
+        self.events = []
         self.holds = []
         self.mistakes = []
         # What has happened, for tests to look at.
@@ -118,11 +137,18 @@ class Machine:
         self.contexts = set()
         self.host_copies = []
         self.pinned = []
+        self.calls = Counter()
+        self.handles = set()
+        self.reservations = []
         # What tests may set.
         self.memory_limit = 0
         self.is_allocation_deferred = False
         self.polls_until_done = math.inf  # Polling an event this often counts as waiting for it.
-        self.copy_hold = None
+        self.copy_hold = self.shared_copy_hold = None
+        self.visible = list(range(devices))  # Which of the host's GPUs each index means.
+        self.has_peer_access = True
+        self.is_capturing = self.maps_wrong_memory = False
+        self.fails_after = {}  # By the driver's function, how many of its `calls` succeed.
         self.copies_until_failure = {"to host": math.inf, "to device": math.inf}
         self._allocations = []
         self._free = defaultdict(list)
@@ -133,7 +159,8 @@ class Machine:
         raise AssertionError(text)
 
     def check(self):
-        if any((block.decoy != POISON).any() for block in self._allocations):
+        blocks = [block for block in self._allocations if type(block) is Allocation]
+        if any((block.decoy != POISON).any() for block in blocks):
             self.mistakes.append("the host wrote to a device pointer")
         assert not self.mistakes, self.mistakes
 
@@ -146,9 +173,21 @@ class Machine:
         self.copy_hold = Hold(self)
         return self.copy_hold
 
+    def pause_shared_copies(self):
+        """Likewise for copies to and from memory that processes share."""
+        self.shared_copy_hold = Hold(self)
+        return self.shared_copy_hold
+
+    def shared_bytes(self):
+        return sum(block.size for block in self.reservations if not block.is_free)
+
+    def forbid_in_capture(self, what):
+        if self.is_capturing and not self.thread.is_relaxed:
+            self.mistake(f"{what} spoils another thread's capture of a graph")
+
     def context(self):
         """The thread's device, which now has a context."""
-        self.is_driver_started = True
+        self.is_driver_started = self.thread.has_context = True
         self.contexts.add(self.thread.device)
         return self.thread.device
 
@@ -206,9 +245,16 @@ class Machine:
                 return block
             if self.memory_limit and size > self.memory_limit:
                 raise MemoryError(f"Out of memory allocating {size:,} bytes")
+            self.forbid_in_capture("allocating")
             block = Allocation(size, queue)
             if self.is_allocation_deferred:
                 block.usable_from = self.enqueue(queue, _allocate_in_stream_order)
+            bisect.insort(self._allocations, block, key=lambda block: block.address)
+            return block
+
+    def reserve(self, size):
+        with self.changed:
+            self.reservations.append(block := Reservation(size))
             bisect.insort(self._allocations, block, key=lambda block: block.address)
             return block
 
@@ -227,7 +273,10 @@ class Machine:
         block = self.find(address)
         if block is None:
             self.mistake("a kernel was given a pointer that isn't a device's")
-        if not block.usable_from.is_passed():
+        if type(block) is Reservation:
+            if block.truth is None or block.queue is None:
+                self.mistake("shared memory was used while it wasn't mapped")
+        elif not block.usable_from.is_passed():
             self.mistake("memory was used before its stream had allocated it")
         if block.is_free and block.queue is not queue:
             self.mistake("a stream used memory that had been freed on another")
@@ -248,12 +297,15 @@ class Machine:
 
         host = [address for address in (destination, source) if not self.find(address)]
         if not host:
+            is_shared = Reservation in (type(self.find(destination)), type(self.find(source)))
+            if is_shared and self.shared_copy_hold is not None:
+                self.enqueue(queue, self.shared_copy_hold)
             self.enqueue(queue, step)
             return
         direction = "to host" if host[0] == destination else "to device"
         self.copies_until_failure[direction] -= 1
         if self.copies_until_failure[direction] < 0:
-            raise RuntimeError("cudaErrorUnknown: unknown error")
+            raise CopyFailed
         is_pinned = any(0 <= host[0] - pin.ctypes.data <= pin.size - nbytes for pin in self.pinned)
         self.host_copies.append(HostCopy(direction, nbytes, is_pinned, queue))
         if self.copy_hold is not None:

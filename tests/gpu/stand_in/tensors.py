@@ -6,7 +6,10 @@ computing with one on the host gives poison. Only what asks about devices and st
 
 import contextlib
 import math
+import threading
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 from tests.gpu.stand_in import arrays, cuda
@@ -32,7 +35,11 @@ class Cuda:
     Stream = Stream
 
     def __init__(self):
-        self._streams = {}
+        self._thread = threading.local()
+
+    @property
+    def _streams(self):
+        return vars(self._thread)
 
     def is_available(self):
         return _machine.current.devices > 0
@@ -43,6 +50,11 @@ class Cuda:
     def default_stream(self, device=None):
         stream = Stream.__new__(Stream)
         stream.device_index, stream.cuda_stream = _index(device), 0
+        return stream
+
+    def ExternalStream(self, stream_ptr, device=None):
+        stream = self.default_stream(device)
+        stream.cuda_stream = stream_ptr
         return stream
 
     def current_stream(self, device=None):
@@ -60,6 +72,12 @@ class Cuda:
 
 
 CUDA_NAMES = [name for name in vars(Cuda) if not name.startswith("_")]
+
+
+def _as_array(tensor):
+    size, memory = tensor.element_size(), cuda.UnownedMemory(tensor.data_ptr(), 0, tensor)
+    strides = [size * step for step in tensor.stride()]
+    return arrays.ndarray(tensor.shape, f"u{size}", cuda.MemoryPointer(memory, 0), strides)
 
 
 def install(patch):
@@ -80,7 +98,23 @@ def install(patch):
         decoy = arrays.ndarray((nbytes,), "u1", memory)._decoy()
         return torch.from_numpy(decoy).view(dtype).as_strided(size, stride)
 
+    def as_tensor(data, dtype=None, device=None):
+        """PyTorch makes the same checks of an interface as it does of a NumPy array."""
+        interface = data.__cuda_array_interface__ | {"version": 3}
+        assert _machine.current.find(interface["data"][0]).queue.device == device.index
+        return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface)))
+
+    def copy_(destination, source):
+        if not destination.is_cuda:
+            return real_copy(destination, source)
+        stream = replacement.current_stream(destination.device).cuda_stream
+        arrays._launch(np.copyto, _as_array(destination), _as_array(source), stream=stream)
+        return destination
+
+    real_copy = torch.Tensor.copy_
     patch.setattr(torch, "empty_strided", empty_strided)
+    patch.setattr(torch, "as_tensor", as_tensor)
+    patch.setattr(torch.Tensor, "copy_", copy_)
     for name, getter in {
         "device": device_of,
         "is_cuda": lambda tensor: device_of(tensor).type == "cuda",

@@ -30,15 +30,15 @@ def device_calls(simulated, monkeypatch):
     def array(memory):
         if not real_array(memory).cuda:
             return real_array(memory)
-        block = simulated.machine.find(memory.data.ptr)
-        return real_array(block.truth[memory.data.ptr - block.address :][: memory.nbytes])
+        block = simulated.machine.find(memory.address)
+        return real_array(block.truth[memory.address - block.address :][: memory.nbytes])
 
     def record(name):
         method = getattr(Worker, name)
 
         def recorded(worker, memory):
             if hasattr(memory, "__cuda_array_interface__"):
-                calls.append((name, memory.data.ptr))
+                calls.append((name, memory.address))
             return method(worker, memory)
 
         monkeypatch.setattr(Worker, name, recorded)

@@ -92,6 +92,13 @@ def test_a_loopback_connection_keeps_ucx_off_other_interfaces(monkeypatch):
     assert not {"NET_DEVICES", "MM_ERROR_HANDLING"} & settings_for(is_loopback=True).keys()
 
 
+def test_ucxxs_own_defaults_for_gpus_hold_unless_they_are_set(monkeypatch):
+    settings = settings_for(is_loopback=True)
+    assert (settings["MAX_RNDV_RAILS"], settings["RNDV_FRAG_MEM_TYPE"]) == ("1", "cuda")
+    monkeypatch.setenv("UCX_MAX_RNDV_RAILS", "2")
+    assert "MAX_RNDV_RAILS" not in settings_for(is_loopback=True)
+
+
 def test_settings_that_leave_ucx_no_path_are_named():
     script = """
 async def main():
