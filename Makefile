@@ -17,7 +17,7 @@ PACKAGES_gpu := "cupy-cuda13x[ctk]"
 # Runs before every use, so that a module compiled earlier never hides an edit to its source.
 compile = .venv-$(1)/bin/python setup.py --quiet build_ext --inplace
 
-.PHONY: demo test test-pythons test-gpu lint bench clean
+.PHONY: demo test test-all test-pythons test-gpu lint bench clean
 
 demo: .venv-demo/ready
 	$(call compile,demo)
@@ -25,7 +25,10 @@ demo: .venv-demo/ready
 
 test: .venv-test/ready
 	MSGXFER_REQUIRE_COMPILE=1 $(call compile,test)
-	.venv-test/bin/python -m pytest $(ARGS)
+	.venv-test/bin/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+test-all:
+	MSGXFER_TEST_EVERYTHING=1 $(MAKE) test
 
 test-pythons: .venv-uv/ready
 	for python in $(PYTHONS); do bash scripts/test_python.sh $$python $(ARGS) || exit; done

@@ -11,8 +11,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from msgxfer.system.lock import Lock
 from msgxfer.system.intrinsics import has_exact_count
+from msgxfer.system.lock import Lock
 
 ALIGNMENT = 64
 ALIGNED_FROM = 4096
