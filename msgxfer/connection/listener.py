@@ -57,7 +57,7 @@ class Listener(Listening[Endpoint]):
     async def serve_forever(self) -> None:
         """Return once the listener has stopped. Cancelling the call closes the listener."""
         try:
-            await self._wait(lambda: self._is_stopped)
+            await self._wait(self._has_finished)
         except asyncio.CancelledError:
             await self.close()
             raise
@@ -83,8 +83,9 @@ class Listener(Listening[Endpoint]):
             return
         handlers = self._handlers.keys() - {asyncio.current_task()}
         try:
-            for seconds in draining([self._handlers[task] for task in handlers], drain):
-                await asyncio.sleep(seconds)
+            with self._holding_serve_forever():
+                for seconds in draining([self._handlers[task] for task in handlers], drain):
+                    await asyncio.sleep(seconds)
         finally:
             for task in handlers:
                 task.cancel()

@@ -46,6 +46,7 @@ class Listening(Generic[AnyFace]):
         self._handler = handler
         self._unaccepted: deque[AnyFace] = deque()
         self._is_stopped = self._is_inherited = False
+        self._drains: list[None] = []
         forks.in_child(self, Listening._disown)
 
     @property
@@ -103,6 +104,19 @@ class Listening(Generic[AnyFace]):
         while self._unaccepted:
             self._unaccepted.popleft()._abort(delivers=False)
         self._notify()
+
+    def _has_finished(self) -> bool:
+        return self._is_stopped and not self._drains
+
+    @contextlib.contextmanager
+    def _holding_serve_forever(self) -> Iterator[None]:
+        """Its return would end the program's `with` block, which closes with no drain."""
+        self._drains.append(None)
+        try:
+            yield
+        finally:
+            self._drains.pop()
+            self._notify()
 
     def _check_process(self) -> None:
         if self._is_inherited:

@@ -46,7 +46,7 @@ class _Member:
         self.version = 0
         self.unanswered = 0
         self.progress_at = monotonic()
-        self.stirred = asyncio.Event()
+        self.changed = asyncio.Event()
         self.task = asyncio.current_task()
 
     async def send(self, *message: object) -> None:
@@ -161,7 +161,7 @@ class Hub:
 
     def _stir(self) -> None:
         for member in self._members:
-            member.stirred.set()
+            member.changed.set()
 
     async def _serve(self, endpoint: Endpoint) -> None:
         # Subscribers come and go as they like, and one that is killed is nothing to log.
@@ -207,9 +207,9 @@ class Hub:
             async for answer in member.endpoint:
                 member.unanswered -= 1
                 member.shares &= answer is True
-                member.stirred.set()
+                member.changed.set()
         finally:
-            member.stirred.set()
+            member.changed.set()
 
     async def _keep_up_to_date(self, member: _Member, answers: asyncio.Task[None]) -> None:
         page = member.page
@@ -218,13 +218,13 @@ class Hub:
         if page is not None:
             page.segment.stop_moving()
         while not answers.done():
-            member.stirred.clear()
+            member.changed.clear()
             is_last = self._closing.is_set()
             if is_last or member.has_room():
                 await self._send_newest(member)
             if is_last:
                 return
-            await member.stirred.wait()
+            await member.changed.wait()
         answers.result()
 
     async def _send_newest(self, member: _Member) -> None:

@@ -95,12 +95,19 @@ class AsyncioServer(Server):
 
     async def _wait_for_reader(self, call: _Call) -> bool:
         """Returns whether it still wants items."""
-        while not self.answerer.may_send_item(call):
-            if not self.answerer.is_wanted(call.number):
+        number = call.number
+        while not ((may_send := self.answerer.may_send_item(call)) and self.has_place_for(number)):
+            if not self.answerer.is_wanted(number):
                 return False
-            self.note_paused(call.number, True)
             call.pause = Operation()
-            await self.driver.sleep(call.pause)
+            if may_send:
+                self.resuming[call.pause] = None
+            else:
+                self.note_paused(number, True)
+            try:
+                await self.driver.sleep(call.pause)
+            finally:
+                self.resuming.pop(call.pause, None)
         self.note_paused(call.number, False)
         return True
 

@@ -18,7 +18,7 @@ cdef class Items:
     cdef Driver _driver
     cdef Receiver _receiver
     cdef Requester _requester
-    cdef long long _number, _taken, _limit
+    cdef long long _number, _taken, _limit, _run
     cdef bytes _tag
     cdef Outgoing _request
     cdef Target _target

@@ -6,6 +6,7 @@ from typing import Any
 from msgxfer.errors import Error
 from msgxfer.protocol import records
 from msgxfer.protocol.call_tags import ITEM, RESULT, answer_tag
+from msgxfer.protocol.inbox import Receive
 from msgxfer.protocol.operation import NEVER, Operation
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.requests import FIRST_LIMIT, weight_of
@@ -17,6 +18,8 @@ from msgxfer.sink import Target
 
 # How far a generator may be ahead of its reader: 4 MiB, or 256 small items.
 _MOST_AHEAD = 4 * 2**20
+# How many queued items a connection's readers take between them before the loop turns.
+_ITEMS_A_TURN = 128
 
 
 class Items:
@@ -40,6 +43,7 @@ class Items:
         self._request = request
         self._target = target
         self._taken, self._limit = 0, FIRST_LIMIT
+        self._run = 0
         self._waiting: Operation | None = None
         # The label and the value of the answer that ended it.
         self._last: tuple[int, Any] | None = None
@@ -62,7 +66,7 @@ class Items:
                 self._waiting = receive = self._receiver.new_receive(
                     self._tag, self._target, deadline
                 )
-                return self._count(await self._receiver.take(receive))
+                return self._count(await self._take_in_turn(receive))
         except TimedOut:
             if not self.is_closed:
                 raise
@@ -105,6 +109,18 @@ class Items:
             self._waiting.deadline = 0.0
             self._waiting.wake()
         self._flush()
+
+    async def _take_in_turn(self, receive: Receive) -> Delivery:
+        """Otherwise the first reader in each turn of the loop would use up the time of all."""
+        driver, session = self._driver, self._driver.session
+        if driver.has_other_work() and session.inbox.first_of(self._tag) is not None:
+            self._run += len(session.requests.awaited)
+            if self._run >= _ITEMS_A_TURN:
+                self._run = 0
+                await driver.reactor.turn()
+        if self.is_closed:
+            raise TimedOut
+        return await self._receiver.take(receive)
 
     def _is_over(self) -> bool:
         return self.is_closed or self._last is not None or self._failure is not None

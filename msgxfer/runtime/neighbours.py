@@ -61,10 +61,10 @@ class Minder:
             self.is_stale = False
             self._survey()
 
-    def work(self, stirred: set[int]) -> None:
+    def work(self, ready: set[int]) -> None:
         now, has_moved = monotonic(), False
         for reactor, (watched, due) in list(self._outlooks.items()):
-            if due <= now or not stirred.isdisjoint(watched):
+            if due <= now or not ready.isdisjoint(watched):
                 self._move(reactor)
                 has_moved = True
         if has_moved:

@@ -24,7 +24,8 @@ cdef class Server:
     cdef readonly Driver driver
     cdef readonly Requests requests
     cdef Receiver _receiver
-    cdef bint _allow_pickle
+    cdef bint _allow_pickle, _keeps_places
+    cdef readonly object resuming
     cdef object _function, _device, _ready
     cdef bytes _key
     cdef Py_ssize_t _concurrency
@@ -40,6 +41,7 @@ cdef class Server:
     @cython.locals(inbox=Inbox)
     cdef bint _has_request(self, double deadline)
     cdef _wake(self)
+    cdef _wake_resuming(self)
     cdef _begin(self, Delivery delivery)
     cpdef _call(self, Delivery delivery)
     cdef Answer _fixed(self, Answer answer)

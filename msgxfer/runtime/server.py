@@ -77,7 +77,11 @@ class Server:
         self._key = request_tag(encode_tag(tag))
         self._device = device
         self._concurrency = concurrency
+        # A blocking serve has one place, which an endless stream would keep from all other calls.
+        self._keeps_places = not self.is_blocking()
         self._paused: set[int] = set()
+        # Paused async generators that could go on, and wait for a place.
+        self.resuming: OrderedDict[Operation, None] = OrderedDict()
         self._generating: set[Generating] = set()
         self._ready: OrderedDict[Generating, None] = OrderedDict()
         # For the next request. It stays posted while generators run.
@@ -113,7 +117,10 @@ class Server:
                     delivery = await receiver.take(receive)
                 except ConnectionError:
                     break
-                self._begin(delivery)
+                if self._is_full() and delivery.sink is not None:  # A stream has resumed.
+                    delivery.put_back()
+                else:
+                    self._begin(delivery)
             # A close still finishes the answers that have begun, but waits for no stream's reader.
             for number in [number for number in self.calls if number & STREAM_BIT]:
                 self.answerer.cancel(number, "EndpointClosed", "")
@@ -156,9 +163,13 @@ class Server:
         """A stream that waits for its reader gives its place to another call."""
         if is_paused:
             self._paused.add(number)
+            self._wake_resuming()
             self._wake()
         else:
             self._paused.discard(number)
+
+    def has_place_for(self, number: int) -> bool:
+        return number not in self._paused or len(self.calls) - len(self._paused) < self._concurrency
 
     def is_shared(self) -> bool:
         """Whether several calls are running."""
@@ -174,9 +185,8 @@ class Server:
         """Whether none of the program's code can run between a return and its answer's sending."""
         return True
 
-    def keeps_places(self) -> bool:
-        """Whether a generator that is running counts against `concurrency`."""
-        return True
+    def is_blocking(self) -> bool:
+        return False
 
     # Requests.
 
@@ -219,6 +229,10 @@ class Server:
 
     def _wake(self) -> None:
         (self._waiter if self._receive is None else self._receive).wake()
+
+    def _wake_resuming(self) -> None:
+        if self.resuming:
+            self.resuming.popitem(False)[0].wake()
 
     def _begin(self, delivery: Delivery) -> None:
         number, open_calls = delivery.label, self.requests.open
@@ -263,6 +277,7 @@ class Server:
             self._wake()
         self.calls.discard(number)
         self._paused.discard(number)
+        self._wake_resuming()
 
     def _stop(self, type_name: str) -> None:
         self.driver.reactor.hold_signals()
@@ -309,7 +324,7 @@ class Server:
             self._close(call)
             self._on_done(number)
             return
-        self.note_paused(number, not (may_go_on and self.keeps_places()))
+        self.note_paused(number, not (may_go_on and self._keeps_places))
         if may_go_on:
             self._ready[call] = None
 

@@ -30,9 +30,8 @@ class _BlockingServer(Server):
         # Other threads run while this one waits for the lock, or writes.
         return not has_other_threads()
 
-    def keeps_places(self) -> bool:
-        # There is only one, which an endless stream would keep from all other calls.
-        return False
+    def is_blocking(self) -> bool:
+        return True
 
 
 class Endpoint(Face):

@@ -69,7 +69,7 @@ class Listener(Listening[Endpoint]):
         """Return once the listener has stopped. A timeout or Ctrl-C closes the listener."""
         self._check_process()
         try:
-            self._wait("serve_forever", lambda: self._is_stopped, timeout)
+            self._wait("serve_forever", self._has_finished, timeout)
         except (TimeoutError, KeyboardInterrupt):
             self.close()
             raise
@@ -90,16 +90,17 @@ class Listener(Listening[Endpoint]):
         check_drain(drain)
         if self._is_inherited:
             return
-        self.stop()
-        self._is_closing = True
-        handled = self._handled.copy()
-        is_handler = handled.pop(threading.current_thread(), None) is not None
-        try:
-            for seconds in draining(handled.values(), drain):
-                time.sleep(seconds)
-        finally:
-            for endpoint in handled.values():
-                endpoint._abort()
+        with self._holding_serve_forever():
+            self.stop()
+            self._is_closing = True
+            handled = self._handled.copy()
+            is_handler = handled.pop(threading.current_thread(), None) is not None
+            try:
+                for seconds in draining(handled.values(), drain):
+                    time.sleep(seconds)
+            finally:
+                for endpoint in handled.values():
+                    endpoint._abort()
         # Two handlers that both closed the listener would wait for each other.
         if not is_handler:
             self._wait("close", lambda: not self._handled, timeout)

@@ -92,17 +92,17 @@ class _Waiting(Generic[_W]):
             for descriptor, events in watched.items():
                 poller.register(descriptor, events)
         poller.register(waker.descriptor, select.POLLIN)
-        stirred = {descriptor for descriptor, _ in poller.poll(milliseconds_until(deadline))}
-        if is_rung := waker.descriptor in stirred:
+        ready = {descriptor for descriptor, _ in poller.poll(milliseconds_until(deadline))}
+        if is_rung := waker.descriptor in ready:
             waker.clear()
         if minder is not None:
             with _holding_signals():
-                minder.work(stirred)
+                minder.work(ready)
         now = monotonic()
         changed = [
             each
             for each, (_, watched, due) in self._outlooks.items()
-            if is_rung or due <= now or not stirred.isdisjoint(watched)
+            if is_rung or due <= now or not ready.isdisjoint(watched)
         ]
         self._observe(changed, True)
 

@@ -1,5 +1,6 @@
 cimport cython
 
+from msgxfer.system.polling cimport is_ready
 from msgxfer.transports.bursts cimport Bursts
 
 cdef class SocketStream:
@@ -7,7 +8,7 @@ cdef class SocketStream:
     cdef public object name, chunk_bytes
     cdef readonly long long written
     cdef public bint _starved
-    cdef object _socket, _descriptor, _break, _poller, _reactor, _on_ready, _watchdog, _receipt
+    cdef object _socket, _descriptor, _break, _reactor, _on_ready, _watchdog, _receipt
     cdef Bursts _bursts
     cdef bytes _ahead
     cdef Py_ssize_t _ahead_start

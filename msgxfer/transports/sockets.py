@@ -8,6 +8,7 @@ from time import monotonic
 
 from msgxfer.protocol.channel import Channel, ChannelContext
 from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous, StreamEnded
+from msgxfer.system.polling import is_ready
 from msgxfer.system.reactor import Reactor
 from msgxfer.transports import linger, tcp
 from msgxfer.transports.bursts import Bursts
@@ -34,7 +35,6 @@ class SocketStream:
         # reports a reset once, however much is left to read.
         self._starved = False
         self._break: str | None = None
-        self._poller = select.poll()
         self._polled = 0
         self._has_just_written = False
         self._reactor: Reactor | None = None
@@ -98,11 +98,9 @@ class SocketStream:
 
     def spin(self, reading: bool, writing: bool, seconds: float) -> bool:
         events = (select.POLLIN if reading else 0) | (select.POLLOUT if writing else 0)
-        if events != self._polled:
-            self._poller.register(self._descriptor, events)
-            self._polled = events
+        self._polled = events
         deadline = monotonic() + seconds
-        while not self._poller.poll(0):
+        while not is_ready(self._descriptor, events):
             if monotonic() > deadline:
                 return False
         return True
@@ -190,7 +188,7 @@ class SocketStream:
         if self._has_just_written:
             # The answer is seldom there yet, and a failed recv costs several times a poll.
             self._has_just_written = False
-            if self._polled == select.POLLIN and not self._poller.poll(0):
+            if self._polled == select.POLLIN and not is_ready(self._descriptor, self._polled):
                 return None
         try:
             data = self._socket.recv(limit)

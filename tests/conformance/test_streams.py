@@ -106,7 +106,7 @@ async def test_leaving_closes_the_generator(pair, serving, kind, how, caplog):
         await items.close()
         assert await collect(items) == []
     await until(lambda: counting.closed)
-    await until(lambda: client.stats.bytes_buffered == 0)
+    await until(lambda: not (client.stats.bytes_buffered or server._session.requests.running))
     assert_nothing_is_left(client, server)
     assert not caplog.text
 
@@ -296,3 +296,25 @@ async def test_any_iterator_will_do_even_another_stream(pair, serving):
     await serving(client, later, "inner")
     await serving(server, lambda count: server.stream(count, "inner"))
     assert await collect(client.stream(100)) == list(range(100))
+
+
+@asyncio_only
+async def test_streams_that_resume_stay_within_the_concurrency(pair, serving):
+    client, server = pair
+    running, most = set(), 0
+
+    async def generate(name):
+        nonlocal most
+        for count in range(100):
+            running.add(name)
+            most = max(most, len(running))
+            await asyncio.sleep(0)
+            running.remove(name)
+            yield count
+
+    await serving(server, generate, concurrency=2)
+    streams = [client.stream(name) for name in range(6)]
+    await until(lambda: len(server._session.requests.running) == 6)
+    streams += [client.stream(name) for name in range(6, 9)]
+    assert await asyncio.gather(*map(collect, streams)) == [list(range(100))] * 9
+    assert most == 2

@@ -34,6 +34,10 @@ class Service:
         self.gate.wait(20)
         return pattern(nbytes)
 
+    def serve_forever(self):
+        call = self.listener.serve_forever
+        return call() if self._face == "asyncio" else asyncio.to_thread(call)
+
     def close(self, drain):
         if self._face == "asyncio":
             return self.listener.close(drain=drain)
@@ -47,12 +51,13 @@ async def test_calls_in_progress_finish_and_others_are_refused(face, scheme, cap
     async with msgxfer.connect(service.listener.address) as ep:
         running, waiting = await start(ep.request(CLOG)), await start(ep.request(1))
         await until(lambda: service.begun)
+        serving = await start(service.serve_forever())
         closing = await start(service.close(600))
         await assert_all_raise(msgxfer.Unavailable, waiting, ep.request(2), ep.request(3, "other"))
-        await assert_waiting(running, closing)
+        await assert_waiting(running, closing, serving)
         service.gate.set()
         assert_same(await running, pattern(CLOG))
-        await closing
+        await asyncio.gather(closing, serving)
         await ep.wait_closed()
     assert service.begun == [CLOG] and not caplog.text
 

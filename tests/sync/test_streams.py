@@ -80,7 +80,7 @@ def test_the_error_has_its_traceback_each_time(links):
         assert 'raise KeyError("rope_theta")' in str(caught.value.__cause__)
 
 
-@only("shm")
+@each_path
 @pytest.mark.timeout(0)  # The test needs the timer.
 @pytest.mark.parametrize("end", ["end", "error"])
 def test_ctrl_c_loses_no_item_and_not_the_end(links, end):

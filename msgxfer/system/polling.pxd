@@ -1,0 +1,1 @@
+cpdef bint is_ready(int descriptor, short events) noexcept
