@@ -75,8 +75,8 @@ class Answerer:
 
     def may_send_item(self, call: Running) -> bool:
         """Whether its last item has left, and its reader has room for another."""
-        is_between = self.is_wanted(call.number) and self._open[call.number] is None
-        return is_between and call.sent < call.limit
+        is_between = self._open.get(call.number, call) is None
+        return is_between and call.sent < call.limit and self._session.send_ending is None
 
     def encode(self, result: object) -> Answer:
         """Call as the function returns. This needs no lock."""

@@ -5,19 +5,21 @@ import inspect
 from collections.abc import AsyncIterator, Iterator
 from contextvars import Context
 from functools import partial
-from time import monotonic
 from typing import Any
 
 from msgxfer.protocol.operation import NEVER, Operation
 from msgxfer.protocol.requests import Running
 from msgxfer.runtime.answerer import Answer, failure
 from msgxfer.runtime.server import SLICE_SECONDS, Generating, Server
+from msgxfer.system.intrinsics import monotonic
 
 
 class _Call(Running):
-    task: Any
-    is_in_function = False
-    pause: Operation | None = None
+    def __init__(self, number: int) -> None:
+        Running.__init__(self, number)
+        self.task: Any = asyncio.current_task()
+        self.is_in_function = False
+        self.pause: Operation | None = None
 
 
 class AsyncioServer(Server):
@@ -39,7 +41,7 @@ class AsyncioServer(Server):
 
     async def _answer(self, number: int, running: Any, context: Context) -> None:
         answerer, call = self.answerer, _Call(number)
-        call.task, call.on_wake = asyncio.current_task(), partial(self._on_wake, call)
+        call.on_wake = partial(self._on_wake, call)
         self.requests.running[number] = call
         outcome: Answer | Generating | None
         try:
@@ -76,7 +78,7 @@ class AsyncioServer(Server):
                 may_go_on = True
                 while may_go_on and (monotonic() < end or self._may_keep_the_loop()):
                     call.is_in_function = True
-                    answer = answerer.encode(await anext(items))
+                    answer = answerer.encode(await items.__anext__())
                     call.is_in_function = False
                     may_go_on = answerer.send_item(call, answer)
                 if may_go_on:

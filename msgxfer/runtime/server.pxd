@@ -35,6 +35,7 @@ cdef class Server:
 
     cpdef outcome_of(self, number, result, context)
     cpdef act_on(self, number, outcome)
+    cpdef bint is_shared(self)
     cdef bint _is_full(self)
     cdef Target _target(self)
     cdef _catch_up(self)
