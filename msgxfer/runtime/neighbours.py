@@ -2,7 +2,7 @@
 
 Such a call has a `Minder`. One minder at a time is the chief, which takes every idle connection.
 Any other is in a send, and takes only those that its own thread used last. A minder never waits
-for a lock, and leaves a connection alone while another thread keeps making calls on it.
+for a lock, and takes a connection only now and then while another thread keeps making calls on it.
 
 Everything here runs with signal handlers held back.
 """
@@ -20,6 +20,8 @@ PATIENCE_SECONDS = 2e-3
 """Most waits are shorter, and so pay nothing for other connections. A send has no patience."""
 # Another thread's connection is idle once it has had no call for this long.
 _QUIET_SECONDS = 0.01
+# One that is never so quiet is still taken this often, since its calls may be ones that don't read.
+_SWEEP_SECONDS = 0.05
 
 reactors: dict[int, weakref.ref[Any]] = {}
 """The `ThreadReactor` of each connection that the program has been given, by its id."""
@@ -40,6 +42,7 @@ class Minder:
         # Those that will ring when the call on them ends.
         self._occupied: set[Any] = set()
         self._survey_due = NEVER
+        self._sweep_due = monotonic() + _SWEEP_SECONDS
 
     def ring(self) -> None:
         """From any thread: something has changed."""
@@ -83,6 +86,8 @@ class Minder:
     def _survey(self) -> None:
         is_chief, now = _chief is self, monotonic()
         self._survey_due = NEVER
+        if sweeps := now >= self._sweep_due:
+            self._sweep_due = now + _SWEEP_SECONDS
         self._occupied = {each for each in self._occupied if each.minder is self}
         self._outlooks = {
             each: seen for each, seen in self._outlooks.items() if each.minder is self
@@ -96,7 +101,7 @@ class Minder:
             if reactor.last_thread == self._thread:
                 self._take(reactor)
             elif is_chief and reactor.minder is None:
-                if (quiet_at := reactor.quiet_since(now) + _QUIET_SECONDS) <= now:
+                if (quiet_at := reactor.quiet_since(now) + _QUIET_SECONDS) <= now or sweeps:
                     self._take(reactor)
                 else:
                     self._survey_due = min(self._survey_due, quiet_at)

@@ -95,6 +95,17 @@ def test_it_takes_up_an_endpoint_that_another_thread_has_left(bulk_and_control, 
         assert_same(bulk.recv(timeout=20), pattern(20 * MiB))
 
 
+@only("shm")
+def test_it_moves_an_endpoint_on_which_another_thread_makes_calls_that_never_read(ends, threads):
+    near, far = ends
+    sending = threads.submit(near.send, pattern(8 * MiB), timeout=10)
+    while not sending.done():
+        assert far.stats.messages_sent == 0
+        time.sleep(0.001)
+    sending.result()
+    assert_same(far.recv(timeout=20), pattern(8 * MiB))
+
+
 @near_and_far
 def test_when_the_minding_call_ends_another_takes_over(links, bulk_and_control, threads):
     bulk, control = bulk_and_control
