@@ -43,9 +43,8 @@ class Follower:
             await self._follow_each_publisher()
         except Exception as error:
             self._newest.end(error.with_traceback(None), keeps_value=True)
-        except BaseException:
+        except asyncio.CancelledError:  # If the task kept this, its frames would keep a value.
             self._newest.end(EndpointClosed("the subscriber is closed"), keeps_value=False)
-            raise
         finally:
             self._spare = None
 

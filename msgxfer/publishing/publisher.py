@@ -8,6 +8,7 @@ the other subscribers.
 import asyncio
 import concurrent.futures
 import contextlib
+import itertools
 import os
 import sys
 import warnings
@@ -65,6 +66,8 @@ class Hub:
         self._identity = os.urandom(16)
         self._lock = Guard()
         self._slots = Slots()
+        self._calls = itertools.count()
+        self._newest_call = 0
         self._members: set[_Member] = set()
         self._closing = asyncio.Event()
         self.is_closed = self.is_inherited = False
@@ -79,7 +82,7 @@ class Hub:
 
     async def publish(self, obj: object, waits: Waits) -> None:
         parts: list[Part] = []
-        slot, call = None, object()
+        slot, call = None, next(self._calls)
         try:
             self._check_open()
             header, parts, nbytes = self._encoding.encode(obj)
@@ -91,6 +94,10 @@ class Hub:
             await copy_in([header, *parts], slot.memory[:size], waits)
             with self._lock:
                 self._check_open()
+                if call < self._newest_call:  # A later call had less to copy.
+                    self._slots.version += 1
+                    return
+                self._newest_call = call
                 self._slots.announce(slot, len(header), size)
                 self._wake_members(slot)
                 self._slots.trim()
@@ -98,9 +105,10 @@ class Hub:
             name_call(error, "publish")
             raise
         finally:
-            PartQueue(parts).close()
+            # First, since a signal handler may raise in any call of Python code.
             if slot is not None:
                 slot.users.discard(call)
+            PartQueue(parts).close()
 
     def begin_close(self) -> None:
         """The thread ends once every subscriber has the last value, or has stalled."""

@@ -81,6 +81,8 @@ class Feed:
             name_call(error, "recv" if target.out is None else "recv_into")
             raise
         finally:
+            if self._reader is call:  # A signal handler raised in the release itself.
+                self._release(call)
             self._calls.discard(call)
 
     def close(self) -> None:
@@ -105,23 +107,31 @@ class Feed:
             )
         await waits.turn_if_due()
         while True:
+            sink = None
             try:
-                with newest.lock:
-                    bell = newest.bell
-                    rings = bell.rings()
-                    position, value = self._claim(call, waits)
-                if value is not None:
-                    before = self._had, self.skipped
-                    sink = await self._copy(position, value, target, waits)
-            finally:
-                self._release(call)
+                try:
+                    with newest.lock:
+                        bell = newest.bell
+                        rings = bell.rings()
+                        position, value = self._claim(call, waits)
+                    if value is not None:
+                        before = self._had, self.skipped
+                        sink = await self._copy(position, value, target, waits)
+                finally:
+                    self._release(call)
+                if sink is not None:
+                    return self._build(sink)
+            except (SerializationError, ProtocolError):
+                raise
+            except BaseException:
+                if sink is not None:
+                    self._put_back(position, before)
+                raise
             if value is None:
                 until = max(deadline, newest.expected_until)
                 if monotonic() >= until:
                     raise TimedOut
                 await waits.rung(bell, rings, until)
-            elif sink is not None:
-                return self._build(sink, position, before)
 
     def _claim(self, call: object, waits: Waits) -> tuple[int, Value | None]:
         if self.is_closed:
@@ -177,7 +187,13 @@ class Feed:
     def _count(self, position: int) -> None:
         self._had, self.skipped = position, self.skipped + position - self._had - 1
 
-    def _build(self, sink: Sink, position: int, before: tuple[int, int]) -> Any:
+    def _put_back(self, position: int, before: tuple[int, int]) -> None:
+        with self.newest.lock:
+            if self._had == position:
+                self._had, self.skipped = before
+                self.newest.bell.ring()
+
+    def _build(self, sink: Sink) -> Any:
         """This runs the program's own decoders, so it comes after the claim's release."""
         try:
             return build(sink, self._options.allow_pickle)
@@ -186,13 +202,6 @@ class Feed:
                 error.serialized = sink.plan.serialized(sink)
             except (MemoryError, DeviceError):
                 error.serialized = None
-            raise
-        except ProtocolError:
-            raise
-        except BaseException:
-            with self.newest.lock:
-                if self._had == position:
-                    self._had, self.skipped = before
             raise
 
     def _closed_here(self) -> EndpointClosed:

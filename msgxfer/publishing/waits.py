@@ -1,5 +1,6 @@
 """How a call of a publisher or a subscriber waits, which is all that the two faces differ in."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Coroutine
 from time import monotonic
@@ -43,22 +44,30 @@ class Bell(Protocol):
 
 
 class ThreadBell:
+    """Rung by one thread at a time. A signal handler that raises can break a `Condition`."""
+
     def __init__(self) -> None:
         self._rings = 0
-        self._rung = threading.Condition()
+        self._sleepers: set[threading.Lock] = set()
 
     def rings(self) -> int:
         return self._rings
 
     def ring(self) -> None:
-        with self._rung:
-            self._rings += 1
-            self._rung.notify_all()
+        self._rings += 1
+        for sleeper in self._sleepers.copy():
+            with contextlib.suppress(RuntimeError):  # It has been woken already.
+                sleeper.release()
 
     def wait(self, rings: int, seconds: float) -> None:
-        with self._rung:
+        sleeper = threading.Lock()
+        sleeper.acquire()
+        try:
+            self._sleepers.add(sleeper)
             if self._rings == rings:
-                self._rung.wait(seconds)
+                sleeper.acquire(timeout=seconds)
+        finally:
+            self._sleepers.discard(sleeper)
 
 
 class Waits:

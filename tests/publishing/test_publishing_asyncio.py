@@ -69,6 +69,18 @@ async def test_calls_that_are_cancelled_in_mid_copy_tear_nothing(transport):
         assert (await subscriber.recv() == 1).all()
 
 
+@only("shm")
+async def test_of_calls_that_overlap_the_later_has_the_newest_value(transport):
+    async with (
+        msgxfer.Publisher(transport.new_address()) as publisher,
+        msgxfer.Subscriber(publisher.address) as subscriber,
+    ):
+        await asyncio.gather(publisher.publish(bytes(32 * MiB)), publisher.publish(b"later"))
+        assert (await subscriber.recv())[:5] == b"later"
+        await publisher.publish(b"last")
+        assert (await subscriber.recv(), subscriber.skipped) == (b"last", 1)
+
+
 @only("tcp")
 async def test_a_failure_to_connect_is_raised_on_entering(transport):
     with refusing_address() as address, pytest.raises(msgxfer.ConnectError):
