@@ -30,21 +30,13 @@ DIRECTIVES["binding"] = False
 DIRECTIVES["freethreading_compatible"] = True
 # A `.pyx` file says `inline` where it pays, and the compiler's own choice is an eighth slower.
 ALWAYS_INLINE = "-DCYTHON_INLINE=inline __attribute__((always_inline))"
-# -O2 takes nearly twice the time of -O1. It makes a small message a tenth quicker, through these.
-HOTTEST = {"calls", "decoder", "delivery", "driver", "encoder", "frames", "header", "items"}
-HOTTEST |= {"plans", "reader", "receiver", "records", "sender", "sink", "writer"}
+OPTIMIZATION = {".py": ["-O2"], ".pyx": ["-O3", ALWAYS_INLINE]}
 WARNINGS = ["-Werror=incompatible-pointer-types", "-Wno-unused-function"]
 CYTHON_LOCK = threading.Lock()  # Modules build in threads, and Cython isn't thread-safe.
 
 
 def is_set(variable):
     return os.environ.get(variable, "") not in ("", "0")
-
-
-def optimization(path):
-    if path.suffix == ".pyx":
-        return ["-O3", ALWAYS_INLINE]
-    return ["-O2" if path.stem in HOTTEST else "-O1"]
 
 
 def find_extensions():
@@ -59,7 +51,7 @@ def find_extensions():
             include_dirs=[str(path.parent), numpy.get_include()],
             define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
             # Debug information doubles the time to compile.
-            extra_compile_args=["-g0", "-fno-plt", *WARNINGS, *optimization(path)],
+            extra_compile_args=["-g0", "-fno-plt", *WARNINGS, *OPTIMIZATION[path.suffix]],
         )
         for path in sorted(sources)
     ]

@@ -4,6 +4,7 @@ from msgxfer.payload cimport PartQueue
 from msgxfer.system.intrinsics cimport monotonic
 
 cdef Py_ssize_t _STEP_BYTES
+cdef bint _IS_COMPILED
 
 cdef class Target:
     cdef readonly object out, device
@@ -39,6 +40,11 @@ cdef class Plan:
     cpdef Sink new_sink(self, Target target)
     cpdef Sink full_sink(self, bytes data, Py_ssize_t start, Target target)
     cpdef build(self, Sink sink, bint allow_pickle)
+
+cdef class Codec:
+    cpdef Plan read_plan(self, bytes header)
+    cpdef Plan plan_in(self, bytes data, Py_ssize_t start, Py_ssize_t stop)
+    cpdef bint is_single(self, bytes header)
 
 cdef class Copy
 

@@ -5,11 +5,12 @@ retry. The codec makes the plans and regions, and the protocol and its channels 
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from msgxfer.payload import FLAT, Part, PartQueue, block_on
 from msgxfer.system.intrinsics import monotonic
 
+_IS_COMPILED = not __file__.endswith(".py")
 _STEP_BYTES = 2**20
 _COPYING_SECONDS = 1e-3
 
@@ -145,12 +146,18 @@ class Plan:
         raise NotImplementedError
 
 
-class Codec(Protocol):
+class Codec:
     def read_plan(self, header: bytes) -> Plan:
         """Check a header from outside. Raises ProtocolError and nothing else."""
+        raise NotImplementedError
+
+    def plan_in(self, data: bytes, start: int, stop: int) -> Plan:
+        """The same for `data[start:stop]`."""
+        return self.read_plan(data[start:stop])
 
     def is_single(self, header: bytes) -> bool:
         """Whether it describes one frame and nothing else, and so is short."""
+        raise NotImplementedError
 
 
 class SharedFrames:
@@ -305,9 +312,11 @@ class Sink:
 def new_sink(plan: Plan, target: Target | None, regions: list[Region]) -> Sink:
     sink = Sink.__new__(Sink)  # Compiled, this takes half the time of calling the class.
     sink.plan, sink.target, sink.regions = plan, target, regions
-    sink.data = sink.staging = sink.values = sink.repeats = sink.grafts = sink._copy = None
-    sink.start = sink._position = sink._repeated = 0
-    sink._skip_full()
+    if not _IS_COMPILED:  # Otherwise they are so already.
+        sink.data = sink.staging = sink.values = sink.repeats = sink.grafts = sink._copy = None
+        sink.start = sink._position = sink._repeated = 0
+    if regions:
+        sink._skip_full()
     return sink
 
 

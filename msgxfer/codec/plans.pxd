@@ -8,7 +8,8 @@ from msgxfer.codec.placement cimport Placement, block_of, sink_for_numbers
 from msgxfer.codec.regions cimport empty_region, full_region
 from msgxfer.codec.targets cimport Destination
 from msgxfer.header cimport Form, Frame, Reader, Tree, is_single
-from msgxfer.sink cimport Plan, Region, Sink, Target, new_sink
+from msgxfer.sink cimport Codec, Plan, Region, Sink, Target, new_sink
+from msgxfer.system.intrinsics cimport has_at
 
 cdef long long LARGE_FRAME, _SHORT_HEADER
 cdef int IN_OUT, STAGED
@@ -31,13 +32,14 @@ cdef class MessagePlan(Plan):
     cdef Sink _gpu_sink(self, Destination target)
     cpdef build(self, Sink sink, bint allow_pickle)
 
-@cython.final
-cdef class PlanReader:
+cdef class PlanReader(Codec):
     cdef Reader _headers
     cdef MessagePlan _last
 
     @cython.locals(plan=MessagePlan)
-    cpdef MessagePlan read_plan(self, bytes header)
+    cpdef Plan read_plan(self, bytes header)
+    @cython.locals(plan=MessagePlan)
+    cpdef Plan plan_in(self, bytes data, Py_ssize_t start, Py_ssize_t stop)
     cpdef bint is_single(self, bytes header)
 
 @cython.locals(

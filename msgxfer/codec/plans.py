@@ -18,14 +18,15 @@ from msgxfer.errors import DeviceError, ProtocolError, SerializationError
 from msgxfer.header import Frame, Reader, Shape, Tree, is_single, unreadable
 from msgxfer.payload import Part, block_on
 from msgxfer.refusal import cannot_rebuild
-from msgxfer.sink import Copy, Plan, Sink, new_sink
+from msgxfer.sink import Codec, Copy, Plan, Sink, new_sink
+from msgxfer.system.intrinsics import has_at
 
 _SHORT_HEADER = 256
 _NO_REGIONS: list[Any] = []
 
 
-class PlanReader:
-    """One connection's `sink.Codec`. It remembers what recent headers had in common."""
+class PlanReader(Codec):
+    """One for each connection. It remembers what recent headers had in common."""
 
     def __init__(self) -> None:
         self._headers = Reader()
@@ -49,6 +50,16 @@ class PlanReader:
             plan._single, plan._tree, plan.nbytes = None, tree, tree.nbytes
             plan.foreign_device = tree.foreign_device
         return plan
+
+    def plan_in(self, data: bytes, start: int, stop: int) -> Plan:
+        plan = self._last
+        if (
+            plan is not None
+            and len(plan.header) == stop - start
+            and has_at(data, plan.header, start)
+        ):
+            return plan
+        return self.read_plan(data[start:stop])
 
     def is_single(self, header: bytes) -> bool:
         return is_single(header)

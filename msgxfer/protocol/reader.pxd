@@ -1,6 +1,6 @@
 cimport cython
 
-from msgxfer.sink cimport Plan, Sink, Target
+from msgxfer.sink cimport Codec, Plan, Sink, Target
 from msgxfer.protocol cimport records
 from msgxfer.protocol.call_tags cimport is_answer, is_call, is_free, is_large_request, users_tag
 from msgxfer.protocol.inbox cimport Inbox
@@ -18,9 +18,10 @@ cdef class Reader:
     cdef readonly Incoming current, nested
     cdef readonly long long label, count
     cdef readonly bytes tag
-    cdef object _wire, _read, _read_into, _read_plan, _on_control, _retry, _gathered, _shared
+    cdef object _wire, _read, _read_into, _on_control, _retry, _gathered, _shared
     cdef list _channels
     cdef dict _owners, _kinds
+    cdef Codec _codec
     cdef Inbox _inbox
     cdef Requests _requests
     cdef long long _max_message_size, _payload_left, _spins_left
@@ -40,6 +41,7 @@ cdef class Reader:
     cpdef Sink read_for(self, bytes tag, Target target, double patience)
     @cython.locals(raw=bytes)
     cpdef bint read_prefix(self)
+    @cython.locals(value=cython.ulonglong)
     cdef _parse_prefix(self, bytes raw)
     @cython.locals(size=cython.longlong)
     cdef _check_message(self)
@@ -55,8 +57,6 @@ cdef class Reader:
     cdef _pass_through(self, long long nbytes, long long cost)
     cdef _arrive(self, Incoming message)
     cdef _vacate(self, Incoming message)
-    @cython.locals(plan=Plan)
-    cdef Plan _plan(self, bytes header, long long nbytes, shared)
     cdef _read_body(self, Incoming message, bytes header_part)
     cdef bint _fill(self, Incoming message, double patience)
     cdef bint _read_payload(self, Incoming message)
@@ -64,3 +64,5 @@ cdef class Reader:
     cdef bint _copy(self, Incoming message, double patience)
     cdef _complete_if_whole(self, Incoming message)
     cdef _end(self, Incoming message)
+
+cdef Plan _checked(Plan plan, long long nbytes, shared)

@@ -53,7 +53,7 @@ class Reader:
         self._owners = {kind: channel for channel in channels for kind in channel.kinds}
         self._kinds = records.KINDS | {kind: own.kinds[kind] for kind, own in self._owners.items()}
         self._requests = requests
-        self._read_plan = codec.read_plan
+        self._codec = codec
         self._inbox = inbox
         self._max_message_size = max_message_size
         self._on_control = on_control
@@ -211,8 +211,12 @@ class Reader:
         return True
 
     def _parse_prefix(self, raw: bytes) -> None:
-        self._kind, self._tag_size = little_endian_at(raw, 0, 2), little_endian_at(raw, 2, 2)
-        self._body_size = little_endian_at(raw, 4, 4)
+        value = little_endian_at(raw, 0, 8)
+        self._kind, self._tag_size, self._body_size = (
+            value & 0xFFFF,
+            value >> 16 & 0xFFFF,
+            value >> 32,
+        )
         self._header_size = little_endian_at(raw, 8, 4)
         value = little_endian_at(raw, 12, 8)
         if value > MAX_SIZE:
@@ -255,8 +259,8 @@ class Reader:
         return data
 
     def _plan_in(self, data: bytes) -> Plan:
-        header = data[self._tag_size : self._tag_size + self._header_size]
-        return self._plan(header, self._value, self._shared)
+        plan = self._codec.plan_in(data, self._tag_size, self._tag_size + self._header_size)
+        return _checked(plan, self._value, self._shared)
 
     def _queue_whole(self, plan: Plan, data: bytes) -> None:
         message = self._begin()
@@ -315,20 +319,11 @@ class Reader:
         self._requests.withdraw(message)
         self._inbox.withdraw(message)
 
-    def _plan(self, header: bytes, nbytes: int, shared: SharedFrames | None) -> Plan:
-        plan = self._read_plan(header)
-        if shared is not None:
-            nbytes += shared.nbytes
-        if plan.nbytes != nbytes:
-            raise ProtocolError(
-                f"a header describes {plan.nbytes} bytes, but its message has {nbytes}"
-            )
-        return plan
-
     def _read_body(self, message: Incoming, header_part: bytes) -> None:
         self._payload_left = self._body_size - len(header_part)
         if header_part and (header := message.add_to_header(header_part)) is not None:
-            message.set_plan(self._plan(header, message.payload_size, message.shared))
+            plan = self._codec.read_plan(header)
+            message.set_plan(_checked(plan, message.payload_size, message.shared))
             self._arrive(message)
         if self._payload_left and not self._inbox.is_reading_paused():
             self._read_payload(message)
@@ -405,10 +400,18 @@ class Reader:
         if len(body) < records.OFFER_ID.size:
             raise ProtocolError("an OFFER record has no id")
         [number], header = records.OFFER_ID.unpack_from(body), body[records.OFFER_ID.size :]
-        plan = self._read_plan(header) if header else None
+        plan = self._codec.read_plan(header) if header else None
         if nbytes > self._max_message_size or (plan is not None and plan.nbytes != nbytes):
             raise ProtocolError(f"an OFFER record has the impossible size {nbytes}")
         self._inbox.on_offer(tag, number, nbytes, plan)
+
+
+def _checked(plan: Plan, nbytes: int, shared: SharedFrames | None) -> Plan:
+    if shared is not None:
+        nbytes += shared.nbytes
+    if plan.nbytes != nbytes:
+        raise ProtocolError(f"a header describes {plan.nbytes} bytes, but its message has {nbytes}")
+    return plan
 
 
 def _under_way(message: Incoming | None) -> Incoming:

@@ -111,7 +111,8 @@ class Driver:
 
     def activate(self) -> bool:
         """Begin working without the reactor. Returns whether it is the first time in this turn."""
-        self._post_unposted()
+        if self.unposted is not None:
+            self._post_unposted()
         is_first = self._state == WAITING or self._state == BUSY
         self._note(CALL_BEGAN)
         if is_first:

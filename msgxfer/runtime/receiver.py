@@ -44,7 +44,8 @@ class Receiver:
         try:
             is_placed = sink.serves(target) or self._place_now(delivery, target)
             if is_placed and delivery.sink is not None:
-                delivery.sink.close()
+                if delivery.sink.target is not None:
+                    delivery.sink.close()
                 self._flush_credit()
                 return delivery
         except BaseException:

@@ -166,7 +166,8 @@ class ThreadReactor:
         if self.always_holds_signals:
             signals.intercept()
         self._acquire()
-        self.nested_calls += self._is_nested()
+        if self.sleepers:
+            self.nested_calls += self._is_nested()
 
     def leave(self) -> None:
         try:

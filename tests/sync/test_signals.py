@@ -63,15 +63,30 @@ def maybe_company(request, threads):
     return lambda ep: waiting(threads.submit(ep.recv, "other")) if request.param else None
 
 
+@contextlib.contextmanager
+def held_still(ep):
+    """A call that waits would otherwise move it, and so finish a send to it."""
+    has_lock, may_go = threading.Event(), threading.Event()
+    holder = threading.Thread(target=ep._calls.do, args=[lambda: (has_lock.set(), may_go.wait())])
+    holder.start()
+    has_lock.wait()
+    try:
+        yield
+    finally:
+        may_go.set()
+        holder.join()
+
+
 def test_ctrl_c_ends_every_kind_of_wait(ends, threads, maybe_company):
     near, far = ends
     other = maybe_company(near)
     out = np.zeros(3)
     calls = [near.recv, near.probe, near.wait_closed, lambda: near.recv_into(out)]
-    for call in [*calls, lambda: sync.wait([near]), lambda: near.send(pattern(CLOG))]:
-        with pytest.raises(KeyboardInterrupt), signalled():
-            call()
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with held_still(far):
+        for call in [*calls, lambda: sync.wait([near]), lambda: near.send(pattern(CLOG))]:
+            with pytest.raises(KeyboardInterrupt), signalled():
+                call()
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     receiving = threads.submit(far.recv)
     near.send("next")
     assert receiving.result() == "next"
