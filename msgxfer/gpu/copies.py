@@ -140,9 +140,9 @@ def clone(array: DeviceArray) -> DeviceArray:
             driver.device(device),
             copier(device, True).allocate(high - low, array.is_tensor),
         )
-        gpu.call("cuMemcpyAsync", memory.address, low, high - low, stream or 0)
+        gpu.call("cuMemcpyAsync", memory.address, low, high - low, stream or driver.LEGACY_STREAM)
         if stream is None:  # There is no telling which stream will write it next.
-            gpu.call("cuStreamSynchronize", 0)
+            gpu.call("cuStreamSynchronize", driver.LEGACY_STREAM)
     except (RuntimeError, MemoryError) as error:
         raise failure(error) from error
     address, layout = (

@@ -21,8 +21,6 @@ from msgxfer.gpu.layout import DeviceArray, flat_array, packed_strides
 from msgxfer.header import Frame
 from msgxfer.refusal import Unsupported, type_name
 
-_LEGACY_DEFAULT_STREAM = 1
-
 _modules: dict[str, Any] = sys.modules
 _plain_class: Any = None
 
@@ -120,7 +118,7 @@ def _from_dlpack(obj: Any, device: int, writable: bool) -> DeviceArray:
     is_writable = partial(_interface_is_writable, obj) if writable else None
     array, stream = dlpack.take(require_cupy(), obj, device, is_writable)
     return _from_cupy(
-        array, _LEGACY_DEFAULT_STREAM if stream is None else stream.ptr, (array, stream)
+        array, driver.LEGACY_STREAM if stream is None else stream.ptr, (array, stream)
     )
 
 
@@ -152,7 +150,7 @@ def _from_interface(obj: Any, interface: Mapping[str, Any], writable: bool) -> D
     # Before version 3 there was no way to name a stream, so the current one is the best guess.
     stream = interface.get("stream", api.get_current_stream(device).ptr)
     # Numba says None, "nothing to wait for", of arrays that its default stream is still writing.
-    stream = stream or _LEGACY_DEFAULT_STREAM
+    stream = stream or driver.LEGACY_STREAM
     return DeviceArray(operator.index(address), shape, strides, dtype, device, stream, obj)
 
 

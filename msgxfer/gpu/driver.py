@@ -12,6 +12,9 @@ from typing import Any
 
 from msgxfer.system import extras
 
+# PyTorch and CuPy mean this by 0, which a setting of cuda-bindings makes the per-thread stream.
+LEGACY_STREAM = 1
+
 _NOT_INITIALIZED, _NOT_READY = 3, 600
 _NON_BLOCKING = _PORTABLE = 1
 _SLEEPING_AND_UNTIMED = 3
@@ -121,7 +124,7 @@ class Device:
 
     def mark(self, stream: int) -> Event | None:
         """An event behind the work that is queued now on the stream, if any is."""
-        driver = self.driver
+        driver, stream = self.driver, stream or LEGACY_STREAM
         was_pushed = self.enter()
         try:
             is_idle = driver._is_over(driver._query_stream, stream, "cuStreamQuery")

@@ -140,6 +140,8 @@ def cuThreadExchangeStreamCaptureMode(machine, mode):
 
 
 def _queue(machine, stream):
+    # What 0 means depends on CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM.
+    require(stream, INVALID_HANDLE)
     queue = machine.queue(stream)
     require(queue.device == machine.thread.device, INVALID_HANDLE)
     return queue
@@ -152,6 +154,7 @@ def cuStreamCreate(machine, stream, flags):
 
 @export(c_uint64, spoils_capture=True)
 def cuStreamQuery(machine, stream):
+    _queue(machine, stream)
     return cuda.runtime.streamQuery(stream)
 
 
@@ -193,6 +196,7 @@ def cuMemcpyAsync(machine, destination, source, nbytes, stream):
 
 @export(c_uint64, c_ubyte, c_size_t, c_uint64)
 def cuMemsetD8Async(machine, address, value, nbytes, stream):
+    _queue(machine, stream)
     cuda.runtime.memsetAsync(address, value, nbytes, stream)
 
 
