@@ -11,13 +11,19 @@ from msgxfer.payload import GPU
 from msgxfer.protocol.channel import ChannelContext
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.sink import Sink
+from msgxfer.system.reactor import Timer
 from msgxfer.transports.chunk_counts import HeardChunks
 from msgxfer.transports.shm.doorbell import Doorbell
 from msgxfer.transports.shm.gpu import records as gpu
 from msgxfer.transports.shm.gpu.account import Account
+from msgxfer.transports.shm.gpu.habit import Habit
 
 # While a receive waits for its stream, the host buffers this much, and the send can return.
 _BUFFERED_BYTES = 8 * 2**20
+# A receiver that awaits something else between two receives is usually back within this.
+PATIENCE_SECONDS = 0.005
+# A late receive can still redirect a message that has come no further than twice this.
+_DECLINED_BYTES = 2 * 2**20
 
 
 class _Stretch:
@@ -29,6 +35,11 @@ class _Stretch:
         self.name = name
         # None while an answer is owed.
         self.verdict: int | None = None
+        # Runs while a receive is waited for.
+        self.timer: Timer | None = None
+        self.is_overdue = False
+        # Whether the message has had its chance of GPU memory.
+        self.is_placed = bool(message.filled)
         self.attaching: Future[Lease] | None = None
         # The sink and the region that the last answer was for.
         self.sink: Sink | None = None
@@ -48,6 +59,7 @@ class Receiving:
         self._chunks = HeardChunks(context.controls, gpu.GPU_ACK)
         self._stretch: _Stretch | None = None
         self._questions = 0
+        self._habit = Habit()
 
     def on_record(self, kind: int, value: int, body: bytes, message: Incoming | None) -> bool:
         """Return whether a stretch is under way."""
@@ -75,6 +87,8 @@ class Receiving:
     def stop(self) -> None:
         stretch, self._stretch = self._stretch, None
         if stretch is not None:
+            if stretch.timer is not None:
+                stretch.timer.cancel()
             self._drop_chunks(stretch)
 
     def _step(self) -> bool:
@@ -104,7 +118,11 @@ class Receiving:
             if (error := stretch.attaching.exception()) is not None:
                 raise RuntimeError(error)  # The future's own would keep this frame in a cycle.
         message = stretch.message
+        if not (stretch.is_placed or self._place(stretch)):
+            return False
         if not_for_gpu := min(_distance_to_gpu(message), stretch.nbytes):
+            if _may_yet_be_redirected(message, not_for_gpu):
+                not_for_gpu = _DECLINED_BYTES
             return self._decline(stretch, not_for_gpu, "no receive was waiting for it on a GPU")
         region: Any = message.next_region()
         nbytes = min(stretch.nbytes, region.nbytes - region.filled)
@@ -125,6 +143,27 @@ class Receiving:
         else:
             stretch.wanted = nbytes
             self._answer(stretch, gpu.TAKE, nbytes)
+        return True
+
+    def _place(self, stretch: _Stretch) -> bool:
+        """Return False while it is worth waiting for a receive."""
+        message, retry = stretch.message, self._context.retry
+
+        def give_up() -> None:
+            stretch.is_overdue = True
+            retry()
+
+        if message.sink is not None:
+            self._habit.note(message)
+        elif stretch.is_overdue:
+            self._habit.land(message)
+        elif message.failure is None:
+            if stretch.timer is None:
+                stretch.timer = self._context.reactor.call_later(PATIENCE_SECONDS, give_up)
+            return False
+        if stretch.timer is not None:
+            stretch.timer.cancel()
+        stretch.timer, stretch.is_placed = None, True
         return True
 
     def _on_outbox(self, stretch: _Stretch, nbytes: int, body: bytes) -> None:
@@ -222,3 +261,10 @@ def _distance_to_gpu(message: Incoming) -> int:
             return distance
         distance += left
     return message.payload_size
+
+
+def _may_yet_be_redirected(message: Incoming, nbytes: int) -> bool:
+    """Whether to decline only the start of `nbytes`, and be asked about the rest again."""
+    is_on_host = message.sink is None or message.sink.target is None
+    is_early = message.filled <= _DECLINED_BYTES and message.failure is None
+    return is_on_host and is_early and nbytes >= _DECLINED_BYTES + gpu.LEAST_STRETCH
