@@ -201,7 +201,7 @@ async def _push_model(link: Link, nbytes: int, device: str) -> list[float]:
         await link.recv()
         times.append((time.perf_counter() - start) * 1e3)
     if fallbacks := getattr(getattr(link, "stats", None), "fallbacks", None):
-        print(f"The model went through the host: {fallbacks['gpu']}\n")
+        print(f"Some of the model went through the host: {fallbacks['gpu']}\n")
     return [statistics.median(times)]
 
 

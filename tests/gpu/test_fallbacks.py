@@ -90,7 +90,20 @@ async def test_it_is_tried_again_once_the_gpu_has_room(simulated, pair, monkeypa
     with gpu.memory_limit(SIZE):
         await arrives_and_says(gpu, pair, "CUDA_ERROR_OUT_OF_MEMORY")
     await exchange(pair, gpu.upload(pattern(SIZE)), pair[1].recv())
-    assert carried(*pair) == SIZE and not any(ep.stats.fallbacks for ep in pair)
+    assert carried(*pair) == SIZE
+    assert all("OUT_OF_MEMORY" in ep.stats.fallbacks["gpu"] for ep in pair)
+
+
+@on_shm
+async def test_small_arrays_between_host_arrays_say_why(simulated, pair, caplog):
+    gpu, hosts = simulated, [pattern(5000), pattern(6000), pattern(SIZE)]
+    message = [gpu.upload(hosts[0]), hosts[1], gpu.upload(hosts[2])]
+    with caplog.at_level(logging.DEBUG, "msgxfer"):
+        got = await exchange(pair, message, pair[1].recv())
+    assert_same([gpu.peek(got[0]), got[1], gpu.peek(got[2])], hosts)
+    assert carried(*pair) == SIZE
+    assert "less than 256 KiB" in pair[0].stats.fallbacks["gpu"]
+    assert "less than 256 KiB" in caplog.text
 
 
 @on_shm

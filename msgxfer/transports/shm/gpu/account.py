@@ -15,11 +15,9 @@ class Account:
         self._peer = peer
         self._warned: set[str] = set()
 
-    def carried(self, message: Any, nbytes: int, is_complete: bool) -> None:
+    def carried(self, message: Any, nbytes: int) -> None:
         """The bytes count once their message, an Outgoing or an Incoming, is whole."""
         if nbytes:
-            if is_complete:
-                self.fallback = None
             message.on_whole = message.on_whole or _Tally(self)
             message.on_whole.nbytes += nbytes
 

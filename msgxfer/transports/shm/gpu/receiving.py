@@ -222,8 +222,7 @@ class Receiving:
     def _on_commit(self, stretch: _Stretch, is_failure: bool, reason: str) -> None:
         self._chunks.on_commit()
         self._stretch, stretch.message.is_in_channel = None, False
-        is_complete = stretch.verdict == gpu.TAKE and not reason
-        self._account.carried(stretch.message, stretch.taken, is_complete)
+        self._account.carried(stretch.message, stretch.taken)
         if reason:
             self._account.fell_back(reason, is_failure)
 

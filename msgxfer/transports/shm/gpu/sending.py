@@ -24,6 +24,7 @@ from msgxfer.transports.shm.gpu.account import Account
 PAUSE_SECONDS = 10.0
 # Other connections' peers may be stuck, so an outbox that stands still isn't waited for.
 _PATIENCE_SECONDS = 0.25
+_TOO_SHORT = f"neighbouring GPU arrays added up to less than {gpu.LEAST_STRETCH // 1024} KiB"
 
 
 class _Stretch:
@@ -130,6 +131,7 @@ class Sending:
 
     def _is_worth_asking(self, source: DeviceSource) -> bool:
         if source.left < gpu.LEAST_STRETCH:
+            self._account.fell_back(_TOO_SHORT, False)
             return False
         if monotonic() < self._paused_until:
             self._account.fell_back(self._failure, True)
@@ -247,7 +249,7 @@ class Sending:
         source.pause_after(min(stretch.then_on_wire, source.left))
         outgoing.left -= taken
         outgoing.is_in_channel = False
-        self._account.carried(outgoing, taken, is_complete=not stretch.then_on_wire)
+        self._account.carried(outgoing, taken)
         records.append(stretch.commit)
         self.stop()
 
