@@ -7,6 +7,7 @@ allocate, and spoils the capture if they try. So such calls are made in the rela
 import contextlib
 import importlib
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,6 +36,7 @@ class Driver:
             raise RuntimeError(
                 f"NVIDIA's cuda-bindings can't be imported: install it, or the `{extra}` extra"
             ) from error
+        _check_version()
         [status] = module.cuInit(0)
         if status == _NOT_INITIALIZED:
             raise RuntimeError(_FORKED)
@@ -202,6 +204,13 @@ def forget() -> None:
     """For tests, which change drivers."""
     global _driver
     _driver = None
+
+
+def _check_version() -> None:
+    """Older ones hold the GIL while they wait for the GPU, which stops the event loop."""
+    version = getattr(importlib.import_module("cuda.bindings"), "__version__", "unknown")
+    if [int(number) for number in re.findall(r"\d+", version)[:3]] < [12, 9, 1]:
+        raise RuntimeError(f"cuda-bindings 12.9.1 or later is needed, and this one is {version}")
 
 
 def _failure(name: str, status: Any) -> RuntimeError:

@@ -6,6 +6,7 @@ ordering, which is the job of `stand_in`, and nothing about a card.
 
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyximport
 
@@ -20,5 +21,6 @@ def load():
 
 def install():
     sys.modules["cupy"] = load()
+    sys.modules["cuda.bindings"] = SimpleNamespace(__version__="13.0.0")
     sys.modules["cuda.bindings.driver"] = load().bindings
     return sys.modules["cupy"]
