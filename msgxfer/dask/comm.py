@@ -2,6 +2,8 @@
 
 import asyncio
 import errno
+import functools
+import importlib.util
 import logging
 import sys
 import weakref
@@ -20,7 +22,7 @@ from msgxfer.dask.settings import Scheme
 logger = logging.getLogger("distributed.comm.msgxfer")
 
 _ENDED = (msgxfer.EndpointClosed, msgxfer.ConnectionLost, msgxfer.ProtocolError)
-_GPU_LIBRARIES = ("cupy", "rmm", "numba.cuda")
+_GPU_LIBRARIES = ("rmm", "numba.cuda")
 # Dask's default, with "cuda" in front. The others would copy a GPU array to the host.
 _DEVICE_SERIALIZERS = ("cuda", "dask", "pickle")
 
@@ -30,6 +32,19 @@ def connect_failure(error: msgxfer.ConnectError) -> CommClosedError:
     if isinstance(error, msgxfer.AuthenticationError) or error.errno == errno.EPROTONOSUPPORT:
         return FatalCommClosedError(str(error))
     return CommClosedError(str(error))
+
+
+def _sends_device_frames() -> bool:
+    """Other libraries' frames are sent through CuPy, which needn't have been imported yet."""
+    modules = sys.modules
+    if "cupy" in modules:
+        return modules["cupy"] is not None
+    return any(map(modules.__contains__, _GPU_LIBRARIES)) and _is_cupy_installed()
+
+
+@functools.cache
+def _is_cupy_installed() -> bool:
+    return importlib.util.find_spec("cupy") is not None
 
 
 class MsgxferComm(Comm):
@@ -110,7 +125,7 @@ class MsgxferComm(Comm):
         self, msg: Any, serializers: Sequence[str] | None = None, on_error: Any = "message"
     ) -> int:
         endpoint = self._endpoint or await self._opened()
-        if serializers is None and not sys.modules.keys().isdisjoint(_GPU_LIBRARIES):
+        if serializers is None and _sends_device_frames():
             serializers = _DEVICE_SERIALIZERS
         serialized = await to_frames(  # type: ignore[no-untyped-call]
             msg,

@@ -1,7 +1,7 @@
 """Dask's own CuPy and RMM serializers, over the stand-in for the GPU."""
 
 import asyncio
-import importlib
+import importlib.util
 import sys
 from types import SimpleNamespace
 
@@ -127,8 +127,30 @@ async def test_a_worker_with_rmm_and_no_cupy_yet_sends_device_frames(gpu, monkey
             # Describing the frame imports CuPy, which Dask's choice of serializer comes before.
             modules = {name: each for name, each in sys.modules.items() if name != "cupy"}
             patch.setattr(comm, "sys", SimpleNamespace(modules=modules))
+            patch.setattr(comm, "_is_cupy_installed", lambda: True)
             await client.write(message)
         assert (await scheduler.read()).header["serializer"] == "cuda"
+
+
+@pytest.mark.parametrize("library", ["rmm", "numba.cuda"])
+async def test_without_cupy_dasks_own_serializers_stay(monkeypatch, request, library):
+    class OnDevice:
+        pass
+
+    for dispatch, frame in (cuda_serialize, b"on the device"), (dask_serialize, b"on the host"):
+        monkeypatch.setitem(dispatch._lookup, OnDevice, lambda _, frame=frame: ({}, [frame]))
+    monkeypatch.setattr(comm, "sys", SimpleNamespace(modules={library: object()}))
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util,
+        "find_spec",
+        lambda name, *rest: None if name == "cupy" else find_spec(name, *rest),
+    )
+    comm._is_cupy_installed.cache_clear()
+    request.addfinalizer(comm._is_cupy_installed.cache_clear)
+    async with connected(listen_args={"deserialize": False}) as comms:
+        held = await carry(*comms, to_serialize(OnDevice()))
+    assert held.header["serializer"] == "dask"
 
 
 async def test_frames_that_a_scheduler_held_on_the_host_return_to_the_gpu(gpu):
