@@ -1,6 +1,7 @@
 """The stand-in has the real libraries' names and signatures, and notices what it should."""
 
 import contextlib
+import ctypes
 import importlib
 import inspect
 import re
@@ -11,7 +12,7 @@ import pytest
 
 from tests.gpu import stand_in
 from tests.gpu.harness import open_gpu
-from tests.gpu.stand_in import arrays
+from tests.gpu.stand_in import arrays, libcuda
 from tests.gpu.stand_in.machine import POISON
 from tests.support import commands
 
@@ -139,3 +140,9 @@ def test_require_gpu_fails_without_one():
     done = commands.run("-m", "pytest", test, "--require-gpu", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 1
     assert "there is no GPU" in done.stdout + done.stderr
+
+
+def test_the_stand_in_is_found_by_the_drivers_own_name(simulated):
+    version = ctypes.c_int()
+    assert ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version)) == 0
+    assert version.value == libcuda.VERSION

@@ -15,7 +15,6 @@ import subprocess
 import traceback
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -35,6 +34,9 @@ void *(*lookup)(const char *);
 int cuGetProcAddress_v2(const char *name, void **found, int version, long flags, int *status) {
     *found = lookup(name);
     return 0;
+}
+int cuDriverGetVersion(int *version) {
+    return ((int (*)(int *))lookup("cuDriverGetVersion"))(version);
 }
 """
 _functions = {}
@@ -300,17 +302,26 @@ def _lookup(name):
 @functools.cache
 def bind():
     """Have cuda-bindings load this. That is for good, and works only before its first call."""
-    path = Path(__file__).parents[3] / "build" / "stand-in" / "libcuda.so.1"
+    path = Path(__file__).parents[3] / "build" / "stand-in" / "driver.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         fresh = path.with_name(str(os.getpid()))
-        command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", fresh]
+        # Whoever then asks for the driver by this name gets this library.
+        command = [
+            "cc",
+            "-shared",
+            "-fPIC",
+            "-Wl,-soname,libcuda.so.1",
+            "-x",
+            "c",
+            "-",
+            "-o",
+            fresh,
+        ]
         subprocess.run(command, input=_SOURCE, text=True, check=True)
         fresh.rename(path)
     library = ctypes.CDLL(str(path))
     c_void_p.in_dll(library, "lookup").value = ctypes.cast(_lookup, c_void_p).value
-    loader = importlib.import_module("cuda.bindings._internal.driver")
-    loader.load_nvidia_dynamic_lib = lambda name: SimpleNamespace(_handle_uint=library._handle)
 
 
 def is_free_to_bind():
