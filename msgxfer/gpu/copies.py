@@ -17,6 +17,8 @@ from msgxfer.payload import block_on
 # The caller's own thread queues the copies of such a run, which takes it under a millisecond.
 _SHORT_RUN_BYTES = 2**20
 _SHORT_RUN_ARRAYS = 256
+# A clone can't be put off, and the capture that it waits for may be this very thread's.
+_CAPTURE_SECONDS = 5.0
 _NO_WORKER = contextlib.nullcontext()
 
 
@@ -140,6 +142,8 @@ def clone(array: DeviceArray) -> DeviceArray:
             driver.device(device),
             copier(device, True).allocate(high - low, array.is_tensor),
         )
+        if (stream or driver.LEGACY_STREAM) == driver.LEGACY_STREAM:
+            gpu.outwait_capture(_CAPTURE_SECONDS)
         gpu.call("cuMemcpyAsync", memory.address, low, high - low, stream or driver.LEGACY_STREAM)
         if stream is None:  # There is no telling which stream will write it next.
             gpu.call("cuStreamSynchronize", driver.LEGACY_STREAM)

@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import os
 import re
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,8 @@ from msgxfer.system import extras
 LEGACY_STREAM = 1
 
 _NOT_INITIALIZED, _NOT_READY = 3, 600
+_WOULD_JOIN_CAPTURE = 906
+_CAPTURE_POLL_SECONDS = 1e-3
 _NON_BLOCKING = _PORTABLE = 1
 _SLEEPING_AND_UNTIMED = 3
 _FORKED = (
@@ -129,10 +132,21 @@ class Device:
         driver, stream = self.driver, stream or LEGACY_STREAM
         was_pushed = self.enter()
         try:
+            if stream == LEGACY_STREAM and self._is_legacy_barred():
+                return _EventAfterCapture(self)
             is_idle = driver._is_over(driver._query_stream, stream, "cuStreamQuery")
             return None if is_idle else self.record(stream)
         finally:
             self.leave(was_pushed)
+
+    def outwait_capture(self, seconds: float) -> None:
+        """Block until the legacy stream may be used."""
+        deadline = time.monotonic() + seconds
+        with entered(self):
+            while self._is_legacy_barred():
+                if time.monotonic() > deadline:
+                    raise RuntimeError("the default stream can't be used while a graph is captured")
+                time.sleep(_CAPTURE_POLL_SECONDS)
 
     def enter(self) -> bool:
         """Make it this thread's context, and return what `leave` needs."""
@@ -146,7 +160,11 @@ class Device:
         if was_pushed:
             self.driver.call("cuCtxPopCurrent")
 
-    # These two need the device to have been entered.
+    # These three need the device to have been entered.
+
+    def _is_legacy_barred(self) -> bool:
+        """While a blocking stream is captured, any other call on it fails and spoils the graph."""
+        return bool(self.driver.module.cuStreamIsCapturing(LEGACY_STREAM)[0] == _WOULD_JOIN_CAPTURE)
 
     def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
         status = self.driver._copy(destination, source, nbytes, stream)[0]
@@ -164,6 +182,32 @@ class Device:
         if status:
             raise _failure("cuEventRecord", status)
         return event
+
+
+class _EventAfterCapture(Event):
+    """Marks the legacy stream once that is allowed again, which is later than it need be."""
+
+    def __init__(self, gpu: Device) -> None:
+        self._gpu = gpu
+        self._event: Event | None = None
+
+    def is_done(self) -> bool:
+        return (event := self._recorded()) is not None and event.is_done()
+
+    def wait(self) -> None:
+        while (event := self._recorded()) is None:
+            time.sleep(_CAPTURE_POLL_SECONDS)
+        event.wait()
+
+    def _recorded(self) -> Event | None:
+        if self._event is None:
+            with entered(self._gpu):
+                if not self._gpu._is_legacy_barred():
+                    self._event = self._gpu.record(LEGACY_STREAM)
+        return self._event
+
+    def __del__(self) -> None:
+        """It has no handle of its own to give back."""
 
 
 @contextlib.contextmanager

@@ -108,7 +108,7 @@ bindings = _module(
     cuMemHostAlloc=_pin,
     **dict.fromkeys(
         "cuInit cuStreamQuery cuStreamSynchronize cuEventRecord cuEventQuery "
-        "cuEventSynchronize".split(),
+        "cuEventSynchronize cuStreamIsCapturing".split(),
         _succeed,
     ),
     **dict.fromkeys(

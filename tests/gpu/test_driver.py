@@ -1,10 +1,14 @@
 """What msgxfer asks of CUDA's driver and of cuda-bindings, and what it must not."""
 
+import asyncio
+import threading
+
 import cuda.bindings
 import pytest
 
 import msgxfer
 from msgxfer.gpu import driver
+from tests.gpu.harness import exchange
 from tests.support.data import MiB, assert_same, pattern
 from tests.support.fixtures import only
 from tests.support.tasks import assert_waiting, cancel, start
@@ -36,3 +40,31 @@ async def test_bindings_that_hold_the_gil_are_refused(simulated, pair, monkeypat
         await pair[1].recv(device="cuda")
     monkeypatch.setattr(cuda.bindings, "__version__", "12.9.1")
     assert_same(simulated.peek(await pair[1].recv(device="cuda")), pattern(9))
+
+
+@pytest.mark.parametrize("size", [100, 3 * MiB])
+async def test_the_default_stream_is_left_alone_during_a_capture(simulated, pair, size):
+    gpu, array = simulated, simulated.upload(pattern(size))
+    gpu.fill_later(gpu.cupy.cuda.Stream.null, array, pattern(size, 1)).release()
+    gpu.machine.is_capturing_blocking_stream = True
+    passing = await start(exchange(pair, array, pair[1].recv()))
+    await asyncio.wait([passing], timeout=0.05)
+    has_waited = not passing.done()
+    gpu.machine.is_capturing_blocking_stream = False
+    assert_same(gpu.peek(await passing), pattern(size, 1))
+    assert has_waited
+
+
+async def test_an_answer_is_copied_only_after_a_capture(simulated, pair):
+    gpu, array = simulated, simulated.upload(pattern(MiB))
+    ending = threading.Timer(0.05, setattr, [gpu.machine, "is_capturing_blocking_stream", False])
+
+    def answer(_):
+        gpu.machine.is_capturing_blocking_stream = True
+        ending.start()
+        return array
+
+    serving = await start(pair[1].serve(answer))
+    assert_same(gpu.peek(await pair[0].request(None)), pattern(MiB))
+    await cancel(serving)
+    ending.join()

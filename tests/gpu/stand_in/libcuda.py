@@ -24,7 +24,7 @@ from tests.gpu.stand_in import machine as _machine
 VERSION = 13990
 GRANULARITY = 2**21
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_CONTEXT = 1, 2, 100, 201
-INVALID_HANDLE, NOT_READY, UNKNOWN = 400, 600, 999
+INVALID_HANDLE, NOT_READY, CAPTURE_IMPLICIT, UNKNOWN = 400, 600, 906, 999
 _FIRST_CONTEXT = 100
 _RELAXED = 2
 _DESCRIPTOR = 1
@@ -144,6 +144,8 @@ def cuThreadExchangeStreamCaptureMode(machine, mode):
 def _queue(machine, stream):
     # What 0 means depends on CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM.
     require(stream, INVALID_HANDLE)
+    if stream == 1 and machine.is_capturing_blocking_stream:
+        machine.mistake("using the legacy stream spoils the capture of a blocking stream")
     queue = machine.queue(stream)
     require(queue.device == machine.thread.device, INVALID_HANDLE)
     return queue
@@ -152,6 +154,13 @@ def _queue(machine, stream):
 @export(Word, c_uint)
 def cuStreamCreate(machine, stream, flags):
     stream[0] = machine.new_stream(not flags & 1)
+
+
+@export(c_uint64, Int)
+def cuStreamIsCapturing(machine, stream, status):
+    require(stream != 1 or not machine.is_capturing_blocking_stream, CAPTURE_IMPLICIT)
+    _queue(machine, stream)
+    status[0] = 0
 
 
 @export(c_uint64, spoils_capture=True)

@@ -147,7 +147,7 @@ class Machine:
         self.copy_hold = self.shared_copy_hold = None
         self.visible = list(range(devices))  # Which of the host's GPUs each index means.
         self.has_peer_access = True
-        self.is_capturing = self.maps_wrong_memory = False
+        self.is_capturing = self.is_capturing_blocking_stream = self.maps_wrong_memory = False
         self.fails_after = {}  # By the driver's function, how many of its `calls` succeed.
         self.copies_until_failure = {"to host": math.inf, "to device": math.inf}
         self._allocations = []
