@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from msgxfer.arrays import torch as host_tensors
+from msgxfer.gpu import driver
 from msgxfer.gpu.cuda import Place
 from msgxfer.gpu.layout import DeviceArray, flat_array
 from msgxfer.header import Frame
@@ -27,7 +28,8 @@ def empty(frame: Frame, place: Place) -> tuple[object, DeviceArray]:
     stream = torch.cuda.default_stream(place.device) if place.stream is None else place.stream
     device = torch.device("cuda", stream.device_index)
     strides = host_tensors.strides_of(frame.shape, frame.form.is_fortran)
-    with torch.cuda.stream(stream):
+    # Leaving a stream goes back to the previous device, and would make a context there.
+    with driver.entered(driver.device(device.index)), torch.cuda.stream(stream):
         tensor = torch.empty_strided(frame.shape, strides, dtype=dtype, device=device)
     address, handle = tensor.data_ptr(), stream.cuda_stream
     return tensor, flat_array(address, frame.nbytes, device.index, tensor, handle, True)

@@ -135,3 +135,10 @@ async def test_a_torch_without_cuda_leaves_the_message_queued(gpu, torch, pair, 
     with pytest.raises(msgxfer.DeviceError, match=r"torch can't use CUDA.*device=\"cpu\""):
         await pair[1].recv()
     assert (await pair[1].recv(device="cpu")).tolist() == [1, 1, 1]
+
+
+async def test_receiving_on_another_gpu_makes_no_context_on_the_current_one(gpu, torch, pair):
+    if gpu.machine is None:
+        pytest.skip("only the stand-in lists its contexts")
+    got = await exchange(pair, torch.arange(9), pair[1].recv(device="cuda:1"))
+    assert got.device.index == 1 and gpu.machine.contexts == {1}
