@@ -69,11 +69,12 @@ class Copier:
             if copy._event is not None and copy._event.is_done():
                 self.queued.discard(copy)
 
-    def wait(self) -> None:
-        """In the copier's thread: wait for all that is queued."""
+    def wait(self, event: driver.Event | None = None) -> None:
+        """In the copier's thread: wait for the event, or else for all that is queued."""
         try:
             with driver.entered(self._gpu):
-                self._gpu.record(self._stream).wait()  # This sleeps, where a stream's wait spins.
+                # This sleeps, where a stream's wait spins.
+                (event or self._gpu.record(self._stream)).wait()
         except RuntimeError:
             self._gpu.call("cuStreamSynchronize", self._stream)
 
@@ -239,7 +240,7 @@ class Copy(Outcome):
             error = self._gate.error or self._queueing_error
             try:
                 if self._is_queued:
-                    self._copier.wait()
+                    self._copier.wait(self._event)
                 elif error is None:
                     self.has_begun = True
                     self._copier.copy(self.run, self.start, self.buffer)

@@ -68,3 +68,11 @@ async def test_an_answer_is_copied_only_after_a_capture(simulated, pair):
     assert_same(gpu.peek(await pair[0].request(None)), pattern(MiB))
     await cancel(serving)
     ending.join()
+
+
+async def test_a_worker_waits_for_a_queued_copys_own_event(simulated, pair):
+    """A new one would come after every later copy too."""
+    await pair[0].send(simulated.upload(pattern(MiB // 4)))
+    assert_same(await pair[1].recv(device="cpu"), pattern(MiB // 4))
+    calls = simulated.machine.calls
+    assert (calls["cuEventRecord"], calls["cuEventSynchronize"]) == (1, 1)
