@@ -40,7 +40,7 @@ class Channel:
     nbytes = 0
     """What it has carried of whole messages, in both directions."""
     fallback: str | None = None
-    """Why the last payload that it was meant for went on the wire, if it did."""
+    """The latest reason why a payload that it was meant for went on the wire, if any did."""
     is_receiving = False
     """Whether `receive` is worth calling."""
 
