@@ -4,55 +4,50 @@ import asyncio
 import inspect
 from collections.abc import AsyncIterator, Iterator
 from contextvars import Context
-from functools import partial
 from typing import Any
 
 from msgxfer.protocol.operation import NEVER, Operation
-from msgxfer.protocol.requests import Running
+from msgxfer.protocol.requests import FIRST_LIMIT, Running
 from msgxfer.runtime.answerer import Answer, failure
 from msgxfer.runtime.server import SLICE_SECONDS, Generating, Server
 from msgxfer.system.intrinsics import monotonic
 
 
 class _Call(Running):
-    def __init__(self, number: int) -> None:
-        Running.__init__(self, number)
-        self.task: Any = asyncio.current_task()
-        self.is_in_function = False
-        self.pause: Operation | None = None
+    """When it is given up, it cancels its function. Otherwise a wake ends its pause."""
 
+    server: "AsyncioServer"
+    task: Any
+    running: Any
+    """What the function returned."""
+    is_in_function: bool
+    pause: Operation | None
 
-class AsyncioServer(Server):
-    async def serve(self) -> None:
-        """Raises what ended the connection."""
-        self._loop = asyncio.get_running_loop()
-        self._tasks: set[asyncio.Task[None]] = set()
-        try:
-            await self.run(NEVER)
-        finally:
-            # Each has been woken, and so cancels its function or never starts it.
-            while self._tasks:
-                await asyncio.wait(self._tasks)
+    def wake(self) -> None:
+        if self.server.answerer.is_wanted(self.number) or not self.is_in_function:
+            if self.pause is not None:
+                self.pause.wake()
+        elif self.task is None or self.task is asyncio.current_task(self.server.loop):
+            # Cancelled now, it might get as far as its cleaning up before it noticed.
+            self.server.loop.call_soon(_wake, self)
+        else:
+            self.is_in_function = False
+            self.task.cancel()
 
-    def start_async(self, number: int, running: Any, context: Context) -> None:
-        task = self._loop.create_task(self._answer(number, running, context), context=context)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-    async def _answer(self, number: int, running: Any, context: Context) -> None:
-        answerer, call = self.answerer, _Call(number)
-        call.on_wake = partial(self._on_wake, call)
-        self.requests.running[number] = call
+    async def answer(self, context: Context) -> None:
+        server, number, running = self.server, self.number, self.running
+        answerer, self.running = server.answerer, None
+        server.requests.running[number] = self
         outcome: Answer | Generating | None
         try:
             if not hasattr(type(running), "__await__"):
-                outcome = await self._send_items(call, running)
+                outcome = await server.send_items(self, running)
             elif answerer.is_wanted(number):
-                call.is_in_function = True
-                outcome = self.outcome_of(number, await running, context)
-                if isinstance(outcome, Generating):
+                self.is_in_function = True
+                outcome = server.outcome_of(number, await running, context)
+                if type(outcome) is Generating:
                     # The loop may be waiting for a request, and would not step it.
-                    outcome = await self._send_items(call, _each_of(outcome.items))
+                    outcome = await server.send_items(self, _each_of(outcome.items))
             else:
                 _give_up(running)
                 outcome = answerer.encode(None)
@@ -60,17 +55,43 @@ class AsyncioServer(Server):
             # A cancellation that `serve` didn't make is as much a failure as any other.
             outcome = failure(error, "the function")
         except BaseException as error:
+            self.is_in_function = False
             answerer.cancel(number, type(error).__name__, f"the peer's {answerer.name} has ended")
-            self.calls.discard(number)
+            server.calls.discard(number)
             raise
         finally:
-            call.on_wake, call.is_in_function = None, False
-            if self.requests.running.get(number) is call:
-                del self.requests.running[number]
+            server.tasks.discard(self.task)
+            self.task, self.is_in_function = None, False
+            if server.requests.running.get(number) is self:
+                del server.requests.running[number]
         del running
-        self.act_on(number, outcome)
+        server.act_on(number, outcome)
 
-    async def _send_items(self, call: _Call, items: AsyncIterator[Any]) -> Answer:
+
+class AsyncioServer(Server):
+    async def serve(self) -> None:
+        """Raises what ended the connection."""
+        self.loop = asyncio.get_running_loop()
+        self.tasks: set[asyncio.Task[None]] = set()
+        try:
+            await self.run(NEVER)
+        finally:
+            # Each has been woken, and so cancels its function or never starts it.
+            while self.tasks:
+                done, _ = await asyncio.wait(self.tasks)
+                self.tasks -= done
+
+    def start_async(self, number: int, running: Any, context: Context) -> None:
+        call = _Call.__new__(_Call)  # Compiled, this is much quicker than calling the class.
+        call.number, call.sent, call.limit = number, 0, FIRST_LIMIT
+        call.server, call.running, call.is_in_function = self, running, False
+        call.task = call.pause = None
+        task = self.loop.create_task(call.answer(context), context=context)
+        if not task.done():  # An eager one may be.
+            call.task = task
+            self.tasks.add(task)
+
+    async def send_items(self, call: _Call, items: AsyncIterator[Any]) -> Answer:
         answerer = self.answerer
         try:
             while await self._wait_for_reader(call):
@@ -113,16 +134,9 @@ class AsyncioServer(Server):
         self.note_paused(call.number, False)
         return True
 
-    def _on_wake(self, call: _Call) -> None:
-        if self.answerer.is_wanted(call.number) or not call.is_in_function:
-            if call.pause is not None:
-                call.pause.wake()
-        elif call.task is asyncio.current_task(self._loop):
-            # Cancelled now, it might get as far as its cleaning up before it noticed.
-            self._loop.call_soon(call.wake)
-        else:
-            call.is_in_function = False
-            call.task.cancel()
+
+def _wake(call: _Call) -> None:
+    call.wake()
 
 
 async def _each_of(items: Iterator[Any]) -> AsyncIterator[Any]:

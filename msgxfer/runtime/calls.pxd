@@ -22,3 +22,4 @@ cdef class Calls:
     cpdef send(self, obj, tag, bint may_move)
     @cython.locals(key=bytes, delivery=Delivery)
     cpdef receive_now(self, tag, Target target)
+    cdef _message_of(self, Delivery delivery, bytes key)

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgxfer.protocol.call_tags import request_tag
 from msgxfer.protocol.operation import NEVER
+from msgxfer.runtime.delivery import Delivery
 from msgxfer.runtime.driver import Driver
 from msgxfer.runtime.receiver import Receiver
 from msgxfer.runtime.requester import Requester, target_for
@@ -44,17 +45,19 @@ class Calls:
         delivery = self._receiver.take_now(key, target, NEVER)
         if delivery is None:
             return NOT_YET
-        return delivery.build(self._allow_pickle, key is None).commit()
+        return self._message_of(delivery, key)
 
     async def receive(self, tag: object, target: Target) -> Any:
         key = None if tag is ANY_TAG else encode_tag(tag)
         delivery = await self._receiver.take(self._receiver.new_receive(key, target, NEVER))
-        return delivery.build(self._allow_pickle, key is None).commit()
+        return self._message_of(delivery, key)
 
     async def request(self, obj: object, tag: object, device: str | None, into: object) -> Any:
-        self._driver.check_caller()
         requester, key = self._requester, request_tag(encode_tag(tag))
         target = target_for(device, into)
         return requester.result_of(
             await requester.exchange(requester.encode(obj), key, target, NEVER)
         )
+
+    def _message_of(self, delivery: Delivery, key: bytes | None) -> Any:
+        return delivery.build(self._allow_pickle, key is None).commit()

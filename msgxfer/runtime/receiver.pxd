@@ -25,3 +25,4 @@ cdef class Receiver:
     cdef _flush_credit(self)
 
 cdef Sink _sink_of(Receive receive)
+cdef Receive _typed(Receive receive)

@@ -60,9 +60,10 @@ class Receiver:
         receive.deadline = deadline
         return receive
 
-    async def take(self, receive: Receive, sleeps_first: bool = False) -> Delivery:
+    async def take(self, wanted: Receive, sleeps_first: bool = False) -> Delivery:
         """Wait for the receive's message. Whatever this raises, the message stays queued."""
-        driver, target = self._driver, receive.target
+        driver, receive = self._driver, _typed(wanted)
+        target = receive.target
         try:
             driver.check_caller()
             if not (sleeps_first or receive.is_posted) and driver.leave_unposted(receive):
@@ -130,9 +131,9 @@ class Receiver:
         except (Error, MemoryError):
             return False
 
-    async def _fill(self, receive: Receive, sleeps_first: bool = False) -> None:
+    async def _fill(self, wanted: Receive, sleeps_first: bool = False) -> None:
         """Bring the message to the receive's target. After an interruption, this can be resumed."""
-        driver, inbox = self._driver, self._session.inbox
+        driver, inbox, receive = self._driver, self._session.inbox, _typed(wanted)
         driver.activate()
         if not receive.is_posted:
             inbox.post(receive)
@@ -158,12 +159,13 @@ class Receiver:
         receive.committed = True
         sink = message.sink
         if receive.copy is not None or not message.is_for(receive.target):
-            sink = await self._copy(receive, message, sink)
+            await self._copy(receive, message, sink)
+            sink = _sink_of(receive)  # type: ignore[assignment]
         while not (sink.settled() or driver.spin.poll(_is_settled, sink)):
             await self._notified(sink.notify)
         receive.target.check_unmoved()
 
-    async def _copy(self, receive: Receive, message: Incoming, landed: Sink) -> Sink:
+    async def _copy(self, receive: Receive, message: Incoming, landed: Sink) -> None:
         if receive.copy is None:
             receive.copy = Copy(landed.contents(), message.plan.new_sink(receive.target))
         copy = receive.copy
@@ -176,7 +178,6 @@ class Receiver:
             elif monotonic() > run_end and not copy.is_done():
                 await self._driver.reactor.turn()
                 run_end = monotonic() + run_seconds
-        return copy.sink
 
     async def _finish_filling(self, receive: Receive) -> bool:
         """For a call that should end: fill the rest of `out`, while the sender keeps up."""
@@ -254,6 +255,11 @@ class Receiver:
     def _ending(self) -> Exception:
         assert self._session.receive_ending is not None
         return self._session.receive_ending.error()
+
+
+def _typed(receive: Receive) -> Receive:
+    """Cython knows the type of a result, but not that of a coroutine's argument."""
+    return receive
 
 
 # Compiled, a bound method of these two classes can't be passed on.

@@ -113,7 +113,7 @@ class Requester:
 
     def result_of(self, delivery: Delivery) -> Any:
         """Of a call's last answer."""
-        answer = self.build(delivery).committed
+        answer = self.build(delivery).commit()
         if delivery.label != RESULT:
             raise self.error_of(delivery.label, answer)
         if delivery.error is not None:

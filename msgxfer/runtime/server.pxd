@@ -12,6 +12,8 @@ from msgxfer.sink cimport Target
 from msgxfer.system.intrinsics cimport monotonic
 
 cdef double _LATE_SECONDS, NEVER
+cdef frozenset _NEVER_AWAITED
+cdef object GeneratorType, AsyncGeneratorType, STREAM_BIT, copy_context
 cdef long long RESULT, _MOST_PAUSED
 
 cdef class Generating(Running):
@@ -34,6 +36,8 @@ cdef class Server:
     cdef Operation _waiter
 
     cpdef outcome_of(self, number, result, context)
+    cpdef start_async(self, number, running, context)
+    cpdef bint is_alone(self)
     cpdef act_on(self, number, outcome)
     cpdef bint is_shared(self)
     cdef bint _is_full(self)

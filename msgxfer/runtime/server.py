@@ -12,6 +12,8 @@ from functools import partial
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
+from numpy import ndarray
+
 from msgxfer.codec.targets import target_on
 from msgxfer.errors import DeviceError, SerializationError
 from msgxfer.protocol.call_tags import RESULT, STREAM_BIT, request_tag
@@ -36,6 +38,8 @@ SLICE_SECONDS = 100e-6
 _LATE_SECONDS = 0.05
 # Each holds a generator and an item, so those beyond this keep their place in `concurrency`.
 _MOST_PAUSED = 4096
+# A type that lacks an attribute takes a microsecond to say so.
+_NEVER_AWAITED = frozenset({dict, list, tuple, str, bytes, int, float, type(None), ndarray})
 
 
 class Generating(Running):
@@ -136,9 +140,9 @@ class Server:
     def outcome_of(self, number: int, result: Any, context: Context) -> Answer | Generating | None:
         """Call as the function returns, with no lock. None means that it is answered later."""
         kind = type(result)
-        if hasattr(kind, "__await__"):
+        if kind not in _NEVER_AWAITED and hasattr(kind, "__await__"):
             return self.start_async(number, result, context)
-        if not number & STREAM_BIT:
+        if number < STREAM_BIT:
             if kind is GeneratorType or kind is AsyncGeneratorType:
                 why = "the served function is a generator: call stream instead of request"
                 return failure(TypeError(why), "a request")
