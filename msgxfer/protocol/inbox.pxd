@@ -38,6 +38,8 @@ cdef class Inbox:
     cpdef bint needs_repair(self)
     cpdef bint is_ready(self, Receive receive)
     cpdef take(self, Receive receive)
+    @cython.locals(message=Incoming)
+    cpdef Incoming take_whole(self, bytes tag, Target target)
     cpdef bint is_first_in_line(self, bytes tag)
     cpdef bint is_holding_any(self)
     cpdef Incoming first_of(self, bytes tag)

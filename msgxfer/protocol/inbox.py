@@ -169,6 +169,17 @@ class Inbox:
         self._wake_first_of(message.tag)
         self._sweep()
 
+    def take_whole(self, tag: bytes, target: Target) -> Incoming | None:
+        """The tag's first message, if it is all in host memory and nobody else waits for it."""
+        message = None if self._freed else self.first_of(tag)
+        if message is None or not message.complete or message in self._pairs:
+            return None
+        if message.sink is None or message.sink.target is not None or not message.is_for(target):
+            return None
+        self._unlist(message)
+        self._remove(message)
+        return message
+
     def cancel(self, receive: Receive) -> None:
         self._runnable.discard(receive)
         self._unpaired.discard(receive.tag, receive)

@@ -9,7 +9,7 @@ from typing import Any
 from msgxfer.protocol.operation import NEVER, Operation
 from msgxfer.protocol.requests import FIRST_LIMIT, Running
 from msgxfer.runtime.answerer import Answer, failure
-from msgxfer.runtime.server import SLICE_SECONDS, Generating, Server
+from msgxfer.runtime.server import SLICE_ITEMS, SLICE_SECONDS, Generating, Server
 from msgxfer.system.intrinsics import monotonic
 
 
@@ -95,9 +95,9 @@ class AsyncioServer(Server):
         answerer = self.answerer
         try:
             while await self._wait_for_reader(call):
-                end = monotonic() + SLICE_SECONDS
-                may_go_on = True
-                while may_go_on and (monotonic() < end or self._may_keep_the_loop()):
+                left, end, may_go_on = SLICE_ITEMS, monotonic() + SLICE_SECONDS, True
+                while may_go_on and ((left > 0 and monotonic() < end) or self._may_keep_the_loop()):
+                    left -= 1
                     call.is_in_function = True
                     answer = answerer.encode(await items.__anext__())
                     call.is_in_function = False

@@ -9,8 +9,10 @@ from msgxfer.runtime.driver cimport Driver
 from msgxfer.runtime.receiver cimport Receiver
 from msgxfer.runtime.requester cimport Requester
 from msgxfer.sink cimport Sink, Target
+from msgxfer.system.intrinsics cimport monotonic
 
 cdef long long ITEM, FIRST_LIMIT, _MOST_AHEAD
+cdef double _SLICE_SECONDS
 
 @cython.final
 cdef class Items:
@@ -18,7 +20,8 @@ cdef class Items:
     cdef Driver _driver
     cdef Receiver _receiver
     cdef Requester _requester
-    cdef long long _number, _taken, _limit, _run
+    cdef long long _number, _taken, _limit
+    cdef double _slice_ends
     cdef bytes _tag
     cdef Outgoing _request
     cdef Target _target

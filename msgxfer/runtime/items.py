@@ -6,7 +6,6 @@ from typing import Any
 from msgxfer.errors import Error
 from msgxfer.protocol import records
 from msgxfer.protocol.call_tags import ITEM, RESULT, answer_tag
-from msgxfer.protocol.inbox import Receive
 from msgxfer.protocol.operation import NEVER, Operation
 from msgxfer.protocol.outgoing import Outgoing
 from msgxfer.protocol.requests import FIRST_LIMIT, weight_of
@@ -15,11 +14,12 @@ from msgxfer.runtime.driver import Driver, TimedOut
 from msgxfer.runtime.receiver import Receiver
 from msgxfer.runtime.requester import Requester
 from msgxfer.sink import Target
+from msgxfer.system.intrinsics import monotonic
 
 # How far a generator may be ahead of its reader: 4 MiB, or 256 small items.
 _MOST_AHEAD = 4 * 2**20
-# How many queued items a connection's readers take between them before the loop turns.
-_ITEMS_A_TURN = 128
+# How long a reader takes queued items before the loop turns. Equal slices give equal shares.
+_SLICE_SECONDS = 50e-6
 
 
 class Items:
@@ -43,7 +43,7 @@ class Items:
         self._request = request
         self._target = target
         self._taken, self._limit = 0, FIRST_LIMIT
-        self._run = 0
+        self._slice_ends = 0.0
         self._waiting: Operation | None = None
         # The label and the value of the answer that ended it.
         self._last: tuple[int, Any] | None = None
@@ -54,7 +54,12 @@ class Items:
             raise RuntimeError("another call is waiting for this stream's next item")
         if self._is_over() or self._request is not None:
             return None
-        delivery = self._receiver.take_now(self._tag, self._target, deadline)
+        if self._driver.session.inbox.first_of(self._tag) is None:
+            delivery = self._receiver.take_now(self._tag, self._target, deadline)
+        elif monotonic() < self._slice_ends:
+            delivery = self._receiver.take_queued(self._tag, self._target)
+        else:
+            return None
         return None if delivery is None else self._count(delivery)
 
     async def take(self, deadline: float) -> Delivery | None:
@@ -62,11 +67,17 @@ class Items:
         try:
             if self._request is not None:
                 await self._finish_request(self._request, deadline)
+            if self._driver.session.inbox.first_of(self._tag) is not None:
+                self._waiting = Operation()
+                await self._driver.reactor.turn()
             if not self._is_over():
-                self._waiting = receive = self._receiver.new_receive(
-                    self._tag, self._target, deadline
-                )
-                return self._count(await self._take_in_turn(receive))
+                delivery = self._receiver.take_queued(self._tag, self._target)
+                if delivery is None:
+                    receive = self._receiver.new_receive(self._tag, self._target, deadline)
+                    self._waiting = receive
+                    delivery = await self._receiver.take(receive)
+                self._slice_ends = monotonic() + _SLICE_SECONDS
+                return self._count(delivery)
         except TimedOut:
             if not self.is_closed:
                 raise
@@ -109,18 +120,6 @@ class Items:
             self._waiting.deadline = 0.0
             self._waiting.wake()
         self._flush()
-
-    async def _take_in_turn(self, receive: Receive) -> Delivery:
-        """Otherwise the first reader in each turn of the loop would use up the time of all."""
-        driver, session = self._driver, self._driver.session
-        if driver.has_other_work() and session.inbox.first_of(self._tag) is not None:
-            self._run += len(session.requests.awaited)
-            if self._run >= _ITEMS_A_TURN:
-                self._run = 0
-                await driver.reactor.turn()
-        if self.is_closed:
-            raise TimedOut
-        return await self._receiver.take(receive)
 
     def _is_over(self) -> bool:
         return self.is_closed or self._last is not None or self._failure is not None

@@ -15,6 +15,7 @@ cdef class Receiver:
 
     @cython.locals(is_placed=bint)
     cpdef Delivery take_now(self, bytes key, Target target, double deadline)
+    cpdef Delivery take_queued(self, bytes key, Target target)
     @cython.locals(receive=Receive)
     cpdef Receive new_receive(self, bytes key, Target target, double deadline)
     @cython.locals(sink=Sink)

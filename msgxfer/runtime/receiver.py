@@ -54,6 +54,16 @@ class Receiver:
         delivery.put_back()
         return None
 
+    def take_queued(self, key: bytes, target: Target) -> Delivery | None:
+        """The same for a message that is in the inbox already, and needs no copy."""
+        self._driver.check_caller()
+        message = self._session.inbox.take_whole(key, target)
+        if message is None:
+            return None
+        delivery = new_delivery(self._driver, key, message.label, message.number, message.sink)
+        self._flush_credit()
+        return delivery
+
     def new_receive(self, key: bytes | None, target: Target, deadline: float) -> Receive:
         self._driver.reactor.hold_signals()
         receive = Receive(key, with_current_gpu(target))

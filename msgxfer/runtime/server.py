@@ -32,8 +32,9 @@ from msgxfer.tags import encode_tag
 logger = logging.getLogger("msgxfer")
 
 NOT_PLAIN = "a blocking serve needs a plain function, not an async one"
-SLICE_SECONDS = 100e-6
-"""How long one generator runs while others could. Equal slices give them equal shares."""
+SLICE_ITEMS, SLICE_SECONDS = 16, 300e-6
+"""How far one generator runs while others could. By time alone, the first in a turn would get
+less, since on TCP its writes cost the most."""
 # How long it goes on past its deadline with requests that are already there.
 _LATE_SECONDS = 0.05
 # Each holds a generator and an item, so those beyond this keep their place in `concurrency`.
@@ -317,7 +318,9 @@ class Server:
     def _advance(self, call: Generating) -> None:
         answerer, number, end = self.answerer, call.number, monotonic() + SLICE_SECONDS
         may_go_on = answerer.may_send_item(call)
-        while may_go_on and monotonic() < end:
+        for _ in range(SLICE_ITEMS):
+            if not may_go_on or monotonic() > end:
+                break
             answer = self.driver.reactor.call_unlocked(self._next, call)
             if call.is_exhausted:
                 self._close(call)
