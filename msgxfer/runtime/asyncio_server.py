@@ -44,7 +44,7 @@ class _Call(Running):
                 outcome = await server.send_items(self, running)
             elif answerer.is_wanted(number):
                 self.is_in_function = True
-                outcome = server.outcome_of(number, await running, context)
+                outcome = await self._outcome(running, context)
                 if type(outcome) is Generating:
                     # The loop may be waiting for a request, and would not step it.
                     outcome = await server.send_items(self, _each_of(outcome.items))
@@ -66,6 +66,10 @@ class _Call(Running):
                 del server.requests.running[number]
         del running
         server.act_on(number, outcome)
+
+    async def _outcome(self, running: Any, context: Context) -> Answer | Generating | None:
+        """Compiled, a coroutine holds what it awaited until it ends, which would force a copy."""
+        return self.server.outcome_of(self.number, await running, context)
 
 
 class AsyncioServer(Server):
