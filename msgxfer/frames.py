@@ -17,7 +17,7 @@ from msgxfer.codec.encoder import Content, Encoder
 from msgxfer.codec.plans import PlanReader
 from msgxfer.codec.regions import STAGED, empty_region
 from msgxfer.codec.targets import target_on, with_current_gpu
-from msgxfer.errors import ProtocolError, SerializationError
+from msgxfer.errors import DeviceError, ProtocolError, SerializationError
 from msgxfer.gpu import at_once
 from msgxfer.gpu.at_once import MOST_AT_ONCE
 from msgxfer.gpu.gate import Gate
@@ -85,6 +85,14 @@ def build(sink: Sink, allow_pickle: bool) -> Any:
     except (SerializationError, ProtocolError) as error:
         raise_if_interrupted(error, partial(_build_again, sink, allow_pickle))
         raise
+
+
+def attach_serialized(error: SerializationError, sink: Sink) -> None:
+    """Give the error a copy of the message that couldn't be built, if there is memory for one."""
+    try:
+        error.serialized = sink.plan.serialized(sink)
+    except (MemoryError, DeviceError):
+        error.serialized = None
 
 
 def _encode_again(obj: Any, allow_pickle: bool) -> None:

@@ -129,7 +129,7 @@ class Hub:
         for page in self._slots.pages:
             page.ring()
         if not all(each.shares and slot.number in each.slots for each in self._members):
-            self.thread.call_soon(self._stir)
+            self.thread.call_soon(self._notify_members)
 
     def _disown(self) -> None:
         self.is_inherited = True
@@ -151,7 +151,7 @@ class Hub:
                 listener.stop()
                 with self._lock:
                     self._slots.trim(most_spares=0)
-                self._stir()
+                self._notify_members()
                 await self._see_members_off()
         finally:
             # Subscribers go on reading what they have mapped, so no slot's memory is removed.
@@ -167,7 +167,7 @@ class Hub:
                 return
             await asyncio.wait(tasks, timeout=left)
 
-    def _stir(self) -> None:
+    def _notify_members(self) -> None:
         for member in self._members:
             member.changed.set()
 

@@ -17,7 +17,6 @@ from msgxfer.connection.background import Background
 from msgxfer.connection.connector import parse_arguments
 from msgxfer.errors import (
     ConnectionLost,
-    DeviceError,
     EndpointClosed,
     Error,
     MessageTooLarge,
@@ -26,7 +25,7 @@ from msgxfer.errors import (
     name_call,
     torn_by,
 )
-from msgxfer.frames import build
+from msgxfer.frames import attach_serialized, build
 from msgxfer.options import ConnectArguments
 from msgxfer.publishing.copying import copy_out
 from msgxfer.publishing.following import Follower
@@ -198,10 +197,7 @@ class Feed:
         try:
             return build(sink, self._options.allow_pickle)
         except SerializationError as error:
-            try:
-                error.serialized = sink.plan.serialized(sink)
-            except (MemoryError, DeviceError):
-                error.serialized = None
+            attach_serialized(error, sink)
             raise
 
     def _closed_here(self) -> EndpointClosed:

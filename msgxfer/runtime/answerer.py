@@ -118,7 +118,7 @@ class Answerer:
         self.send(call.number, answer, ITEM)
         # A read that finds nothing would end a TCP burst, and give each item a segment of its own.
         if not self._session.over and self._look(True, False, 0.0):
-            self._driver.look_for_news()
+            self._driver.look_for_close()
         return self.may_send_item(call)
 
     def cancel(self, number: int, type_name: str, why: str) -> None:

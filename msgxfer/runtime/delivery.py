@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
-from msgxfer.errors import DeviceError, ProtocolError, SerializationError
-from msgxfer.frames import build
+from msgxfer.errors import ProtocolError, SerializationError
+from msgxfer.frames import attach_serialized, build
 from msgxfer.protocol.call_tags import users_tag
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.runtime.driver import Driver
@@ -69,10 +69,7 @@ class Delivery:
 
     def _give_up(self, error: SerializationError, sink: Sink) -> None:
         error.tag = users_tag(self.tag)
-        try:
-            error.serialized = sink.plan.serialized(sink)
-        except (MemoryError, DeviceError):
-            error.serialized = None
+        attach_serialized(error, sink)
         self.sink = None
 
     def _restore(self) -> None:

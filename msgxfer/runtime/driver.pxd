@@ -38,7 +38,6 @@ cdef class Driver:
     cpdef Sink take_next(self, bytes key, Target target, double deadline)
     cpdef bint work_for(self, Operation operation)
     cpdef look_for_close(self)
-    cpdef look_for_news(self)
     cpdef flush(self)
     cpdef bint leave_unposted(self, Receive receive)
     cpdef pause(self, Operation operation)

@@ -178,13 +178,6 @@ class Driver:
         except BaseException as error:
             self.fail(error)
 
-    def look_for_news(self) -> None:
-        """The same, for a caller that asks often: it costs little if nothing has come."""
-        if not self.session.over and (
-            not self.session.reader.between_messages() or self._has_prefix()
-        ):
-            self.look_for_close()
-
     def flush(self) -> None:
         """Write what is waiting, such as credit, since the caller may not turn the reactor soon."""
         self._repeat(True, False, self._scheduler.share)

@@ -26,18 +26,6 @@ LEEWAY = 1
 
 
 @pytest.fixture
-def start_on(link):
-    with contextlib.ExitStack() as cleanup:
-
-        def start_child(host, program, *args):
-            child = host.child(program, *args)
-            cleanup.callback(child.dispose)
-            return child
-
-        yield start_child
-
-
-@pytest.fixture
 def hosts():
     with two_hosts() as both:
         yield both

@@ -1,6 +1,5 @@
 """A listener that authenticates nobody serves only its own host. The hosts are namespaces."""
 
-import contextlib
 import logging
 import logging.handlers
 import os
@@ -25,18 +24,6 @@ PORT = 7000
 def hosts():
     with two_hosts() as both:
         yield both
-
-
-@pytest.fixture
-def start_on(link):
-    with contextlib.ExitStack() as cleanup:
-
-        def start_child(host, program, *args):
-            child = host.child(program, *args)
-            cleanup.callback(child.dispose)
-            return child
-
-        yield start_child
 
 
 async def listen_and_log(parent, api, options, directory=None):

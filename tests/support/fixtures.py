@@ -4,6 +4,7 @@ To choose transports: `@pytest.mark.parametrize("transport", ["tcp"], indirect=T
 """
 
 import asyncio
+import contextlib
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -64,3 +65,15 @@ async def link(transport, fork_server):
 async def pair(link):
     """A client and its server in this process, with default options."""
     return await link.pair()
+
+
+@pytest.fixture
+def start_on(link):
+    with contextlib.ExitStack() as cleanup:
+
+        def start_child(host, program, *args):
+            child = host.child(program, *args)
+            cleanup.callback(child.dispose)
+            return child
+
+        yield start_child
