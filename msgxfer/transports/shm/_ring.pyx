@@ -238,6 +238,7 @@ cdef class RingPair:
         with nogil:
             while not found:
                 before = clock()
+                # With more processes than cores, the peer then runs at once and needs no wake-up.
                 sched_yield()
                 now = clock()
                 self.shares_core = now - before > LONGEST_IDLE_YIELD
