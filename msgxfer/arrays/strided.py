@@ -14,6 +14,7 @@ from msgxfer.arrays.dtypes import has_padding
 from msgxfer.arrays.memory import flat_view
 from msgxfer.payload import STRIDED
 
+# A strided array is packed or unpacked this much at a time, so it needs no whole copy.
 PIECE_BYTES = 256 * 2**10
 EMPTY = memoryview(b"")
 
