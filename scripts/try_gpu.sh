@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Runs the GPU tests and then the GPU benchmark in the Python environment that is there, and installs
 # nothing. With --stand-in it runs what needs no GPU.
+# It needs NumPy 2.1.3 or later, msgpack, Cython, setuptools, cuda-bindings, CuPy, pytest and
+# pytest-asyncio 1.4. Tests that need more are skipped.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}

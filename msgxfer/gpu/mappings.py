@@ -16,6 +16,7 @@ from msgxfer.gpu import driver
 
 logger = logging.getLogger("msgxfer")
 
+# How long an unused mapping is kept. cuMemSetAccess and cuMemUnmap may synchronize the device.
 IDLE_SECONDS = 5.0
 
 

@@ -23,6 +23,7 @@ from msgxfer.gpu.mappings import Lease, Mapping
 from msgxfer.payload import block_on
 from msgxfer.system.forks import Descriptors
 
+# With the pattern, and rounded up to whole pages, about 194 MiB. Not tuned on a real GPU.
 SLOT_BYTES = 32 * 2**20
 SLOTS = 6
 NAME_BYTES = 16

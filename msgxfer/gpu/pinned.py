@@ -12,6 +12,7 @@ import numpy as np
 from msgxfer.arrays.memory import memory_at, owner_of
 from msgxfer.gpu import driver
 
+# Several chunks are in flight, so copies overlap with the connection. Not tuned on a real GPU.
 CHUNK_BYTES = 2 * 2**20
 POOL_CHUNKS = 32
 CHUNKS_IN_FLIGHT = 4

@@ -9,6 +9,7 @@ from msgxfer.system.intrinsics import monotonic
 
 Job: TypeAlias = Callable[[], None]
 
+# Caps `spin` for a caller that polls the GPU. After that, a worker thread waits instead.
 LONGEST_POLL = 250e-6
 _IDLE_SECONDS = 2.0
 
