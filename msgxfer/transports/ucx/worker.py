@@ -26,6 +26,7 @@ class Request:
         self.memory = memory
 
 
+# Each connection has its own, so that one peer's death can't harm another's connection.
 class Worker:
     """Once UCX fails, `on_failure` gets the reason, and no request ever ends again."""
 
