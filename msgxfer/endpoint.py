@@ -58,7 +58,7 @@ class Endpoint(Face):
             target = _ANYWHERE if device is None else target_on(device)
             message = self._calls.receive_now(tag, target)
             if message is NOT_YET:
-                return await self._calls.receive(tag, target)
+                return self._calls.message_of(await self._calls.take(tag, target), tag)
             return message
         except Error as error:
             name_call(error, "recv", tag)
@@ -70,7 +70,7 @@ class Endpoint(Face):
             target = _ANYWHERE if device is None else target_on(device)
             tagged: tuple[Any, Any] = self._calls.receive_now(ANY_TAG, target)
             if tagged is NOT_YET:
-                tagged = await self._calls.receive(ANY_TAG, target)
+                tagged = self._calls.message_of(await self._calls.take(ANY_TAG, target), ANY_TAG)
             return tagged
         except Error as error:
             name_call(error, "recv_any")
@@ -93,7 +93,7 @@ class Endpoint(Face):
             target = target_in(out)
             message = self._calls.receive_now(tag, target)
             if message is NOT_YET:
-                message = await self._calls.receive(tag, target)
+                message = self._calls.message_of(await self._calls.take(tag, target), tag)
             return message
         except Error as error:
             name_call(error, "recv_into", tag)
@@ -178,7 +178,7 @@ class Endpoint(Face):
         try:
             message = self._calls.receive_now(None, _ANYWHERE)
             if message is NOT_YET:
-                return await self._calls.receive(None, _ANYWHERE)
+                return self._calls.message_of(await self._calls.take(None, _ANYWHERE), None)
             return message
         except EndpointClosed:
             raise StopAsyncIteration from None

@@ -4,10 +4,9 @@ In a MESSAGE record a label follows the tag: a request's number, or what kind of
 A call's answers are any number of items, if it is a stream, and then one of the other kinds.
 """
 
-import struct
-
 from msgxfer.errors import ProtocolError, quote_peer
 from msgxfer.system.intrinsics import has_at
+from msgxfer.system.packing import with_little_endian
 from msgxfer.tags import MAX_ENCODED_TAG_BYTES, Tag, decode_tag
 
 LABEL_BYTES = 8
@@ -15,8 +14,6 @@ NO_LABEL = -1
 RESULT, FAILURE, UNAVAILABLE, ITEM = range(4)
 STREAM_BIT = 2**59
 """Set in the number of a request that asks for a stream."""
-
-_pack_label = struct.Struct("<Q").pack
 
 _ITEM = ITEM
 _MARK = 0xC1
@@ -70,7 +67,7 @@ def as_small(tag: bytes) -> bytes:
 
 
 def labelled(tag: bytes, label: int) -> bytes:
-    return tag if label < 0 else tag + _pack_label(label)
+    return tag if label < 0 else with_little_endian(tag, label)
 
 
 def users_tag(tag: bytes) -> Tag:

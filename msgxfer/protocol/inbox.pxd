@@ -18,6 +18,9 @@ cdef class Receive(Operation):
     cdef public object refusal
     cdef public bint is_posted, committed
 
+@cython.locals(made=Receive)
+cpdef Receive new_receive(bytes tag, Target target, double deadline)
+
 @cython.final
 cdef class Inbox:
     cdef readonly Window window

@@ -24,7 +24,7 @@ from msgxfer.protocol.call_tags import (
 )
 from msgxfer.protocol.controls import Controls
 from msgxfer.protocol.incoming import Incoming
-from msgxfer.protocol.operation import Operation
+from msgxfer.protocol.operation import NEVER, Operation
 from msgxfer.protocol.queues import Queues
 from msgxfer.protocol.window import Window
 from msgxfer.sink import Copy, Plan, Target
@@ -47,20 +47,27 @@ class MessageInfo:
 
 
 class Receive(Operation):
-    def __init__(self, tag: bytes | None, target: Any) -> None:
-        Operation.__init__(self)
-        self.number = 0
-        # None matches every tag.
-        self.tag = tag
-        # None throws the message away.
-        self.target: Target = target
-        self.message: Incoming | None = None
-        # Why `target` can't take `message`.
-        self.refusal: Exception | None = None
-        # Of a whole message to `target`, once that has begun.
-        self.copy: Copy | None = None
-        self.is_posted = False
-        self.committed = False
+    number: int
+    tag: bytes | None
+    """None matches every tag."""
+    target: Target
+    """None throws the message away."""
+    message: Incoming | None
+    refusal: Exception | None
+    """Why `target` can't take `message`."""
+    copy: Copy | None
+    """Of a whole message to `target`, once that has begun."""
+    is_posted: bool
+    committed: bool
+
+
+def new_receive(tag: bytes | None, target: Any, deadline: float) -> Receive:
+    made = Receive.__new__(Receive)  # Compiled, this is much quicker than calling the class.
+    made.tag, made.target, made.deadline = tag, target, deadline
+    made.number = made.late_turns = 0
+    made.on_wake = made.message = made.refusal = made.copy = None
+    made.woken = made.is_posted = made.committed = False
+    return made
 
 
 class Probe(Operation):
@@ -112,7 +119,7 @@ class Inbox:
 
     def discard(self, tag: bytes) -> None:
         if not self.ended or tag in self._messages.by_tag:
-            receive = Receive(tag, None)
+            receive = new_receive(tag, None, NEVER)
             receive.on_wake = partial(self._due.append, receive)
             self.post(receive)
             self._due.append(receive)

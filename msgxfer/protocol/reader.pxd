@@ -36,7 +36,7 @@ cdef class Reader:
     cpdef bint step(self)
     @cython.locals(
         payload_at=cython.longlong, cost=cython.longlong, data=bytes, sink=Sink,
-        is_whole=bint, is_wanted=bint, has_simple_out=bint
+        is_whole=bint, is_wanted=bint, has_simple_out=bint, label_size=cython.longlong
     )
     cpdef Sink read_for(self, bytes tag, Target target, double patience)
     @cython.locals(raw=bytes)
@@ -66,3 +66,4 @@ cdef class Reader:
     cdef _end(self, Incoming message)
 
 cdef Plan _checked(Plan plan, long long nbytes, shared)
+cdef long long _label_at(bytes data, Py_ssize_t start) except -1

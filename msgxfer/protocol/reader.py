@@ -144,8 +144,10 @@ class Reader:
             return None
         self._has_prefix = False
         inbox = self._inbox
-        if tag is not None and tag_size == len(tag) and has_at(data, tag, 0) and not is_call(tag):
-            self.tag, self.label, is_wanted = tag, NO_LABEL, True
+        label_size = LABEL_BYTES if is_call(tag) else 0
+        if tag is not None and tag_size == len(tag) + label_size and has_at(data, tag, 0):
+            self.tag, is_wanted = tag, True
+            self.label = _label_at(data, len(tag)) if label_size else NO_LABEL
         else:
             self._read_tag(data[:tag_size])
             if tag is None:
@@ -272,10 +274,7 @@ class Reader:
         self.label = NO_LABEL
         if is_call(tag):
             end = len(tag) - LABEL_BYTES
-            label = little_endian_at(tag, end, LABEL_BYTES) if end >= 2 else 0
-            if end < 2 or label > MAX_SIZE:
-                raise ProtocolError("a request or an answer has no valid label")
-            tag, self.label = tag[:end], label
+            tag, self.label = tag[:end], _label_at(tag, end)
         users_tag(tag)
         self.tag = tag
 
@@ -404,6 +403,13 @@ class Reader:
         if nbytes > self._max_message_size or (plan is not None and plan.nbytes != nbytes):
             raise ProtocolError(f"an OFFER record has the impossible size {nbytes}")
         self._inbox.on_offer(tag, number, nbytes, plan)
+
+
+def _label_at(data: bytes, start: int) -> int:
+    label = little_endian_at(data, start, LABEL_BYTES) if start >= 2 else 0
+    if start < 2 or label > MAX_SIZE:
+        raise ProtocolError("a request or an answer has no valid label")
+    return label
 
 
 def _checked(plan: Plan, nbytes: int, shared: SharedFrames | None) -> Plan:

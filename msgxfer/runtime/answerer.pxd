@@ -6,6 +6,7 @@ from msgxfer.protocol.requests cimport Requests, Running, weight_of
 from msgxfer.protocol.session cimport Session
 from msgxfer.runtime.driver cimport Driver
 from msgxfer.runtime.sender cimport Sender
+from msgxfer.system.intrinsics cimport monotonic
 
 cdef long long ITEM
 
@@ -28,12 +29,14 @@ cdef class Answerer:
     cdef bint _tracebacks
     cdef Sender _sender
     cdef object _on_done, _look
+    cdef double _look_seconds, _look_due
 
     cpdef bint is_wanted(self, number)
     @cython.locals(answer=Answer, is_fixed=bint)
     cpdef Answer encode(self, result)
     @cython.locals(outgoing=Outgoing)
     cpdef send(self, number, Answer answer, long long label)
+    @cython.locals(now=double)
     cpdef bint send_item(self, Running call, Answer answer)
     cpdef bint may_send_item(self, Running call)
     cdef _watch(self, number, Outgoing outgoing)

@@ -16,11 +16,14 @@ from msgxfer.protocol.requests import Running, weight_of
 from msgxfer.runtime.driver import Driver
 from msgxfer.runtime.sender import Sender
 from msgxfer.snapshots import Snapshot, without_live_sources
+from msgxfer.system.intrinsics import monotonic
 
 logger = logging.getLogger("msgxfer")
 
 _LONGEST_MESSAGE = 4000
 _LONGEST_TRACEBACK = 32_000
+# Between two looks for word that a stream's reader has left. One costs a quarter of a small item.
+_SOCKET_LOOK_SECONDS = 20e-6
 
 
 class Answer:
@@ -69,6 +72,8 @@ class Answerer:
         self._tracebacks = tracebacks
         self._on_done = on_done
         self._look = driver.stream.wire.spin
+        self._look_seconds = 0.0 if driver.stream.name == "shm" else _SOCKET_LOOK_SECONDS
+        self._look_due = 0.0
 
     def is_wanted(self, number: int) -> bool:
         return number in self._open and self._session.send_ending is None
@@ -116,9 +121,11 @@ class Answerer:
         if answer.encoded is not None:
             call.sent += weight_of(len(answer.encoded[0]) + answer.encoded[2])
         self.send(call.number, answer, ITEM)
-        # A read that finds nothing would end a TCP burst, and give each item a segment of its own.
-        if not self._session.over and self._look(True, False, 0.0):
-            self._driver.look_for_close()
+        if (now := monotonic()) > self._look_due and not self._session.over:
+            self._look_due = now + self._look_seconds
+            # A read that finds nothing would end a TCP burst.
+            if self._look(True, False, 0.0):
+                self._driver.look_for_close()
         return self.may_send_item(call)
 
     def cancel(self, number: int, type_name: str, why: str) -> None:

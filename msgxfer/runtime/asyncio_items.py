@@ -1,5 +1,7 @@
 """The asyncio face of a streamed answer."""
 
+import asyncio
+import sys
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -20,8 +22,10 @@ class AnswerStream:
         self._tag = tag
         # The endpoint's own method, so the endpoint lasts for as long as this does.
         self._soon = soon
+        self._reader: tuple[int, int] | None = None
 
     def __aiter__(self) -> Self:
+        self._reader = _calling_code()
         return self
 
     async def __anext__(self) -> Any:
@@ -50,6 +54,18 @@ class AnswerStream:
         self._items.close()
 
     def __del__(self) -> None:
-        # A collection can happen in any thread, and in the middle of the loop's own work.
-        if not self._items.is_closed:
+        if self._items.is_closed:
+            return
+        if self._reader is not None and self._reader == _calling_code():
+            self._items.close()  # The loop was left, and its task may go on to compute.
+        else:
+            # A collection can happen in any thread, and in the middle of the loop's own work.
             self._soon(self._items.close)
+
+
+def _calling_code() -> tuple[int, int] | None:
+    """Identifies the task and the function that our caller was called from."""
+    loop = asyncio._get_running_loop()
+    if loop is None or (task := asyncio.current_task(loop)) is None:
+        return None
+    return id(task), id(sys._getframe(2).f_code)

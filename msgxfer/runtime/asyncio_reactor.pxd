@@ -1,3 +1,6 @@
+from msgxfer.runtime.asyncio_sleep cimport Wakeups
+
 cdef class AsyncioReactor:
-    cdef readonly object loop, backlog, cancellation
-    cdef object _new_future, __weakref__
+    cdef readonly object loop, backlog, woken, cancellation
+    cdef Wakeups _wakeups
+    cdef object __weakref__

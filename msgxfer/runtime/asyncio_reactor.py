@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import weakref
 from collections.abc import Awaitable, Callable, Sized
-from functools import partial
 from typing import Any
 
+from msgxfer.runtime.asyncio_sleep import Wakeups
 from msgxfer.system.reactor import Callback, Timer
 
 
@@ -14,9 +14,8 @@ class AsyncioReactor:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.cancellation = asyncio.CancelledError
-        self._new_future = loop.create_future
-        if type(loop).create_future is asyncio.BaseEventLoop.create_future:
-            self._new_future = partial(asyncio.Future, loop=loop)  # The same, without Python code.
+        self._wakeups = Wakeups(loop)
+        self.woken: Sized = self._wakeups.woken
         # The standard loop's run queue. Other loops don't show theirs.
         self.backlog: Sized = getattr(loop, "_ready", ())
 
@@ -51,8 +50,8 @@ class AsyncioReactor:
             self.loop.call_soon_threadsafe(callback)
 
     def sleep(self) -> tuple[Awaitable[None], Callback]:
-        future = self._new_future()
-        return future, partial(self._wake, future)
+        sleep: Any = self._wakeups.new_sleep()
+        return sleep, sleep.wake
 
     def turn(self) -> Awaitable[None]:
         return asyncio.sleep(0)
@@ -68,16 +67,6 @@ class AsyncioReactor:
 
     def call_locked(self, callback: Callback) -> None:
         callback()
-
-    def _wake(self, future: asyncio.Future[None]) -> None:
-        if future.done():
-            return
-        try:
-            future.set_result(None)
-        except RuntimeError:
-            # An endpoint can be ended after its loop, with a task that will never run again.
-            if not self.loop.is_closed():
-                raise
 
 
 _reactors: weakref.WeakValueDictionary[int, AsyncioReactor] = weakref.WeakValueDictionary()

@@ -66,6 +66,7 @@ class _Call(Running):
                 del server.requests.running[number]
         del running
         server.act_on(number, outcome)
+        server.driver.expect_reply()
 
     async def _outcome(self, running: Any, context: Context) -> Answer | Generating | None:
         """Compiled, a coroutine holds what it awaited until it ends, which would force a copy."""
@@ -106,6 +107,7 @@ class AsyncioServer(Server):
                     answer = answerer.encode(await items.__anext__())
                     call.is_in_function = False
                     may_go_on = answerer.send_item(call, answer)
+                    self.driver.expect_reply()
                 if may_go_on:
                     await asyncio.sleep(0)
         except StopAsyncIteration:

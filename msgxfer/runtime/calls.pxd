@@ -22,4 +22,6 @@ cdef class Calls:
     cpdef send(self, obj, tag, bint may_move)
     @cython.locals(key=bytes, delivery=Delivery)
     cpdef receive_now(self, tag, Target target)
-    cdef _message_of(self, Delivery delivery, bytes key)
+    @cython.locals(key=bytes)
+    cpdef take(self, tag, Target target)
+    cpdef message_of(self, Delivery delivery, tag)

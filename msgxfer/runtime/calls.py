@@ -40,17 +40,17 @@ class Calls:
         return self._sender.start(self._sender.encode(obj, may_move), key, may_move, NEVER)
 
     def receive_now(self, tag: object, target: Target) -> Any:
-        """The message, or NOT_YET, after which `receive` must be awaited at once."""
+        """The message, or NOT_YET, after which `take` must be awaited at once."""
         key = None if tag is ANY_TAG else encode_tag(tag)
         delivery = self._receiver.take_now(key, target, NEVER)
-        if delivery is None:
-            return NOT_YET
-        return self._message_of(delivery, key)
+        return NOT_YET if delivery is None else self.message_of(delivery, tag)
 
-    async def receive(self, tag: object, target: Target) -> Any:
+    def take(self, tag: object, target: Target) -> Awaitable[Delivery]:
         key = None if tag is ANY_TAG else encode_tag(tag)
-        delivery = await self._receiver.take(self._receiver.new_receive(key, target, NEVER))
-        return self._message_of(delivery, key)
+        return self._receiver.take(self._receiver.new_receive(key, target, NEVER))
+
+    def message_of(self, delivery: Delivery, tag: object) -> Any:
+        return delivery.build(self._allow_pickle, tag is ANY_TAG).commit()
 
     async def request(self, obj: object, tag: object, device: str | None, into: object) -> Any:
         requester, key = self._requester, request_tag(encode_tag(tag))
@@ -58,6 +58,3 @@ class Calls:
         return requester.result_of(
             await requester.exchange(requester.encode(obj), key, target, NEVER)
         )
-
-    def _message_of(self, delivery: Delivery, key: bytes | None) -> Any:
-        return delivery.build(self._allow_pickle, key is None).commit()

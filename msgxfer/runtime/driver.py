@@ -135,7 +135,10 @@ class Driver:
     # Working within a call.
 
     def take_next(self, key: bytes | None, target: Target, deadline: float) -> Sink | None:
-        """Read the next message past the inbox, if it fits a record and comes within a spin."""
+        """Read the next message past the inbox, if it fits a record and comes within a spin.
+
+        That halves the time of a small receive.
+        """
         self.activate()
         session = self.session
         reader = session.reader
@@ -216,7 +219,7 @@ class Driver:
             may_have_more = self.is_overdue() or self.session.inbox.is_reading_paused()
             if not may_have_more or operation.late_turns > _MOST_LATE_TURNS:
                 raise TimedOut
-        elif not (self.spin.patience() and self.is_overdue()):
+        elif not (self.is_overdue() and (self.spin.patience() or self._has_more_for_one())):
             return self.sleep(operation)
         # Only the share ran out. A real sleep would cost both sides a wake-up.
         self._scheduler.leave()
@@ -227,6 +230,11 @@ class Driver:
         sleeper, operation.on_wake = self.reactor.sleep()
         self._scheduler.leave()
         return sleeper if operation.deadline == NEVER else self._until_deadline(operation, sleeper)
+
+    def expect_reply(self) -> None:
+        """For a task that has sent something, and won't itself spin for what the peer says next."""
+        if self._ring is not None:
+            self._poller.expect_reply(self._ring)
 
     def schedule(self) -> None:
         """Have the session looked at in the reactor's next turn."""
@@ -293,6 +301,12 @@ class Driver:
             await sleeper
         finally:
             timer.cancel()
+
+    def _has_more_for_one(self) -> bool:
+        """Whether a lone caller is behind. If it slept, the reactor would queue all that is there."""
+        if not self._share_ends or self.session.over or self._scheduler.has_other_work():
+            return False
+        return self._wire.spin(True, False, 0.0)
 
     def _has_prefix(self) -> bool:
         try:
@@ -424,8 +438,12 @@ class Driver:
         return session.over
 
     def _disarm(self) -> None:
-        if self._ring is not None:
-            self._poller.release(self._ring)
+        ring = self._ring
+        if ring is not None:
+            self._poller.release(ring)
+            if not ring.is_armed:
+                return
+            ring.is_armed = False
         self.stream.disarm()
 
 

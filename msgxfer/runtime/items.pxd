@@ -12,7 +12,7 @@ from msgxfer.sink cimport Sink, Target
 from msgxfer.system.intrinsics cimport monotonic
 
 cdef long long ITEM, FIRST_LIMIT, _MOST_AHEAD
-cdef double _SLICE_SECONDS
+cdef double _SLICE_SECONDS, _EXTRA_SECONDS
 
 @cython.final
 cdef class Items:
@@ -29,6 +29,7 @@ cdef class Items:
     cdef tuple _last
     cdef object _failure
 
+    @cython.locals(driver=Driver)
     cpdef Delivery take_now(self, double deadline)
     cpdef Delivery unpack(self, Delivery delivery)
     cdef bint _is_over(self)

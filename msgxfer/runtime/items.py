@@ -20,6 +20,8 @@ from msgxfer.system.intrinsics import monotonic
 _MOST_AHEAD = 4 * 2**20
 # How long a reader takes queued items before the loop turns. Equal slices give equal shares.
 _SLICE_SECONDS = 50e-6
+# For a reader by itself. Each turn queues more, and once it has caught up, items skip the queue.
+_EXTRA_SECONDS = 1e-3
 
 
 class Items:
@@ -54,9 +56,10 @@ class Items:
             raise RuntimeError("another call is waiting for this stream's next item")
         if self._is_over() or self._request is not None:
             return None
-        if self._driver.session.inbox.first_of(self._tag) is None:
+        driver = self._driver
+        if driver.session.inbox.first_of(self._tag) is None:
             delivery = self._receiver.take_now(self._tag, self._target, deadline)
-        elif monotonic() < self._slice_ends:
+        elif monotonic() < self._slice_ends + (0.0 if driver.has_other_work() else _EXTRA_SECONDS):
             delivery = self._receiver.take_queued(self._tag, self._target)
         else:
             return None
@@ -115,7 +118,10 @@ class Items:
         if request is not None:
             driver.session.writer.cancel(request)
         is_running = self._last is None and (request is None or request.has_left)
-        driver.session.requests.abandon(self._number, self._tag, is_running)
+        if is_running:  # First, since dropping the unread items takes a while.
+            driver.session.controls.add_one_of_many(records.ABANDON, self._number)
+            self._flush()
+        driver.session.requests.abandon(self._number, self._tag, False)
         if self._waiting is not None:
             self._waiting.deadline = 0.0
             self._waiting.wake()

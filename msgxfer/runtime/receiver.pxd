@@ -1,7 +1,7 @@
 cimport cython
 
 from msgxfer.codec.targets cimport with_current_gpu
-from msgxfer.protocol.inbox cimport Receive
+from msgxfer.protocol.inbox cimport Receive, new_receive
 from msgxfer.protocol.session cimport Session
 from msgxfer.runtime.delivery cimport Delivery, new_delivery
 from msgxfer.runtime.driver cimport Driver
@@ -16,7 +16,6 @@ cdef class Receiver:
     @cython.locals(is_placed=bint)
     cpdef Delivery take_now(self, bytes key, Target target, double deadline)
     cpdef Delivery take_queued(self, bytes key, Target target)
-    @cython.locals(receive=Receive)
     cpdef Receive new_receive(self, bytes key, Target target, double deadline)
     @cython.locals(sink=Sink)
     cdef bint _place_now(self, Delivery delivery, Target target)

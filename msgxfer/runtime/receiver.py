@@ -6,7 +6,7 @@ from functools import partial
 from msgxfer.codec.targets import with_current_gpu
 from msgxfer.errors import DeviceError, Error, SerializationError, describe_os_error, torn_by
 from msgxfer.protocol.call_tags import is_request, users_tag
-from msgxfer.protocol.inbox import MessageInfo, Probe, Receive
+from msgxfer.protocol.inbox import MessageInfo, Probe, Receive, new_receive
 from msgxfer.protocol.incoming import Incoming
 from msgxfer.protocol.operation import NEVER, Operation
 from msgxfer.runtime.delivery import Delivery, new_delivery
@@ -66,9 +66,7 @@ class Receiver:
 
     def new_receive(self, key: bytes | None, target: Target, deadline: float) -> Receive:
         self._driver.reactor.hold_signals()
-        receive = Receive(key, with_current_gpu(target))
-        receive.deadline = deadline
-        return receive
+        return new_receive(key, with_current_gpu(target), deadline)
 
     async def take(self, wanted: Receive, sleeps_first: bool = False) -> Delivery:
         """Wait for the receive's message. Whatever this raises, the message stays queued."""

@@ -11,7 +11,7 @@ cdef class PolledRing:
     cdef object stream, look
     cdef readonly object on_ready
     cdef double spin
-    cdef bint reading, writing
+    cdef bint reading, writing, expects_reply, is_polled, is_armed
     cdef int empty_turns
 
 @cython.final
@@ -19,12 +19,15 @@ cdef class RingPoller:
     cdef Scheduler _scheduler
     cdef SpinPolicy _policy
     cdef dict _rings
+    cdef bint _is_poll_due
     cdef size_t _last_id
     cdef double _last_at, _other_at
     cdef object _next_poll, __weakref__
 
     cpdef bint adopt(self, PolledRing ring, bint reading, bint writing)
-    cpdef bint release(self, PolledRing ring)
+    cpdef expect_reply(self, PolledRing ring)
+    cpdef release(self, PolledRing ring)
+    cdef _poll_soon(self)
     @cython.locals(ring=PolledRing)
     cdef list _arm_idle(self, int most_empty_turns)
     @cython.locals(ring=PolledRing)

@@ -1,7 +1,8 @@
 """Polls all the busy rings of one reactor, so that their peers needn't ring a doorbell.
 
-A ring that is used by itself is left to its own calls' spins. When several are, each turn of the
-reactor looks at them all, and one spin serves them all. A ring that stays empty is armed again.
+A ring that is used by itself is left to its own calls' spins, unless a task that makes no such call
+expects a reply. When several are, each turn of the reactor looks at them all, and one spin serves
+them all. A ring that stays empty is armed again.
 """
 
 import weakref
@@ -23,7 +24,10 @@ class PolledRing:
         self.look = stream.wire.spin
         self.on_ready = on_ready
         self.spin = spin
-        self.reading = self.writing = False
+        self.reading = self.writing = self.expects_reply = False
+        self.is_polled = False
+        # Whether it has been left to the doorbell since it was last disarmed.
+        self.is_armed = True
         self.empty_turns = 0
 
 
@@ -33,6 +37,7 @@ class RingPoller:
         self._policy = SpinPolicy(spin, None)
         self._rings: dict[PolledRing, None] = {}
         self._next_poll = self._poll
+        self._is_poll_due = False
         self._last_id = 0
         self._last_at = self._other_at = 0.0
 
@@ -42,25 +47,37 @@ class RingPoller:
         if identity(ring) != self._last_id:
             self._last_id, self._other_at = identity(ring), self._last_at
         self._last_at = now
-        has_company = len(self._rings) > (1 if ring in self._rings else 0)
-        if not (has_company or now - self._other_at < _COMPANY_FACTOR * ring.spin):
+        has_company = len(self._rings) > (1 if ring.is_polled else 0)
+        expects_reply, ring.expects_reply = ring.expects_reply, False
+        if not (expects_reply or has_company or now - self._other_at < _COMPANY_FACTOR * ring.spin):
             self.release(ring)
+            ring.is_armed = True
             return False
         ring.reading, ring.writing, ring.empty_turns = reading, writing, 0
         self._rings[ring] = None
-        self._scheduler.is_polling = True
-        self._scheduler.at_next_turn(self._next_poll)
+        ring.is_polled = self._scheduler.is_polling = True
+        self._poll_soon()
         return True
 
-    def release(self, ring: PolledRing) -> bool:
-        """Returns whether it was being polled."""
-        if ring not in self._rings:
-            return False
-        del self._rings[ring]
-        self._scheduler.is_polling = bool(self._rings)
-        return True
+    def expect_reply(self, ring: PolledRing) -> None:
+        """Have it polled even by itself, from the very turn in which it is offered."""
+        if not ring.expects_reply:
+            ring.expects_reply = True
+            self._poll_soon()
+
+    def release(self, ring: PolledRing) -> None:
+        if ring.is_polled:
+            ring.is_polled = False
+            del self._rings[ring]
+            self._scheduler.is_polling = bool(self._rings)
+
+    def _poll_soon(self) -> None:
+        if not self._is_poll_due:
+            self._scheduler.at_next_turn(self._next_poll)
+            self._is_poll_due = True
 
     def _poll(self) -> None:
+        self._is_poll_due = False
         has_other_work = self._scheduler.has_other_work()
         ready = self._ready_rings()
         if ready:
@@ -68,10 +85,13 @@ class RingPoller:
         elif not has_other_work:
             ready = self._spin()
         ready += self._arm_idle(_MOST_EMPTY_TURNS if ready or has_other_work else 0)
-        if self._rings:
-            self._scheduler.at_next_turn(self._next_poll)
-        for ring in ready:
-            ring.on_ready()
+        try:
+            for ring in ready:
+                ring.on_ready()
+        finally:
+            # Last, so that the calls that were woken run before the next look.
+            if self._rings:
+                self._poll_soon()
 
     def _arm_idle(self, most_empty_turns: int) -> list[PolledRing]:
         """Returns those that turn out to be ready after all."""
@@ -79,9 +99,10 @@ class RingPoller:
         for ring in list(self._rings):
             ring.empty_turns += 1
             if ring.empty_turns > most_empty_turns:
-                is_armed = ring.stream.arm(ring.reading, ring.writing)
+                ring.is_armed = True
+                must_wait = ring.stream.arm(ring.reading, ring.writing)
                 self.release(ring)
-                if not is_armed:
+                if not must_wait:
                     ready.append(ring)
         return ready
 

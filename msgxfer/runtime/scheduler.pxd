@@ -9,7 +9,7 @@ cdef class Scheduler:
     cdef readonly double share
     cdef public bint is_polling
     cdef public unsigned long checked_thread
-    cdef object _reactor, _backlog, __weakref__
+    cdef object _reactor, _backlog, _woken, __weakref__
     cdef dict _callbacks
     cdef double _left_at
     cdef bint _was_slow, _is_turn_due

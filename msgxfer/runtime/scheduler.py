@@ -22,7 +22,7 @@ class Scheduler:
         # The thread that has been found to run the reactor in this turn, if one has.
         self.checked_thread = 0
         self._reactor = reactor
-        self._backlog = reactor.backlog
+        self._backlog, self._woken = reactor.backlog, reactor.woken
         self._callbacks: dict[Callback, None] = {}
         self._left_at = 0.0
         self._was_slow = self._is_turn_due = False
@@ -43,7 +43,7 @@ class Scheduler:
         return self._was_slow or self.is_polling or self.has_other_work()
 
     def has_other_work(self) -> bool:
-        return len(self._backlog) > (1 if self._is_turn_due else 0)
+        return len(self._backlog) > (1 if self._is_turn_due else 0) or len(self._woken) > 0
 
     def _ask_for_turn(self) -> None:
         if not self._is_turn_due:

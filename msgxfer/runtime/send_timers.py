@@ -12,7 +12,8 @@ from msgxfer.transports.stream import Stream
 
 logger = logging.getLogger("msgxfer")
 
-# How long a message beyond the credit waits for a receive, before it goes unasked.
+# How long a message beyond the credit waits for a receive, before it goes unasked. The sender
+# keeps this timer, so that it also runs while the receiver computes.
 _GRACE_SECONDS = 0.02
 _STALL_WARNING_SECONDS = 10.0
 _STALL_CHECKS = 10

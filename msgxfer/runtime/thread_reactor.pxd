@@ -18,7 +18,7 @@ cdef class Sleeper:
 
 @cython.final
 cdef class ThreadReactor:
-    cdef readonly object backlog, cancellation
+    cdef readonly object backlog, woken, cancellation
     cdef readonly dict observers
     cdef readonly list sleepers
     cdef readonly int nested_calls

@@ -67,6 +67,7 @@ class ThreadReactor:
     def __init__(self) -> None:
         self.cancellation = concurrent.futures.CancelledError
         self.backlog: deque[Callback] = deque()
+        self.woken = ()
         # Those who poll `watched` from outside, each with a test of whether to wake it.
         self.observers: dict[Waker, Callable[[], bool]] = {}
         self.sleepers: list[Sleeper] = []

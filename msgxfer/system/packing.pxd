@@ -37,6 +37,7 @@ cdef class Hooks:
     cpdef marked(self, marker, tuple items)
 
 cpdef uint64_t little_endian_at(bytes data, Py_ssize_t start, int width) except? 0xDEAD
+cpdef bytes with_little_endian(bytes data, uint64_t value)
 cpdef Py_ssize_t end_of(bytes data, Py_ssize_t start) except -1
 cpdef unpack_literal(bytes data, Py_ssize_t start, Py_ssize_t stop)
 cpdef unpack(bytes data, Py_ssize_t start, Py_ssize_t stop, Hooks hooks)

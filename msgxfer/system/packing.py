@@ -126,6 +126,11 @@ def little_endian_at(data: bytes, start: int, width: int) -> int:
     return int.from_bytes(data[start : start + width], "little")
 
 
+def with_little_endian(data: bytes, value: int) -> bytes:
+    """`data`, and then `value` in 8 bytes."""
+    return data + value.to_bytes(8, "little")
+
+
 def end_of(data: bytes, start: int) -> int:
     """Where the value that begins at `start` ends. Raises MSGPACK_ERRORS.
 

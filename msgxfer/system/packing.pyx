@@ -284,6 +284,17 @@ cdef class Hooks:
         raise NotImplementedError
 
 
+cpdef bytes with_little_endian(bytes data, uint64_t value):
+    cdef Py_ssize_t size = len(data)
+    cdef bytes joined = PyBytes_FromStringAndSize(NULL, size + 8)
+    cdef unsigned char *place = <unsigned char *><char *>joined
+    cdef int index
+    memcpy(place, <char *>data, size)
+    for index in range(8):
+        place[size + index] = value >> 8 * index & 0xFF
+    return joined
+
+
 cpdef uint64_t little_endian_at(bytes data, Py_ssize_t start, int width) except? 0xDEAD:
     cdef Cursor cursor = cursor_in(data, start, start + width)
     cdef uint64_t value = 0

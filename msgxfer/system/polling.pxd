@@ -1,1 +1,2 @@
 cpdef bint is_ready(int descriptor, short events) noexcept
+cpdef bytes read_some(int descriptor, Py_ssize_t limit)

@@ -20,6 +20,10 @@ class Reactor(Protocol):
     def backlog(self) -> Sized:
         """The callbacks that are ready to run, as far as it can tell."""
 
+    @property
+    def woken(self) -> Sized:
+        """The calls that it is about to resume, if they are not in the backlog."""
+
     def check_caller(self) -> None:
         """Raise RuntimeError if the calling thread may not use this reactor's connections."""
 

@@ -11,7 +11,7 @@ from msgxfer.transports.tcp import IS_LINUX, TCP_QUICKACK
 
 _BURST_WRITES = 16
 # Right after another. A loop that has many senders gives each too short a turn for more.
-_NEXT_BURST_WRITES = 8
+_NEXT_BURST_WRITES = 4
 _SMALL_BYTES = 8192
 _LONGEST_ROUND_TRIP = 1e-3
 # About three messages.

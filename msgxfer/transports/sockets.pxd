@@ -1,6 +1,6 @@
 cimport cython
 
-from msgxfer.system.polling cimport is_ready
+from msgxfer.system.polling cimport is_ready, read_some
 from msgxfer.transports.bursts cimport Bursts
 
 cdef class SocketStream:
@@ -13,8 +13,7 @@ cdef class SocketStream:
     cdef bytes _ahead
     cdef Py_ssize_t _ahead_start
     cdef long long _watched
-    cdef int _polled
-    cdef bint _reading, _writing, _has_just_written, _has_peer_ended
+    cdef bint _reading, _writing, _has_peer_ended
 
     @cython.locals(start=Py_ssize_t, data=bytes)
     cpdef read(self, Py_ssize_t count)

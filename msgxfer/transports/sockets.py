@@ -8,7 +8,7 @@ from time import monotonic
 
 from msgxfer.protocol.channel import Channel, ChannelContext
 from msgxfer.protocol.wire import CHUNK_BYTES, Contiguous, StreamEnded
-from msgxfer.system.polling import is_ready
+from msgxfer.system.polling import is_ready, read_some
 from msgxfer.system.reactor import Reactor
 from msgxfer.transports import linger, tcp
 from msgxfer.transports.bursts import Bursts
@@ -35,8 +35,6 @@ class SocketStream:
         # reports a reset once, however much is left to read.
         self._starved = False
         self._break: str | None = None
-        self._polled = 0
-        self._has_just_written = False
         self._reactor: Reactor | None = None
         self._on_ready: Callable[[], None] = _nothing
         self._reading = self._writing = False
@@ -98,7 +96,6 @@ class SocketStream:
 
     def spin(self, reading: bool, writing: bool, seconds: float) -> bool:
         events = (select.POLLIN if reading else 0) | (select.POLLOUT if writing else 0)
-        self._polled = events
         deadline = monotonic() + seconds
         while not is_ready(self._descriptor, events):
             if monotonic() > deadline:
@@ -179,24 +176,16 @@ class SocketStream:
             self.break_off(_describe(error))
             return 0
         self.written += count
-        self._has_just_written = True
         if self._bursts is not None:
             self._bursts.wrote(count)
         return count
 
     def _receive(self, limit: int) -> bytes | None:
-        if self._has_just_written:
-            # The answer is seldom there yet, and a failed recv costs several times a poll.
-            self._has_just_written = False
-            if self._polled == select.POLLIN and not is_ready(self._descriptor, self._polled):
-                return None
         try:
-            data = self._socket.recv(limit)
-        except BlockingIOError:
-            return None
+            data = read_some(self._socket.fileno(), limit)
         except OSError as error:
             raise self._ended(error) from None
-        if not data:
+        if data is not None and not data:
             self._end_once_settled()
         return data or None
 

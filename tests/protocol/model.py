@@ -10,8 +10,9 @@ import math
 import numpy as np
 
 from msgxfer.errors import BufferMismatch, ConnectionLost, EndpointClosed
-from msgxfer.protocol.inbox import Probe, Receive
+from msgxfer.protocol.inbox import Probe, new_receive
 from msgxfer.protocol.incoming import Incoming
+from msgxfer.protocol.operation import NEVER
 from msgxfer.protocol.session import Ending
 from msgxfer.protocol.wire import StreamEnded
 from msgxfer.sink import Copy
@@ -129,7 +130,9 @@ class Side:
     def receive(self, tag, out_size=0):
         session = self.session
         out = np.zeros(out_size, np.uint8) if out_size and tag != ANY else None
-        operation = Receive(None if tag == ANY else encode_tag(tag), make_target(out, None))
+        operation = new_receive(
+            None if tag == ANY else encode_tag(tag), make_target(out, None), NEVER
+        )
         session.inbox.post(operation)
         self.receives.append(Call(tag, operation, out))
         # The call goes on to look at its message, which may be after a turn of the loop.

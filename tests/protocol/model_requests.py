@@ -6,7 +6,8 @@ from collections import defaultdict
 import numpy as np
 
 from msgxfer.protocol.call_tags import ITEM, RESULT, STREAM_BIT, answer_tag, is_answer, request_tag
-from msgxfer.protocol.inbox import Receive
+from msgxfer.protocol.inbox import new_receive
+from msgxfer.protocol.operation import NEVER
 from tests.support import frames
 from tests.support.data import pattern
 from tests.support.frames import encode, make_target
@@ -127,7 +128,7 @@ class Exchanges:
         )
 
     def _post(self, key):
-        receive = Receive(key, make_target(None, None))
+        receive = new_receive(key, make_target(None, None), NEVER)
         self._session.inbox.post(receive)
         receive.woken = True
         return receive

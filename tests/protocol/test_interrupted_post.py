@@ -7,7 +7,8 @@ import math
 import numpy as np
 import pytest
 
-from msgxfer.protocol.inbox import Receive
+from msgxfer.protocol.inbox import new_receive
+from msgxfer.protocol.operation import NEVER
 from msgxfer.tags import encode_tag
 from tests.faults.test_interrupts import Interrupt, interrupt_at_call
 from tests.protocol.model import Connection
@@ -31,7 +32,9 @@ def test_nothing_is_lost_and_the_tag_goes_on(has_a_repair_to_do):
         if has_a_repair_to_do:
             receiver.cancel_receive(0)
         # Giving a strided `out` a message that is half there takes uncompiled code.
-        receive = Receive(encode_tag(7), make_target(np.empty((SIZE, 2), np.uint8)[:, 0], None))
+        receive = new_receive(
+            encode_tag(7), make_target(np.empty((SIZE, 2), np.uint8)[:, 0], None), NEVER
+        )
         with interrupt_at_call(number, "msgxfer") as raised, contextlib.suppress(Interrupt):
             receiver.session.inbox.post(receive)
         receiver.session.cancel_receive(receive)

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from msgxfer.protocol.inbox import Receive
+from msgxfer.protocol.inbox import new_receive
+from msgxfer.protocol.operation import NEVER
 from msgxfer.tags import encode_tag
 from tests.protocol.model import FAILED, Connection
 from tests.support import frames
@@ -57,7 +58,7 @@ def test_discards_take_their_turn():
                         taken[receive] = frames.build(receive.message.sink, False)
 
         def post(inbox=inbox, line=line):
-            line.append(Receive(encode_tag(7), make_target(None, None)))
+            line.append(new_receive(encode_tag(7), make_target(None, None), NEVER))
             inbox.post(line[-1])
             line[-1].woken = True
 

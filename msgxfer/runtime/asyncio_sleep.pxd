@@ -1,0 +1,21 @@
+cimport cython
+
+@cython.final
+cdef class Wakeups:
+    cdef readonly object loop, woken
+    cdef bint _is_due
+
+    @cython.locals(sleep=Sleep)
+    cpdef Sleep new_sleep(self)
+    cdef add(self, Sleep sleep)
+    cdef _schedule(self)
+
+@cython.final
+cdef class Sleep:
+    cdef public bint _asyncio_future_blocking
+    cdef Wakeups _wakeups
+    cdef bint _is_done
+    cdef tuple _cancellation
+    cdef object _resume_task, _context
+
+cdef _resume_task_of(Sleep sleep)

@@ -1,0 +1,106 @@
+"""How a call sleeps on an event loop.
+
+A future costs a callback of the loop for each task that it wakes, which is a fifth of the time of
+a server with many clients. Here all the tasks that are woken in one turn share one callback.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextvars import Context
+from typing import Any
+
+
+class Sleep:
+    """What a task needs of a future, as `asyncio.isfuture` defines one."""
+
+    _asyncio_future_blocking: bool
+    _wakeups: "Wakeups"
+    _is_done: bool
+    # The arguments of the CancelledError, once it is cancelled.
+    _cancellation: tuple[Any, ...] | None
+    _resume_task: Any
+    _context: Any
+
+    def wake(self) -> None:
+        if not self._is_done:
+            self._is_done = True
+            if self._resume_task is not None:
+                self._wakeups.add(self)
+
+    def cancel(self, msg: object = None) -> bool:
+        if self._is_done:
+            return False
+        self._cancellation = () if msg is None else (msg,)
+        self.wake()
+        return True
+
+    def done(self) -> bool:
+        return self._is_done
+
+    def cancelled(self) -> bool:
+        return self._cancellation is not None
+
+    def result(self) -> None:
+        if self._cancellation is not None:
+            raise asyncio.CancelledError(*self._cancellation)
+
+    def get_loop(self) -> asyncio.AbstractEventLoop:
+        return self._wakeups.loop
+
+    def add_done_callback(self, callback: Callable[[Any], object], *, context: Context) -> None:
+        """Only the task that awaits it calls this."""
+        self._resume_task, self._context = callback, context
+        if self._is_done:
+            self._wakeups.add(self)
+
+    def __await__(self) -> Iterator["Sleep"]:
+        self._asyncio_future_blocking = True
+        return iter(() if self._is_done else (self,))
+
+
+class Wakeups:
+    """Resumes the tasks of one loop whose sleeps have ended, in that order."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.woken: deque[Sleep] = deque()
+        self._is_due = False
+
+    def new_sleep(self) -> Sleep:
+        sleep = Sleep.__new__(Sleep)  # Compiled, this is much quicker than calling the class.
+        sleep._wakeups, sleep._is_done, sleep._asyncio_future_blocking = self, False, False
+        sleep._cancellation = sleep._resume_task = sleep._context = None
+        return sleep
+
+    def add(self, sleep: Sleep) -> None:
+        self.woken.append(sleep)
+        self._schedule()
+
+    def _schedule(self) -> None:
+        if self._is_due:
+            return
+        try:
+            self.loop.call_soon(self._resume)
+            self._is_due = True
+        except RuntimeError:
+            # An endpoint can be ended after its loop, with a task that will never run again.
+            if not self.loop.is_closed():
+                raise
+            self.woken.clear()
+
+    def _resume(self) -> None:
+        woken, self._is_due = self.woken, False
+        try:
+            for _ in range(len(woken)):
+                if not woken:  # A task has run the loop within itself.
+                    break
+                _resume_task_of(woken.popleft())
+        except BaseException:
+            self._schedule()  # A task lets Ctrl-C and SystemExit through.
+            raise
+
+
+def _resume_task_of(sleep: Sleep) -> None:
+    resume_task, sleep._resume_task = sleep._resume_task, None
+    sleep._context.run(resume_task, sleep)
