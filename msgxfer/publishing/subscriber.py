@@ -37,6 +37,14 @@ from msgxfer.sink import Sink, Target
 from msgxfer.system import forks
 
 
+class _Call:
+    """One receive. Once it has copied a value, it knows how to leave that unseen again."""
+
+    position = 0
+    # The feed's last position and its count of skipped values, before this one's.
+    before = 0, 0
+
+
 class Feed:
     def __init__(self, address: AddressLike, options: ConnectArguments) -> None:
         parsed, self._options = parse_arguments(address, options)
@@ -72,17 +80,22 @@ class Feed:
 
     async def receive(self, target: Target, waits: Waits, deadline: float) -> Any:
         """Raises TimedOut if there is no new value by the deadline."""
-        call = object()
+        call = _Call()
         try:
-            self._calls.add(call)
-            return await self._receive(call, with_current_gpu(target), waits, deadline)
-        except Error as error:
-            name_call(error, "recv" if target.out is None else "recv_into")
+            try:
+                self._calls.add(call)
+                return await self._receive(call, with_current_gpu(target), waits, deadline)
+            finally:
+                if self._reader is call:  # A signal handler raised in the release itself.
+                    self._release(call)
+                self._calls.discard(call)
+        except BaseException as error:
+            # Outermost, since a signal handler may raise after any call above.
+            if call.position and not isinstance(error, (SerializationError, ProtocolError)):
+                self._put_back(call)
+            if isinstance(error, Error):
+                name_call(error, "recv" if target.out is None else "recv_into")
             raise
-        finally:
-            if self._reader is call:  # A signal handler raised in the release itself.
-                self._release(call)
-            self._calls.discard(call)
 
     def close(self) -> None:
         """The thread ends soon, unless a call is still copying and needs its claim heeded."""
@@ -98,7 +111,7 @@ class Feed:
         """Whether its thread may be waiting for a call, such as one that a signal interrupted."""
         return bool(self._calls)
 
-    async def _receive(self, call: object, target: Target, waits: Waits, deadline: float) -> Any:
+    async def _receive(self, call: _Call, target: Target, waits: Waits, deadline: float) -> Any:
         newest = self.newest
         if self.is_inherited:
             raise RuntimeError(
@@ -108,24 +121,19 @@ class Feed:
         while True:
             sink = None
             try:
-                try:
-                    with newest.lock:
-                        bell = newest.bell
-                        rings = bell.rings()
-                        position, value = self._claim(call, waits)
-                    if value is not None:
-                        before = self._had, self.skipped
-                        sink = await self._copy(position, value, target, waits)
-                finally:
-                    self._release(call)
+                with newest.lock:
+                    bell = newest.bell
+                    rings = bell.rings()
+                    position, value = self._claim(call, waits)
+                if value is not None:
+                    sink = await self._copy(position, value, target, waits)
                 if sink is not None:
-                    return self._build(sink)
-            except (SerializationError, ProtocolError):
-                raise
-            except BaseException:
-                if sink is not None:
-                    self._put_back(position, before)
-                raise
+                    call.position, call.before = position, (self._had, self.skipped)
+                    self._count(position)
+            finally:
+                self._release(call)
+            if sink is not None:
+                return self._build(sink)
             if value is None:
                 until = max(deadline, newest.expected_until)
                 if monotonic() >= until:
@@ -177,7 +185,6 @@ class Feed:
             self._count(position)
             raise
         if value.is_intact():
-            self._count(position)
             return sink
         if target.out is not None:
             raise torn_by(ConnectionLost(f"the connection to {self.address} ended in mid-copy"))
@@ -186,10 +193,10 @@ class Feed:
     def _count(self, position: int) -> None:
         self._had, self.skipped = position, self.skipped + position - self._had - 1
 
-    def _put_back(self, position: int, before: tuple[int, int]) -> None:
+    def _put_back(self, call: _Call) -> None:
         with self.newest.lock:
-            if self._had == position:
-                self._had, self.skipped = before
+            if self._had == call.position:
+                self._had, self.skipped = call.before
                 self.newest.bell.ring()
 
     def _build(self, sink: Sink) -> Any:

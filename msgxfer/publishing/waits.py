@@ -94,7 +94,7 @@ class Waits:
                 raise TimedOut
 
     async def rung(self, bell: Bell, rings: int, deadline: float) -> None:
-        bell.wait(rings, seconds_to_sleep(deadline))
+        raise NotImplementedError
 
 
 def run_blocking(call: Coroutine[Any, Any, _T]) -> _T:

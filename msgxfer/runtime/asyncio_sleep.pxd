@@ -2,7 +2,7 @@ cimport cython
 
 @cython.final
 cdef class Wakeups:
-    cdef readonly object loop, woken
+    cdef readonly object loop, woken, success
     cdef bint _is_due
 
     @cython.locals(sleep=Sleep)

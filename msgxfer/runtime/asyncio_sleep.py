@@ -66,6 +66,9 @@ class Wakeups:
         self.loop = loop
         self.woken: deque[Sleep] = deque()
         self._is_due = False
+        # A task only asks what woke it for its result, which a real future gives sooner.
+        self.success: asyncio.Future[None] = asyncio.Future(loop=loop)
+        self.success.set_result(None)
 
     def new_sleep(self) -> Sleep:
         sleep = Sleep.__new__(Sleep)  # Compiled, this is much quicker than calling the class.
@@ -103,4 +106,5 @@ class Wakeups:
 
 def _resume_task_of(sleep: Sleep) -> None:
     resume_task, sleep._resume_task = sleep._resume_task, None
-    sleep._context.run(resume_task, sleep)
+    outcome = sleep._wakeups.success if sleep._cancellation is None else sleep
+    sleep._context.run(resume_task, outcome)

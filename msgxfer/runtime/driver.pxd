@@ -27,7 +27,7 @@ cdef class Driver:
     cdef PolledRing _ring
     cdef RingPoller _poller
     cdef Scheduler _scheduler
-    cdef object _wire, _send_timers, _symptoms, _next_turn, __weakref__
+    cdef object _wire, _sleep, _send_timers, _symptoms, _next_turn, __weakref__
 
     cpdef check_caller(self)
     @cython.locals(is_first=bint)

@@ -82,7 +82,7 @@ class Driver:
         self._state = WAITING
         # When the caller has had its share of the reactor's turn.
         self._share_ends = 0.0
-        self._wire = stream.wire
+        self._wire, self._sleep = stream.wire, reactor.sleep
         self._scheduler = scheduler_of(reactor)
         self._next_turn = self._on_turn
         self.spin = SpinPolicy(options.spin, self._scheduler)
@@ -227,7 +227,7 @@ class Driver:
         return self.reactor.turn()
 
     def sleep(self, operation: Operation) -> Awaitable[None]:
-        sleeper, operation.on_wake = self.reactor.sleep()
+        sleeper, operation.on_wake = self._sleep()
         self._scheduler.leave()
         return sleeper if operation.deadline == NEVER else self._until_deadline(operation, sleeper)
 
@@ -303,7 +303,7 @@ class Driver:
             timer.cancel()
 
     def _has_more_for_one(self) -> bool:
-        """Whether a lone caller is behind. If it slept, the reactor would queue all that is there."""
+        """Whether a lone caller is behind. If it slept, the reactor would queue what is there."""
         if not self._share_ends or self.session.over or self._scheduler.has_other_work():
             return False
         return self._wire.spin(True, False, 0.0)

@@ -50,7 +50,7 @@ class Minder:
         if self.waker is not None:
             self.waker.ring()
 
-    def prepare(self, waker: Waker) -> None:
+    def prepare(self, waker: Waker | None) -> None:
         """Bring `watched` and `due` up to date. The caller polls those, and the waker."""
         global _chief
         self.waker = waker
@@ -128,6 +128,20 @@ class Minder:
 
 def has_chief() -> bool:
     return _chief is not None
+
+
+def move_once() -> bool:
+    """For a call that can't poll as it waits. Returns whether some connection had work."""
+    before, minder = _events_seen(), Minder(None)
+    try:
+        minder.prepare(None)
+        return minder.due <= monotonic() or _events_seen() != before
+    finally:
+        minder.stop()
+
+
+def _events_seen() -> int:
+    return sum(each.events_seen for found in list(reactors.values()) if (each := found()))
 
 
 def add(reactor: Any) -> None:

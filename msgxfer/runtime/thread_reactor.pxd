@@ -21,6 +21,7 @@ cdef class ThreadReactor:
     cdef readonly object backlog, woken, cancellation
     cdef readonly dict observers
     cdef readonly list sleepers
+    cdef readonly unsigned long long events_seen
     cdef readonly int nested_calls
     cdef public bint always_holds_signals
     cdef public object minder

@@ -78,7 +78,7 @@ class ThreadReactor:
         self.is_sending: Callable[[], bool] = bool
         # The call on another connection that is polling for this one, or would like to.
         self.minder: Minder | None = None
-        self.last_thread = 0
+        self.last_thread = self.events_seen = 0
         self._quiet_since = NEVER
         self._is_summoned = False
         self._last_words: Callback | None = None
@@ -399,6 +399,7 @@ class ThreadReactor:
         return poller
 
     def _dispatch(self, poller: Any, changes: int, events: list[tuple[int, int]]) -> None:
+        self.events_seen += len(events)
         if changes == self._watch_changes:
             self._spare_poller = poller
         for descriptor, happened in events:

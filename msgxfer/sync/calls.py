@@ -157,7 +157,12 @@ class BlockingCalls:
                 self._turn_if_overdue()
                 delivery = items.take_now(deadline)
                 if delivery is None:
-                    delivery = self._see_through(items.take(deadline))
+                    try:
+                        delivery = self._see_through(items.take(deadline))
+                    except TimedOut:
+                        if not self._work_overtime(deadline):
+                            raise
+                        delivery = self._see_through(items.take(deadline))
             finally:
                 self._leave()
             item = items.unpack(delivery)

@@ -8,8 +8,9 @@ from msgxfer.connection.background import Background, check_has_real_threads
 from msgxfer.connection.connector import dial, parse_arguments
 from msgxfer.errors import ConnectError, describe_os_error
 from msgxfer.options import ConnectArguments
-from msgxfer.sync.calls import deadline_of, seconds_until
+from msgxfer.sync.calls import deadline_of
 from msgxfer.sync.endpoint import Endpoint
+from msgxfer.sync.waiting import wait_elsewhere
 
 
 def connect(
@@ -30,7 +31,7 @@ def connect(
         raise shortage from error
     task = dialling.task
     try:
-        dialling.done.wait(seconds_until(deadline))
+        wait_elsewhere(dialling.done.wait, deadline)
         dialling.finish()
     except BaseException:
         dialling.finish()

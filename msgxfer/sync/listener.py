@@ -4,6 +4,7 @@ import inspect
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Self, TypeAlias, Unpack
 
 from msgxfer.connection.address import AddressLike
@@ -21,6 +22,7 @@ from msgxfer.errors import ConnectionLost, EndpointClosed, describe_os_error
 from msgxfer.options import ListenArguments
 from msgxfer.sync.calls import deadline_of, seconds_until
 from msgxfer.sync.endpoint import Endpoint
+from msgxfer.sync.waiting import wait_elsewhere
 
 Handler: TypeAlias = Callable[[Endpoint], object]
 
@@ -61,9 +63,12 @@ class Listener(Listening[Endpoint]):
     def accept(self, *, timeout: float | None = None) -> Endpoint:
         """Return the next connection, which is the caller's to close."""
         self._check_may_accept()
-        with self._changed:
-            self._wait("accept", self._can_accept, timeout)
-            return self._accept_now()._hand_to_program()
+        deadline = deadline_of(timeout)
+        while wait_elsewhere(partial(self._wait_for, self._can_accept), deadline):
+            with self._changed:
+                if self._can_accept():  # Another thread may have been quicker.
+                    return self._accept_now()._hand_to_program()
+        raise self._timed_out("accept", timeout)
 
     def serve_forever(self, *, timeout: float | None = None) -> None:
         """Return once the listener has stopped. A timeout or Ctrl-C closes the listener."""
@@ -123,9 +128,15 @@ class Listener(Listening[Endpoint]):
             raise StopIteration from None
 
     def _wait(self, call: str, condition: Callable[[], bool], timeout: float | None) -> None:
+        if not self._wait_for(condition, seconds_until(deadline_of(timeout))):
+            raise self._timed_out(call, timeout)
+
+    def _wait_for(self, condition: Callable[[], bool], seconds: float) -> bool:
         with self._changed:
-            if not self._changed.wait_for(condition, seconds_until(deadline_of(timeout))):
-                raise TimeoutError(f"{call} on {self.address} timed out after {timeout} s")
+            return self._changed.wait_for(condition, seconds)
+
+    def _timed_out(self, call: str, timeout: float | None) -> TimeoutError:
+        return TimeoutError(f"{call} on {self.address} timed out after {timeout} s")
 
     async def _accept_all(self) -> None:
         acceptor = self._new_acceptor(Endpoint)

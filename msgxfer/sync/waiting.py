@@ -1,15 +1,16 @@
-"""Waiting for the first of several endpoints."""
+"""Waits that belong to no one endpoint: for the first of several, or for something else."""
 
 import contextlib
 import select
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import Generic, Protocol, TypeVar
 
+from msgxfer.protocol.operation import NEVER
 from msgxfer.runtime import neighbours
 from msgxfer.runtime.neighbours import PATIENCE_SECONDS, Minder
 from msgxfer.runtime.thread_reactor import milliseconds_until
-from msgxfer.sync.calls import Outlook, deadline_of
+from msgxfer.sync.calls import Outlook, deadline_of, seconds_until
 from msgxfer.system import signals
 from msgxfer.system.waker import Waker
 
@@ -23,6 +24,9 @@ class Waitable(Protocol):
 
 
 _W = TypeVar("_W", bound=Waitable)
+
+# How long `wait_elsewhere` leaves the endpoints alone: while they are busy, and at most.
+_SHORTEST_NAP, _LONGEST_NAP = 200e-6, 0.1
 
 
 def wait(endpoints: Iterable[_W], timeout: float | None = None) -> list[_W]:
@@ -43,6 +47,22 @@ def wait(endpoints: Iterable[_W], timeout: float | None = None) -> list[_W]:
             return waiting.until(deadline)
         finally:
             waiting.stop()
+
+
+def wait_elsewhere(wait_once: Callable[[float], bool], deadline: float) -> bool:
+    """Wait for something that has no descriptor, and move the idle endpoints between naps.
+
+    `wait_once` takes seconds. Like this function, it returns whether the thing has happened.
+    """
+    nap = PATIENCE_SECONDS
+    while not wait_once(min(seconds_until(deadline), nap if neighbours.reactors else NEVER)):
+        if monotonic() >= deadline:
+            return False
+        nap = min(2 * nap, _LONGEST_NAP)
+        if not neighbours.has_chief():
+            with _holding_signals():
+                nap = _SHORTEST_NAP if neighbours.move_once() else nap
+    return True
 
 
 class _Waiting(Generic[_W]):

@@ -3,6 +3,8 @@
 import asyncio
 import contextvars
 import itertools
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -109,6 +111,42 @@ async def test_leaving_closes_the_generator(pair, serving, kind, how, caplog):
     await until(lambda: not (client.stats.bytes_buffered or server._session.requests.running))
     assert_nothing_is_left(client, server)
     assert not caplog.text
+
+
+@asyncio_only
+@only("shm", "tcp")
+async def test_the_peer_hears_of_a_break_before_the_loop_turns(pair, serving):
+    client, server = pair
+    await serving(server, of_kind("async", Counting()))
+    async for _ in client.stream(("a", 10)):
+        assert server._session.requests.open
+        break
+    deadline = time.monotonic() + 10
+    while server._session.requests.open:
+        assert time.monotonic() < deadline
+        server.pending()
+
+
+@asyncio_only
+@only("shm", "tcp")
+@pytest.mark.parametrize("where", ["thread", "function"])
+async def test_a_stream_that_is_dropped_elsewhere_ends_in_the_loops_next_turn(pair, serving, where):
+    def drop():  # A collection can do this in the middle of the endpoint's own work.
+        kept.clear()
+
+    client, server = pair
+    counting = Counting()
+    await serving(server, of_kind("async", counting))
+    kept = [client.stream(("a", 10))]
+    async for _ in kept[0]:
+        break
+    if where == "thread":
+        (thread := threading.Thread(target=drop)).start()
+        thread.join()
+    else:
+        drop()
+    assert client._session.requests.awaited
+    await until(lambda: counting.closed)
 
 
 @asyncio_only

@@ -16,21 +16,21 @@ pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
 
 def is_interrupted(call, point):
-    """Raise SIGINT as the call enters its `point`-th function, where Python looks for signals."""
+    """Raise SIGINT where Python looks for signals: as a function begins, or a built-in one ends."""
     points = itertools.count()
 
-    def trace(*_):
-        if next(points) == point:
+    def profile(frame, event, _):
+        if event in ("call", "c_return") and frame is not here and next(points) == point:
             signal.raise_signal(signal.SIGINT)
 
-    handler, tracer = signal.signal(signal.SIGINT, signal.default_int_handler), sys.gettrace()
+    handler, here = signal.signal(signal.SIGINT, signal.default_int_handler), sys._getframe()
     try:
-        sys.settrace(trace)
+        sys.setprofile(profile)
         call()
     except KeyboardInterrupt:
         return True
     finally:
-        sys.settrace(tracer)
+        sys.setprofile(None)
         signal.signal(signal.SIGINT, handler)
     return False
 

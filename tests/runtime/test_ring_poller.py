@@ -38,3 +38,16 @@ async def test_a_ring_that_falls_idle_among_busy_ones_is_still_heard(link):
     load.cancel()
     await asyncio.wait([load])
     assert isinstance(load.exception(), asyncio.CancelledError)
+
+
+async def test_an_async_function_that_is_no_longer_called_leaves_the_loop_asleep(pair):
+    async def double(number):
+        return 2 * number
+
+    client, server = pair
+    serving = asyncio.create_task(server.serve(double))
+    assert [await client.request(number) for number in range(200)] == list(range(0, 400, 2))
+    await assert_uses_no_cpu()
+    assert await client.request(21) == 42
+    await client.close()
+    await serving

@@ -85,6 +85,49 @@ def test_a_wait_on_one_endpoint_takes_in_anothers_message(bulk_and_control, call
     assert_same(bulk.recv(timeout=20), pattern(20 * MiB))
 
 
+def send_then(ep, call, transport, address):
+    if call == "recv":
+        with sync.Publisher(address, **transport.listen_options) as publisher:
+            ep.send(publisher.address)
+            ep.recv()
+            ep.send(pattern(20 * MiB))
+            publisher.publish("sent")
+        return
+    ep.send(pattern(20 * MiB))
+    if call == "accept":
+        sync.connect(address, **transport.connect_options).close()
+    else:
+        with sync.listen(address, **transport.listen_options) as listener:
+            listener.accept().wait_closed()
+
+
+@near_and_far
+@pytest.mark.parametrize("call", ["accept", "connect", "recv"])
+def test_a_wait_that_is_on_no_endpoint_takes_in_a_message_too(links, call):
+    listener, options = links.listen(), links.transport.connect_options
+    if call != "accept":
+        listener.close()
+    ep, _ = links.peer(send_then, call, links.transport, listener.address)
+    if call == "accept":
+        links.accept(listener)
+    elif call == "connect":
+        links.connect(listener.address, retry_for=20).close()
+    else:
+        with sync.Subscriber(ep.recv(timeout=20), **options) as subscriber:
+            ep.send("subscribed")
+            assert subscriber.recv(timeout=20) == "sent"
+    assert_same(ep.recv(timeout=20), pattern(20 * MiB))
+
+
+@only("shm")
+def test_an_accept_that_minds_others_uses_no_cpu(links, threads):
+    listener, _ = links.listen(), links.pair()
+    accepting = waiting(threads.submit(links.accept, listener))
+    assert_uses_no_cpu()
+    links.connect(listener.address)
+    assert not accepting.result().closed
+
+
 @near_and_far
 def test_it_takes_up_an_endpoint_that_another_thread_has_left(bulk_and_control, threads):
     bulk, control = bulk_and_control

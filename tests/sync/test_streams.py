@@ -58,6 +58,18 @@ def test_polling_gets_every_item(links):
     assert got == [(0, 0), (1, 1), (2, 2)]
 
 
+@only("shm")
+def test_a_poll_goes_on_with_an_item_while_the_server_keeps_up(links):
+    ep, _ = links.peer(serve)
+    items, polls = ep.stream(("large", 60 * MiB), timeout=0), 0
+    while not ep.stats.messages_received:
+        polls += ep.stats.bytes_buffered > 0
+        time.sleep(0.02)
+        with contextlib.suppress(TimeoutError):
+            next(items)
+    assert polls < 20  # At one ring's worth each, there would be 60.
+
+
 @each_path
 def test_a_loop_that_times_out_ends_the_call_even_if_its_error_is_kept(links):
     ep, _ = links.peer(serve)

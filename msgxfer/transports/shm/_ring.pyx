@@ -28,6 +28,7 @@ cdef extern from *:
     #define shared_store(p, v) __atomic_store_n(p, v, __ATOMIC_SEQ_CST)
     #define shared_swap(p, v) __atomic_exchange_n(p, v, __ATOMIC_SEQ_CST)
     #define press_doorbell(fd) ((void)send(fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL))
+    #define prefetch(p) __builtin_prefetch(p)
     #ifdef MADV_REMOVE
     #define free_pages(at, size) ((void)madvise(at, size, MADV_REMOVE))
     #else
@@ -46,6 +47,7 @@ cdef extern from *:
     uint64_t shared_swap(uint64_t *, uint64_t) nogil
     void press_doorbell(int) nogil
     void free_pages(void *, size_t) nogil
+    void prefetch(void *) nogil
     void relax() nogil
     int sched_yield() nogil
 
@@ -59,6 +61,7 @@ cdef enum:
     # Publishing this often lets the two sides copy at the same time.
     STEP = 16384
     CONTROL = 4096
+    CACHE_LINE = 64
     LEAST_CAPACITY = 1 << 18
     # Each shared word has 128 bytes to itself, so that no two share a cache line.
     WORDS_APART = 16
@@ -229,6 +232,7 @@ cdef class RingPair:
         cdef bint found = False
         self.check_mapped()
         if self.can_go_on(reading, writing):
+            self.warm_up()
             return True
         if not seconds:
             return False
@@ -277,6 +281,13 @@ cdef class RingPair:
             used = self.written - shared_load(self.out.tail)
             return used <= self.limit - STEP or used > self.capacity
         return False
+
+    cdef inline void warm_up(self) noexcept:
+        """A loop looks at many rings before it reads one, so their cache misses can overlap."""
+        cdef uint64_t ahead
+        for ahead in (0, CACHE_LINE, 2 * CACHE_LINE):
+            prefetch(self.into.data + ((self.consumed + ahead) & (self.capacity - 1)))
+            prefetch(self.out.data + ((self.written + ahead) & (self.capacity - 1)))
 
     cdef bint poll(self, bint reading, bint writing, int rounds) noexcept nogil:
         cdef int _round
