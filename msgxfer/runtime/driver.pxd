@@ -39,6 +39,7 @@ cdef class Driver:
     cpdef bint work_for(self, Operation operation)
     cpdef look_for_close(self)
     cpdef flush(self)
+    cpdef flush_controls(self)
     cpdef bint leave_unposted(self, Receive receive)
     cpdef pause(self, Operation operation)
     cpdef sleep(self, Operation operation)

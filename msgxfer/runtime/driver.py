@@ -185,6 +185,11 @@ class Driver:
         """Write what is waiting, such as credit, since the caller may not turn the reactor soon."""
         self._repeat(True, False, self._scheduler.share)
 
+    def flush_controls(self) -> None:
+        if self.session.controls.pending and not self.session.over:
+            self.activate()
+            self.flush()
+
     def take_in(self) -> None:
         """Read what has reached this process, without waiting."""
         self.activate()

@@ -35,4 +35,3 @@ cdef class Items:
     cdef bint _is_over(self)
     @cython.locals(sink=Sink, session=Session, ahead=cython.longlong)
     cdef Delivery _count(self, Delivery delivery)
-    cdef _flush(self)

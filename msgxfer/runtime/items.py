@@ -120,12 +120,12 @@ class Items:
         is_running = self._last is None and (request is None or request.has_left)
         if is_running:  # First, since dropping the unread items takes a while.
             driver.session.controls.add_one_of_many(records.ABANDON, self._number)
-            self._flush()
+            self._driver.flush_controls()
         driver.session.requests.abandon(self._number, self._tag, False)
         if self._waiting is not None:
             self._waiting.deadline = 0.0
             self._waiting.wake()
-        self._flush()
+        self._driver.flush_controls()
 
     def _is_over(self) -> bool:
         return self.is_closed or self._last is not None or self._failure is not None
@@ -155,10 +155,5 @@ class Items:
         if self._limit - self._taken <= ahead // 2:
             self._limit = self._taken + ahead
             session.controls.add(records.ALLOW, self._tag, self._limit)
-            self._flush()
+            self._driver.flush_controls()
         return delivery
-
-    def _flush(self) -> None:
-        if self._driver.session.controls.pending and not self._driver.session.over:
-            self._driver.activate()
-            self._driver.flush()

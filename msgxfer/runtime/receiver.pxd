@@ -22,7 +22,6 @@ cdef class Receiver:
     @cython.locals(sink=Sink)
     cdef Delivery _take_filled(self, Receive receive)
     cdef bint _stop_waiting_unposted(self, Receive receive)
-    cdef _flush_credit(self)
 
 cdef Sink _sink_of(Receive receive)
 cdef Receive _typed(Receive receive)

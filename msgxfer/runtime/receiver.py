@@ -46,7 +46,7 @@ class Receiver:
             if is_placed and delivery.sink is not None:
                 if delivery.sink.target is not None:
                     delivery.sink.close()
-                self._flush_credit()
+                self._driver.flush_controls()
                 return delivery
         except BaseException:
             delivery.put_back()
@@ -61,7 +61,7 @@ class Receiver:
         if message is None:
             return None
         delivery = new_delivery(self._driver, key, message.label, message.number, message.sink)
-        self._flush_credit()
+        self._driver.flush_controls()
         return delivery
 
     def new_receive(self, key: bytes | None, target: Target, deadline: float) -> Receive:
@@ -226,7 +226,7 @@ class Receiver:
             sink.close()
         receive.copy = None
         message.discard()
-        self._flush_credit()
+        self._driver.flush_controls()
         return delivery
 
     def _refused(self, message: Incoming, error: Exception) -> Delivery:
@@ -254,11 +254,6 @@ class Receiver:
         if was_waiting:
             self._driver.unposted = None
         return was_waiting
-
-    def _flush_credit(self) -> None:
-        if self._session.controls.pending:
-            self._driver.activate()
-            self._driver.flush()
 
     def _ending(self) -> Exception:
         assert self._session.receive_ending is not None
