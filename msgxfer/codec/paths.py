@@ -2,8 +2,9 @@
 
 import gc
 import io
+import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
@@ -18,6 +19,7 @@ from msgxfer.system.packing import Hooks, unpack
 Path: TypeAlias = tuple[Any, ...]
 """Keys and indices."""
 
+WEAK_PROXIES = frozenset(weakref.ProxyTypes)
 _PLAIN_VALUES = frozenset({type(None), bool, int, float, complex, str, bytes})
 # A search through these would reach the whole program.
 _NO_DATA = (type, ModuleType, FunctionType, BuiltinFunctionType, np.generic)
@@ -25,13 +27,14 @@ _MOST_SEARCHED = 10_000
 
 
 def is_container(value: object) -> bool:
-    return isinstance(value, (Mapping, list, tuple))
+    return isinstance(value, (dict, list, tuple, Mapping))
 
 
 def is_array(value: object) -> bool:
-    if isinstance(value, (np.ndarray, memoryview)):
-        return True
+    """Or a weak proxy, which doesn't show what it stands for."""
     kind = type(value)
+    if kind in WEAK_PROXIES or isinstance(value, (np.ndarray, memoryview)):
+        return True
     if kind in _PLAIN_VALUES:
         return False
     if hasattr(kind, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
@@ -52,22 +55,37 @@ def is_state_dict(value: object) -> bool:
     return isinstance(value, OrderedDict) and "_metadata" in vars(value)
 
 
-def may_hold_arrays(value: object) -> bool:
-    """Whether a receive that passed over it could leave an array unfilled."""
+def has_only_items(container: Any) -> bool:
+    """False if it could also hold an array in an attribute or a key."""
+    kind = type(container)
+    if kind is dict or (kind is OrderedDict and vars(container).keys() <= {"_metadata"}):
+        return _PLAIN_VALUES.issuperset(map(type, container))
+    return kind is list or kind is tuple
+
+
+def may_hold_arrays(value: object, walked: Container[int] = ()) -> bool:
+    """Whether a receive that passed over it could leave an array unfilled.
+
+    The search leaves out those of its parts whose ids are in `walked`.
+    """
     if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         return True
     seen: set[int] = set()
     waiting = [value]
     while waiting:
         each = waiting.pop()
-        if isinstance(each, np.void) or hasattr(type(each), "data_ptr"):  # A row, or a storage.
+        kind = type(each)
+        if issubclass(kind, np.void) or hasattr(kind, "data_ptr"):  # A row, or a storage.
             return True
-        if type(each) in _PLAIN_VALUES or isinstance(each, _NO_DATA) or id(each) in seen:
+        if kind in _PLAIN_VALUES or issubclass(kind, _NO_DATA) or id(each) in seen:
             continue
-        if is_array(each) or hasattr(type(each), "__array__") or len(seen) > _MOST_SEARCHED:
+        if is_array(each) or hasattr(kind, "__array__") or len(seen) > _MOST_SEARCHED:
             return True
         seen.add(id(each))
-        waiting += gc.get_referents(each)
+        parts = gc.get_referents(each)
+        if isinstance(each, weakref.ref):
+            parts.append(weakref.ref.__call__(each))
+        waiting += [part for part in parts if id(part) not in walked]
     return False
 
 

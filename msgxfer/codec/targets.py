@@ -1,5 +1,6 @@
 """Where a receive wants its message: in the caller's `out`, or on a device."""
 
+import gc
 import re
 import sys
 from typing import Any
@@ -12,7 +13,9 @@ from msgxfer.arrays.memory import is_contiguous, is_fillable
 from msgxfer.arrays.strided import overlaps_itself
 from msgxfer.codec import libraries
 from msgxfer.codec.paths import (
+    WEAK_PROXIES,
     Path,
+    has_only_items,
     is_array,
     is_container,
     is_state_dict,
@@ -113,7 +116,7 @@ def target_in(out: Any) -> Destination:
         raise BufferMismatch("out is None: give an array or a writable buffer, or use recv")
     if is_fillable(out):
         return _destination(out, base.export(out, "numpy"), None, _UNKNOWN)
-    if is_container(out):
+    if type(out) not in WEAK_PROXIES and is_container(out):
         return _in_container(out)
     memory = _export_writable(out)
     made = _destination(out, memory, None, _UNKNOWN)
@@ -132,13 +135,17 @@ def _current_gpu() -> Any:
 def _in_container(out: Any) -> Destination:
     leaves: dict[Path, tuple[object, Exported]] = {}
     state_dicts = {}
+    with_more = []
     for path, value in walk(out):
         try:
             if is_array(value):
                 leaves[path] = value, _export_writable(value)
-            elif is_state_dict(value):
-                state_dicts[path] = value.keys()
-            elif not is_container(value) and may_hold_arrays(value):
+            elif is_container(value):
+                if is_state_dict(value):
+                    state_dicts[path] = value.keys()
+                if not has_only_items(value):
+                    with_more.append((path, value))
+            elif may_hold_arrays(value):
                 raise _unusable(
                     f"this {type_name(type(value))} may hold arrays, and only those in dicts, "
                     "lists and tuples can be filled. Use one of those, such as a state_dict()"
@@ -146,6 +153,15 @@ def _in_container(out: Any) -> Destination:
         except BufferMismatch as error:
             reason = str(error).removeprefix(_UNUSABLE)
             raise BufferMismatch(f"can't receive into out{spell(path)}: {reason}") from None
+    # Last, since an attribute may be just another name for an item.
+    walked = {id(value): value for _, value in walk(out)} if with_more else {}
+    for path, value in with_more:
+        if may_hold_arrays(gc.get_referents(value), walked):
+            raise BufferMismatch(
+                f"can't receive into out{spell(path)}: this {type_name(type(value))} may hold "
+                "arrays in its attributes or keys, and only its items can be filled. "
+                "Pass a plain dict or list of the arrays that you want"
+            )
     if not leaves:
         raise _unusable(f"this {type_name(type(out))} is not a buffer, and holds no array")
     made = _destination(out, None, None, _current_gpu())
@@ -183,15 +199,18 @@ def _unusable(reason: str) -> BufferMismatch:
     return BufferMismatch(_UNUSABLE + reason)
 
 
-def _export(out: object) -> Exported:
+def _export(out: Any) -> Exported:
+    kind = type(out)  # A proxy would pass `isinstance`.
+    if kind in WEAK_PROXIES:
+        raise _unusable("it is a weak proxy. Pass the object itself")
     try:
-        if isinstance(out, np.ndarray):
+        if issubclass(kind, np.ndarray):
             if out.dtype.hasobject:
                 raise _unusable(f"its dtype {out.dtype} holds references. Use recv instead")
             if isinstance(out, np.ma.MaskedArray):
                 raise _unusable("it is a masked array. Pass out.data, or use recv instead")
             return base.export(out, "numpy")
-        if isinstance(out, (bytes, bytearray)):
+        if issubclass(kind, (bytes, bytearray)):
             return base.export(np.frombuffer(out, BYTE), "numpy")
         memory = libraries.export(out, True)
     except Unsupported as reason:
