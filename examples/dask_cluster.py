@@ -1,6 +1,6 @@
 """A Dask cluster on msgxfer. The protocol's name is all that it takes: Dask imports the rest.
 
-pip install "msgxfer[dask]" "dask[array]"
+pip install ".[dask]" "dask[array]"
 python examples/dask_cluster.py
 python examples/dask_cluster.py --protocol tcp
 """

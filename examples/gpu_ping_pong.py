@@ -1,8 +1,11 @@
 """Two processes bounce GPU arrays back and forth. Needs CuPy and a GPU.
 
 python examples/gpu_ping_pong.py                        both sides
-python examples/gpu_ping_pong.py server 127.0.0.1:7000  one side in each terminal, or on each host
+python examples/gpu_ping_pong.py server 127.0.0.1:7000  one side in each terminal
 python examples/gpu_ping_pong.py client 127.0.0.1:7000
+
+Between two hosts, set the same secret MSGXFER_TOKEN on both. Give the server the address '*:7000',
+and give the client the server's host name, as in node1:7000.
 
 Each side adds 1 with a kernel and sends at once. Neither synchronizes: `send` comes after the
 work on the current stream, and what `recv` and `recv_into` return is complete.
@@ -10,6 +13,7 @@ work on the current stream, and what `recv` and `recv_into` return is complete.
 
 import argparse
 import asyncio
+import os
 import sys
 import time
 
@@ -24,6 +28,8 @@ try:
 except (ImportError, RuntimeError) as error:
     sys.exit(f"error: this example needs a GPU and CuPy ({error})")
 
+ADDRESS = "127.0.0.1:7000"
+TOKEN = os.environ.get("MSGXFER_TOKEN") or None
 LENGTHS = [1, 2**14, 2**18, 2**22]
 
 
@@ -34,13 +40,13 @@ async def add_one(endpoint: msgxfer.Endpoint) -> None:
 
 
 async def serve(address: str) -> None:
-    async with msgxfer.listen(address, add_one) as listener:
+    async with msgxfer.listen(address, add_one, token=TOKEN) as listener:
         print("Listening on", listener.address, flush=True)
         await listener.serve_forever()
 
 
 async def bounce(address: str, trips: int) -> None:
-    async with msgxfer.connect(address) as endpoint:
+    async with msgxfer.connect(address, token=TOKEN) as endpoint:
         print(f"Over {endpoint.transport}:\n{'bytes':>12} {'one way, us':>12}")
         for length in LENGTHS:
             start = np.arange(length, dtype=np.int32)
@@ -78,7 +84,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("side", nargs="?", choices=["server", "client"], help="default: both")
-    parser.add_argument("address", nargs="?", default="127.0.0.1:7000", help="default: %(default)s")
+    parser.add_argument("address", nargs="?", default=ADDRESS, help=f"default: {ADDRESS}")
     parser.add_argument("--trips", type=int, default=50, help="per array; default: %(default)s")
     args = parser.parse_intermixed_args()
     if args.trips < 1:

@@ -2,12 +2,16 @@
 
 python examples/ping_pong.py                        both sides, over shared memory and TCP
 python examples/ping_pong.py --file image.npy       the same, with your own array
-python examples/ping_pong.py server 127.0.0.1:7000  one side in each terminal, or on each host
+python examples/ping_pong.py server 127.0.0.1:7000  one side in each terminal
 python examples/ping_pong.py client 127.0.0.1:7000
+
+Between two hosts, set the same secret MSGXFER_TOKEN on both. Give the server the address '*:7000',
+and give the client the server's host name, as in node1:7000.
 """
 
 import argparse
 import asyncio
+import os
 import statistics
 import sys
 import time
@@ -18,6 +22,8 @@ import numpy as np
 
 import msgxfer
 
+ADDRESS = "127.0.0.1:7000"
+TOKEN = os.environ.get("MSGXFER_TOKEN") or None
 SECONDS_PER_MESSAGE = 0.3
 FEWEST_TRIPS = 5
 ROW = "{:>32} {:>12} {:>12} {:>10}"
@@ -30,7 +36,7 @@ async def echo(endpoint: msgxfer.Endpoint) -> None:
 
 
 async def run_server(address: str) -> None:
-    async with msgxfer.listen(address, echo) as listener:
+    async with msgxfer.listen(address, echo, token=TOKEN) as listener:
         print("Listening on", listener.address, flush=True)
         await listener.serve_forever()
 
@@ -67,7 +73,7 @@ def is_same(reply: Any, sent: Any) -> bool:
 
 
 async def run_client(address: str, messages: dict[str, Any]) -> None:
-    async with msgxfer.connect(address) as endpoint:
+    async with msgxfer.connect(address, token=TOKEN) as endpoint:
         print(f"Over {endpoint.transport}:")
         print(ROW.format("message", "one way, us", "bytes", "MB/s"))
         for name, message in messages.items():
@@ -140,7 +146,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("side", nargs="?", choices=["server", "client"], help="default: both")
-    parser.add_argument("address", nargs="?", default="127.0.0.1:7000", help="default: %(default)s")
+    parser.add_argument("address", nargs="?", default=ADDRESS, help=f"default: {ADDRESS}")
     parser.add_argument("--file", help="a .npy file to bounce instead of the samples")
     args = parser.parse_intermixed_args()
 

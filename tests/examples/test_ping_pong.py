@@ -46,6 +46,10 @@ def test_with_no_arguments_it_times_every_message_on_both_transports():
     assert (output.count("dict of"), output.count("tuple of")) == (4, 2)
 
 
+def test_its_help_names_the_default_address():
+    assert "default: 127.0.0.1:7000" in output_of(run(EXAMPLE, "--help"))
+
+
 def test_without_the_compiled_core_it_says_so_and_uses_tcp(tmp_path, npy_file):
     env = commands.without_modules(tmp_path, "msgxfer.transports.shm._ring")
     output = output_of(run(EXAMPLE, "--file", npy_file, **env))
