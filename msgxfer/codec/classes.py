@@ -1,8 +1,10 @@
 """How instances come apart when their class is registered with no functions.
 
-An instance is restored as it was, as by pickle: no `__init__`, validator or converter runs again.
+An instance is restored as it was, as by pickle: no `__init__`, validator or converter runs again,
+unless the class has its own hooks for pickle, and they ask for that.
 """
 
+import copyreg
 import dataclasses
 import enum
 import sys
@@ -23,6 +25,10 @@ Codec: TypeAlias = tuple[Split, Join]
 _ATTRS_HASH = "_attrs_cached_hash"
 _MSGSPEC_HASH = "__msgspec_cached_hash__"
 _MODEL_SLOTS = "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
+_HOOKS = "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"
+# The hooks that these supply only copy attributes.
+_HOOK_SUPPLIERS = "builtins", "dataclasses", "attr", "pydantic"
+_NEW_OBJECT = vars(copyreg)["__newobj__"]
 
 
 def codec_from(encode: Callable[[Any], Any], decode: Callable[[Any], object]) -> Codec:
@@ -63,6 +69,14 @@ def default_codec(cls: Any) -> Codec | None:
 
 def is_model(cls: type) -> bool:
     return _derives(cls, "pydantic.main", "BaseModel")
+
+
+def has_own_hooks(cls: type) -> bool:
+    """Whether it tells pickle what its state is. An array needs hooks just to keep attributes."""
+    modules = [getattr(getattr(cls, name, None), "__module__", None) for name in _HOOKS]
+    return not issubclass(cls, (enum.Enum, np.ndarray)) and any(
+        module and module.partition(".")[0] not in _HOOK_SUPPLIERS for module in modules
+    )
 
 
 def _derives(cls: type, module: str, name: str) -> bool:
@@ -143,6 +157,53 @@ def _check_fields(sent: Any, own: list[str]) -> None:
         raise ValueError(f"the sender's class has the fields {sent}, but this one has {own}")
 
 
+def _with_hooks(cls: Any, fields: list[str], plain_split: Split, plain_join: Join) -> Codec:
+    """The plain codec, unless the class has its own hooks. Their state travels in a tuple."""
+    if not has_own_hooks(cls):
+        return plain_split, plain_join
+    access = _AttributeAccess(cls)
+    reduces = (
+        cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__
+    )
+
+    def split(obj: Any) -> tuple[object, Attributes]:
+        reduced = obj.__reduce_ex__(4)
+        if type(reduced) is tuple and all(part is None for part in reduced[3:]):
+            make, args, state = reduced[0], reduced[1], reduced[2] if reduced[2:] else None
+            if type(state) is dict:
+                state = {key: each for key, each in state.items() if key != "__orig_class__"}
+                if _ATTRS_HASH in state:
+                    state[_ATTRS_HASH] = None
+            if make is _NEW_OBJECT and args[0] is cls:
+                return (fields, False, args[1:], state), {}
+            head, attributes = plain_split(obj)
+            passed = sorted([id(each) for each in args if each is not cls])
+            if state is None and head is fields and passed == sorted(map(id, attributes.values())):
+                return head, attributes  # The hook neither adds nor hides anything.
+            if make is cls:
+                return (fields, True, args, state), {}
+        raise ValueError(
+            "only pickle can follow its __reduce__. Register it with encode and decode"
+        )
+
+    def join(sent: Any, attributes: Attributes) -> object:
+        if type(sent) is not tuple:
+            return plain_join(sent, attributes)
+        sent_fields, is_called, args, state = sent
+        _check_fields(sent_fields, fields)
+        if is_called and not reduces:
+            raise ValueError("the sender's class has a __reduce__, but this one has none")
+        obj = cls(*args) if is_called else cls.__new__(cls, *args)
+        if state is not None and hasattr(cls, "__setstate__"):
+            obj.__setstate__(state)
+        else:
+            for part in state if type(state) is tuple else [state]:  # `__dict__`, and slots.
+                access.write(obj, {} if part is None else dict(part))
+        return obj
+
+    return split, join
+
+
 def _record_codec(cls: type, fields: list[str], new: Callable[[Any], object]) -> Codec:
     access = _AttributeAccess(cls)
 
@@ -156,7 +217,7 @@ def _record_codec(cls: type, fields: list[str], new: Callable[[Any], object]) ->
         _check_fields(sent_fields, fields)
         return access.write(new(cls), attributes)
 
-    return split, join
+    return _with_hooks(cls, fields, split, join)
 
 
 def _struct_codec(cls: Any) -> Codec:
@@ -168,7 +229,7 @@ def _struct_codec(cls: Any) -> Codec:
         # Only its constructor makes a struct, so what `__post_init__` assigns is undone afterwards.
         return access.write(cls(**{name: attributes[name] for name in fields}), attributes)
 
-    return (lambda obj: (fields, access.read(obj))), join
+    return _with_hooks(cls, fields, lambda obj: (fields, access.read(obj)), join)
 
 
 def _model_codec(cls: Any) -> Codec:
@@ -198,7 +259,7 @@ def _model_codec(cls: Any) -> Codec:
         put_private(model, private)
         return access.write(model, attributes)
 
-    return split, join
+    return _with_hooks(cls, fields, split, join)
 
 
 def _named_tuple_codec(cls: Any) -> Codec:
@@ -213,7 +274,7 @@ def _named_tuple_codec(cls: Any) -> Codec:
         values = [attributes.pop(name) for name in fields]
         return access.write(tuple.__new__(cls, values), attributes)
 
-    return split, join
+    return _with_hooks(cls, fields, split, join)
 
 
 def _array_codec(cls: Any) -> Codec:

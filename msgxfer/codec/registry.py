@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from msgxfer.codec.annotations import FieldClasses, Missing
-from msgxfer.codec.classes import Join, Split, codec_from, default_codec
+from msgxfer.codec.classes import Join, Split, codec_from, default_codec, has_own_hooks
 
 _T = TypeVar("_T")
 
@@ -128,7 +128,8 @@ def _imply_fields_of(cls: type) -> None:
         # NumPy's own subclasses of ndarray have their encodings.
         if each in BY_TYPE or each.__module__.partition(".")[0] == "numpy":
             continue
-        if (codec := default_codec(each)) is not None:
+        # Hooks would run on a peer's data, which takes the user's own call of `register`.
+        if not has_own_hooks(each) and (codec := default_codec(each)) is not None:
             BY_TYPE[each] = Registration(each, each.__qualname__, codec[0], codec[1], True)
             _imply_fields_of(each)
 
