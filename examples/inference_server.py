@@ -10,12 +10,14 @@ Hang up, and the worker stops. Restart or kill the worker, and the answer goes o
 
 import argparse
 import asyncio
+import contextlib
 import importlib.util
 import json
 import signal
 import socket
 import time
 from collections.abc import AsyncIterator
+from typing import Any
 
 import msgxfer
 
@@ -150,9 +152,15 @@ async def run_front(args: argparse.Namespace) -> None:
 
     app, worker = FastAPI(), Worker(args.worker, args.patience)
 
+    class Lines(StreamingResponse):
+        async def stream_response(self, send: Any) -> None:
+            # After a disconnect, Starlette may leave the generator to the garbage collector.
+            async with contextlib.aclosing(self.body_iterator):
+                await super().stream_response(send)
+
     @app.get("/generate")
     async def generate(prompt: str, tokens: int = 50) -> StreamingResponse:
-        return StreamingResponse(worker.answer(prompt, tokens), media_type="application/x-ndjson")
+        return Lines(worker.answer(prompt, tokens), media_type="application/x-ndjson")
 
     with socket.create_server(("127.0.0.1", args.port)) as listening:
         print(f"Listening on http://127.0.0.1:{listening.getsockname()[1]}", flush=True)

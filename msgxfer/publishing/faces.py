@@ -15,7 +15,8 @@ from msgxfer.options import ConnectArguments, ListenArguments
 from msgxfer.protocol.operation import NEVER
 from msgxfer.publishing.publisher import PublisherFace
 from msgxfer.publishing.subscriber import Feed, SubscriberFace
-from msgxfer.publishing.waits import LONGEST_SLEEP, Bell, Notify, Waits
+from msgxfer.publishing.waits import LONGEST_SLEEP, Notify, Waits
+from msgxfer.system.bells import Bell
 
 _Out = TypeVar("_Out")
 

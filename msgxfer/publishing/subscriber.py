@@ -43,6 +43,7 @@ class _Call:
     position = 0
     # The feed's last position and its count of skipped values, before this one's.
     before = 0, 0
+    has_ended = False
 
 
 class Feed:
@@ -55,9 +56,9 @@ class Feed:
         self._plans = PlanReader()
         # The position of the last value that was had.
         self._had = 0
-        self._calls: set[object] = set()
+        self._calls: set[_Call] = set()
         # The call that is copying, since a page has room for one claim, and whether any waits.
-        self._reader: object | None = None
+        self._reader: _Call | None = None
         self._reading_thread = 0
         self._is_contended = False
         forks.in_child(self, Feed._disown)
@@ -86,6 +87,7 @@ class Feed:
                 self._calls.add(call)
                 return await self._receive(call, with_current_gpu(target), waits, deadline)
             finally:
+                call.has_ended = True  # If signals defeat this release too, the next call does it.
                 if self._reader is call:  # A signal handler raised in the release itself.
                     self._release(call)
                 self._calls.discard(call)
@@ -104,7 +106,7 @@ class Feed:
         with self.newest.lock:
             self.is_closed = True
             self.newest.end(self._closed_here(), keeps_value=False)
-            if self._reader is None:
+            if self._reader is None or self._reader.has_ended:
                 self.thread.cancel()
 
     def is_in_use(self) -> bool:
@@ -140,9 +142,11 @@ class Feed:
                     raise TimedOut
                 await waits.rung(bell, rings, until)
 
-    def _claim(self, call: object, waits: Waits) -> tuple[int, Value | None]:
+    def _claim(self, call: _Call, waits: Waits) -> tuple[int, Value | None]:
         if self.is_closed:
             raise self._closed_here()
+        if self._reader is not None and self._reader.has_ended:
+            self._release(self._reader)
         if self._reader is not None:
             if waits.blocks and self._reading_thread == get_ident():
                 raise RuntimeError("this thread is in the middle of a call on this subscriber")
@@ -155,7 +159,7 @@ class Feed:
         self.newest.raise_if_ended()
         return 0, None
 
-    def _release(self, call: object) -> None:
+    def _release(self, call: _Call) -> None:
         with self.newest.lock:
             if self._reader is call:
                 self._reader = None

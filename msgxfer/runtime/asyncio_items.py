@@ -1,6 +1,7 @@
 """The asyncio face of a streamed answer."""
 
 import asyncio
+import opcode
 import sys
 from collections.abc import Callable
 from typing import Any, Self
@@ -9,6 +10,8 @@ from msgxfer.errors import Error, name_call
 from msgxfer.protocol.operation import NEVER
 from msgxfer.runtime.items import Items
 from msgxfer.tags import Tag
+
+_YIELD = opcode.opmap["YIELD_VALUE"]
 
 
 class AnswerStream:
@@ -68,4 +71,7 @@ def _calling_code() -> tuple[int, int] | None:
     loop = asyncio._get_running_loop()
     if loop is None or (task := asyncio.current_task(loop)) is None:
         return None
-    return id(task), id(sys._getframe(2).f_code)
+    frame = sys._getframe(2)
+    # It is also on top while a cancellation passes through the compiled call that it awaits.
+    is_awaiting = frame.f_code.co_code[frame.f_lasti] == _YIELD
+    return None if is_awaiting else (id(task), id(frame.f_code))

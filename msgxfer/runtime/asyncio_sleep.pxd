@@ -3,11 +3,12 @@ cimport cython
 @cython.final
 cdef class Wakeups:
     cdef readonly object loop, woken, success
-    cdef bint _is_due
+    cdef object _callback
 
     @cython.locals(sleep=Sleep)
     cpdef Sleep new_sleep(self)
     cdef add(self, Sleep sleep)
+    cdef renew(self)
     cdef _schedule(self)
 
 @cython.final

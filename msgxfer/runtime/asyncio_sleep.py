@@ -5,6 +5,7 @@ a server with many clients. Here all the tasks that are woken in one turn share 
 """
 
 import asyncio
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import Context
@@ -29,6 +30,7 @@ class Sleep:
                 self._wakeups.add(self)
 
     def cancel(self, msg: object = None) -> bool:
+        self._wakeups.renew()
         if self._is_done:
             return False
         self._cancellation = () if msg is None else (msg,)
@@ -65,7 +67,8 @@ class Wakeups:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.woken: deque[Sleep] = deque()
-        self._is_due = False
+        # Weak, since Ctrl-C can make the loop drop a callback that it was about to run.
+        self._callback: weakref.ref[asyncio.Handle] | None = None
         # A task only asks what woke it for its result, which a real future gives sooner.
         self.success: asyncio.Future[None] = asyncio.Future(loop=loop)
         self.success.set_result(None)
@@ -80,12 +83,17 @@ class Wakeups:
         self.woken.append(sleep)
         self._schedule()
 
+    def renew(self) -> None:
+        """For a cancellation, which may follow a Ctrl-C whose traceback holds the callback."""
+        self._callback = None
+        if self.woken:
+            self._schedule()
+
     def _schedule(self) -> None:
-        if self._is_due:
+        if self._callback is not None and self._callback() is not None:
             return
         try:
-            self.loop.call_soon(self._resume)
-            self._is_due = True
+            self._callback = weakref.ref(self.loop.call_soon(self._resume))
         except RuntimeError:
             # An endpoint can be ended after its loop, with a task that will never run again.
             if not self.loop.is_closed():
@@ -93,7 +101,7 @@ class Wakeups:
             self.woken.clear()
 
     def _resume(self) -> None:
-        woken, self._is_due = self.woken, False
+        woken, self._callback = self.woken, None
         try:
             for _ in range(len(woken)):
                 if not woken:  # A task has run the loop within itself.

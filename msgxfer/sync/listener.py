@@ -23,6 +23,7 @@ from msgxfer.options import ListenArguments
 from msgxfer.sync.calls import deadline_of, seconds_until
 from msgxfer.sync.endpoint import Endpoint
 from msgxfer.sync.waiting import wait_elsewhere
+from msgxfer.system.bells import ThreadBell
 
 Handler: TypeAlias = Callable[[Endpoint], object]
 
@@ -52,7 +53,7 @@ class Listener(Listening[Endpoint]):
         super().__init__(address, handler, options)
         self._handled: dict[threading.Thread, Endpoint] = {}
         self._is_closing = False
-        self._changed = threading.Condition()
+        self._lock, self._changed = threading.RLock(), ThreadBell()
         try:
             self._accepting = Background(f"msgxfer listener on {self.address}", self._accept_all)
         except OSError as error:
@@ -65,7 +66,7 @@ class Listener(Listening[Endpoint]):
         self._check_may_accept()
         deadline = deadline_of(timeout)
         while wait_elsewhere(partial(self._wait_for, self._can_accept), deadline):
-            with self._changed:
+            with self._lock:
                 if self._can_accept():  # Another thread may have been quicker.
                     return self._accept_now()._hand_to_program()
         raise self._timed_out("accept", timeout)
@@ -84,7 +85,7 @@ class Listener(Listening[Endpoint]):
         if self._is_inherited:
             return
         self._accepting.finish()
-        with self._changed:
+        with self._lock:
             self._finish_stopping()
 
     def close(self, drain: float = 0, *, timeout: float | None = None) -> None:
@@ -132,8 +133,15 @@ class Listener(Listening[Endpoint]):
             raise self._timed_out(call, timeout)
 
     def _wait_for(self, condition: Callable[[], bool], seconds: float) -> bool:
-        with self._changed:
-            return self._changed.wait_for(condition, seconds)
+        deadline = time.monotonic() + seconds
+        while True:
+            with self._lock:
+                rings = self._changed.rings()
+                if condition():
+                    return True
+            if time.monotonic() >= deadline:
+                return False
+            self._changed.wait(rings, seconds_until(deadline))
 
     def _timed_out(self, call: str, timeout: float | None) -> TimeoutError:
         return TimeoutError(f"{call} on {self.address} timed out after {timeout} s")
@@ -146,8 +154,8 @@ class Listener(Listening[Endpoint]):
             await acceptor.close()
 
     def _notify(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
+        with self._lock:
+            self._changed.ring()
 
     def _start_handler(self, endpoint: Endpoint) -> None:
         name = f"msgxfer handler for {endpoint.peer_address}"
@@ -174,6 +182,6 @@ class Listener(Listening[Endpoint]):
                 endpoint.close()
         finally:
             endpoint._abort()
-            with self._changed:
+            with self._lock:
                 del self._handled[threading.current_thread()]
-                self._changed.notify_all()
+                self._changed.ring()

@@ -8,11 +8,12 @@ from msgxfer.errors import EndpointClosed
 from msgxfer.options import ConnectArguments, ListenArguments
 from msgxfer.publishing.publisher import PublisherFace
 from msgxfer.publishing.subscriber import SubscriberFace
-from msgxfer.publishing.waits import LONGEST_SLEEP, Bell, Waits, run_blocking
+from msgxfer.publishing.waits import Waits, run_blocking
 from msgxfer.runtime.driver import TimedOut
 from msgxfer.sink import Target
 from msgxfer.sync.calls import deadline_of, seconds_until, timed_out
 from msgxfer.sync.waiting import wait_elsewhere
+from msgxfer.system.bells import Bell
 
 _Out = TypeVar("_Out")
 
@@ -20,7 +21,7 @@ _Out = TypeVar("_Out")
 class _SubscriberWaits(Waits):
     async def rung(self, bell: Bell, rings: int, deadline: float) -> None:
         def has_rung(seconds: float) -> bool:
-            bell.wait(rings, min(seconds, LONGEST_SLEEP))
+            bell.wait(rings, seconds)
             return bell.rings() != rings
 
         wait_elsewhere(has_rung, deadline)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import Generic, Protocol, TypeVar
 
-from msgxfer.protocol.operation import NEVER
 from msgxfer.runtime import neighbours
 from msgxfer.runtime.neighbours import PATIENCE_SECONDS, Minder
 from msgxfer.runtime.thread_reactor import milliseconds_until
@@ -25,8 +24,10 @@ class Waitable(Protocol):
 
 _W = TypeVar("_W", bound=Waitable)
 
-# How long `wait_elsewhere` leaves the endpoints alone: while they are busy, and at most.
-_SHORTEST_NAP, _LONGEST_NAP = 200e-6, 0.1
+# How long `wait_elsewhere` leaves the endpoints alone while they are busy, and while they are idle.
+_BUSY_NAP, _IDLE_NAP = 200e-6, 0.1
+# An idle nap is longer by this many looks, so that no number of endpoints costs much CPU.
+_LOOKS_PER_NAP = 200
 
 
 def wait(endpoints: Iterable[_W], timeout: float | None = None) -> list[_W]:
@@ -54,14 +55,17 @@ def wait_elsewhere(wait_once: Callable[[float], bool], deadline: float) -> bool:
 
     `wait_once` takes seconds. Like this function, it returns whether the thing has happened.
     """
-    nap = PATIENCE_SECONDS
-    while not wait_once(min(seconds_until(deadline), nap if neighbours.reactors else NEVER)):
-        if monotonic() >= deadline:
+    nap = _IDLE_NAP
+    while not wait_once(min(seconds_until(deadline), nap)):
+        if (began := monotonic()) >= deadline:
             return False
-        nap = min(2 * nap, _LONGEST_NAP)
-        if not neighbours.has_chief():
-            with _holding_signals():
-                nap = _SHORTEST_NAP if neighbours.move_once() else nap
+        if not neighbours.reactors or neighbours.has_chief():
+            nap = _IDLE_NAP
+            continue
+        with _holding_signals():
+            is_busy = neighbours.move_once()
+        longest = _IDLE_NAP + _LOOKS_PER_NAP * (monotonic() - began)
+        nap = _BUSY_NAP if is_busy else min(8 * nap, longest)
     return True
 
 

@@ -10,8 +10,9 @@ import socket
 from msgxfer.transports.tcp import IS_LINUX, TCP_QUICKACK
 
 _BURST_WRITES = 16
-# Right after another. A loop that has many senders gives each too short a turn for more.
-_NEXT_BURST_WRITES = 4
+# Right after another. A loop that has many senders gives each too short a turn for more. With
+# fewer, a reply in the middle could keep the reader from seeing a burst on either side of it.
+_NEXT_BURST_WRITES = 5
 _SMALL_BYTES = 8192
 _LONGEST_ROUND_TRIP = 1e-3
 # About three messages.
@@ -25,9 +26,11 @@ class Bursts:
         self._writes = 0
         self._enough = _BURST_WRITES
         self._reads = 0
-        self._owes_ack = False
+        self._owes_ack = self._has_written_in_burst = False
 
     def wrote(self, count: int) -> None:
+        if self._reads:
+            self._has_written_in_burst = self._reads >= _BURST_READS
         self._reads = 0
         self._owes_ack = False
         if count > _SMALL_BYTES or not self._is_near:
@@ -41,7 +44,7 @@ class Bursts:
         # An exchange is no burst, even if each reply is there before it is looked for.
         self.end()
         self._reads += 1
-        self._owes_ack = self._reads >= _BURST_READS
+        self._owes_ack = self._has_written_in_burst or self._reads >= _BURST_READS
 
     def starved(self) -> None:
         """There is nothing to read, so this side is about to wait for the other."""

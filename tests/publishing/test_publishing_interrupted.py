@@ -101,3 +101,16 @@ def test_closed_ends_hold_no_value(stage):
     subscriber.close()
     publisher.close()
     assert mapped_slots() <= before
+
+
+@only("shm")
+def test_a_receive_whose_every_release_was_interrupted_leaves_the_subscriber_usable(stage):
+    def interrupt(call):
+        raise KeyboardInterrupt
+
+    publisher, subscriber = stage.pair()
+    publisher.publish("value")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(subscriber._feed, "_release", interrupt)
+        subscriber.recv(timeout=10)
+    assert subscriber.recv(timeout=10) == "value"

@@ -73,3 +73,18 @@ def test_a_sleep_that_has_been_woken_already_does_not_wait(loop):
     sleep, wake = AsyncioReactor(loop).sleep()
     wake()
     assert list(sleep.__await__()) == []
+
+
+@pytest.mark.parametrize("is_callback_kept", [False, True])
+def test_a_callback_that_ctrl_c_made_the_loop_drop_is_made_up_for(loop, asleep, is_callback_kept):
+    (first, wake_first), (second, wake_second) = asleep(lambda: 1), asleep(lambda: 2)
+    wake_first()
+    dropped = [loop._ready.pop()]
+    if is_callback_kept:
+        second.cancel()
+    else:
+        dropped.clear()
+        wake_second()
+    done, _ = loop.run_until_complete(asyncio.wait([first, second], timeout=10))
+    assert done == {first, second}
+    assert first.result() == 1

@@ -120,6 +120,15 @@ def test_a_wait_that_is_on_no_endpoint_takes_in_a_message_too(links, call):
 
 
 @only("shm")
+def test_an_accept_moves_an_endpoint_that_was_made_after_it_began(links, threads):
+    listener = links.listen()
+    accepting = waiting(threads.submit(links.accept, listener))
+    ep, _ = links.peer(send_then, "accept", links.transport, listener.address)
+    accepting.result()
+    assert_same(ep.recv(timeout=20), pattern(20 * MiB))
+
+
+@only("shm")
 def test_an_accept_that_minds_others_uses_no_cpu(links, threads):
     listener, _ = links.listen(), links.pair()
     accepting = waiting(threads.submit(links.accept, listener))

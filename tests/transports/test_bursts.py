@@ -30,3 +30,17 @@ def test_a_burst_is_held_back_only_where_that_is_brief(sock, round_trip, is_pack
     assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY) != is_packed
     bursts.end()
     assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+@pytest.mark.parametrize(("reads_before_reply", "is_acknowledged"), [(6, True), (2, False)])
+def test_a_reply_within_a_burst_leaves_its_end_to_be_acknowledged(
+    sock, reads_before_reply, is_acknowledged
+):
+    bursts = Bursts(sock, 0.0002)
+    for _ in range(reads_before_reply):
+        bursts.read()
+    bursts.wrote(100)
+    bursts.read()
+    sock.setsockopt(socket.IPPROTO_TCP, tcp.TCP_QUICKACK, 0)
+    bursts.starved()
+    assert sock.getsockopt(socket.IPPROTO_TCP, tcp.TCP_QUICKACK) == is_acknowledged
