@@ -170,7 +170,7 @@ def export(tensor: Any, writable: bool, on_gpu: Callable[[Any], tuple[str, Any]]
         raise Unsupported(f"it is a tensor on the device {tensor.device}, not on the CPU or CUDA")
     try:
         kind = type_of(tensor.dtype)
-        if kind.can_have_names and any(tensor.names):
+        if kind.can_have_names and tensor.has_names():
             raise Unsupported("it is a tensor with named dimensions")
         if tensor.is_neg() or (kind.is_complex and tensor.is_conj()):
             if writable:

@@ -26,6 +26,7 @@ from msgxfer.arrays.base import Library
 from msgxfer.errors import SerializationError
 from tests.support import frames
 
+from .releases import made_if, needs
 from .support import through_serialize, transfer
 from .tables import assert_same_table
 
@@ -44,7 +45,8 @@ VALUES = [
     *[collections.deque([1, (2,)], 5), collections.Counter("abca"), collections.defaultdict()],
     *[collections.defaultdict(each, {(1,): 2}) for each in (list, int, collections.Counter)],
     *[torch.Size([2, 3]), torch.Size(), torch.bfloat16, torch.long, torch.device("cuda", 1)],
-    *map(np.dtype, [">f4", "U0", "M8[ms]", "O", ("i2", (2, 3)), "T", ml_dtypes.bfloat16]),
+    *map(np.dtype, [">f4", "U0", "M8[ms]", "O", ("i2", (2, 3)), ml_dtypes.bfloat16]),
+    made_if(needs(np, "2.0", "StringDType"), lambda: np.dtype("T")),
     *[VLEN, np.dtype([("a", "u1"), (("t", "b"), VLEN, 2)], align=True)],
     np.dtype("O", metadata={"vlen": np.dtype("i4"), "pair": (1, 2), "name": "str"}),
     *[pd.NA, pd.NaT, pd.Timestamp("2020-01-01 00:00:00.000000001", tz="Asia/Tokyo")],
@@ -158,6 +160,7 @@ def test_the_states_of_optimizers_and_schedulers():
         assert transfer(scheduler.state_dict()) == scheduler.state_dict()
 
 
+@pytest.mark.filterwarnings("ignore:You are using `torch.load`")  # torch 2.4's own unpickling.
 def test_a_tensor_in_a_pickle_is_a_frame():
     holder = io.StringIO()
     holder.weights, holder.layer = torch.arange(100_000.0), torch.nn.Linear(300, 300)
@@ -230,7 +233,7 @@ def test_numeric_columns_arent_copied_and_arrive_writable(layout):
 
 
 def arrow_table():
-    batch = pa.record_batch(
+    batch = pa.RecordBatch.from_pydict(
         {
             "number": pa.array(np.arange(5000.0)),
             "text": pa.array(["a", None] * 2500).dictionary_encode(),

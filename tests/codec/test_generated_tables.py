@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from scipy import sparse
 
+from .releases import has
 from .support import through_serialize, transfer
 from .tables import assert_same_table
 from .test_properties import seeded
@@ -86,10 +87,15 @@ def test_frames(frame, carry):
         assert_same_table(carry(frame.iloc[:, 0]), frame.iloc[:, 0])
 
 
+TEXT_TYPES = [pa.string(), pa.large_string()]
+if has(pa, "16"):
+    TEXT_TYPES.append(pa.string_view())
+if has(pa, "19"):
+    TEXT_TYPES.append(pa.json_())
 LEAVES = [
     *[(pa.null(), st.none()), (pa.bool_(), st.booleans()), (pa.float32(), st.floats(width=32))],
     *[(kind, small) for kind in (pa.int8(), pa.uint64(), pa.date64(), pa.decimal128(5, 1))],
-    *[(kind, texts) for kind in (pa.string(), pa.large_string(), pa.string_view(), pa.json_())],
+    *[(kind, texts) for kind in TEXT_TYPES],
     *[(pa.timestamp("ms", "UTC"), small), (pa.binary(3), st.binary(min_size=3, max_size=3))],
 ]
 
@@ -115,16 +121,20 @@ def nested_arrays(draw, rows, depth):
     makers = [
         lambda: pa.ListArray.from_arrays(rising, child, mask=mask),
         lambda: pa.LargeListArray.from_arrays(rising, child),
-        lambda: pa.ListViewArray.from_arrays(places, [it % 3 for it in places], child, mask=mask),
         lambda: pa.FixedSizeListArray.from_arrays(child[:rows], 1, mask=mask),
         lambda: pa.StructArray.from_arrays([child[:rows], child[2:]], ["a", "a"], mask=mask),
         lambda: pa.MapArray.from_arrays(rising, pa.array(range(size)), child),
         lambda: pa.UnionArray.from_dense(codes, rising[:rows], [child, child]),
         lambda: pa.UnionArray.from_sparse(codes, [child[:rows], child[2:]]),
     ]
+    if has(pa, "16"):
+        sizes = [place % 3 for place in places]
+        makers.append(lambda: pa.ListViewArray.from_arrays(places, sizes, child, mask=mask))
     if not pa.types.is_run_end_encoded(child.type):
         ends = pa.array(range(2, 2 * size + 1, 2), pa.int16())
-        makers.append(lambda: pa.RunEndEncodedArray.from_arrays(ends, child)[:rows])
+        # pyarrow 15's `from_arrays` refuses a date64 with a time of day.
+        runs = pa.run_end_encoded(ends.type, child.type)
+        makers.append(lambda: pa.Array.from_buffers(runs, rows, [None], children=[ends, child]))
     if not pa.types.is_dictionary(child.type):
         makers.append(
             lambda: pa.DictionaryArray.from_arrays(pa.array(places, pa.int16(), mask=mask), child)

@@ -1,11 +1,18 @@
 """The tables and further values that release 0.2.0 stored must open in every later release."""
 
+import pandas as pd
 import pytest
 
 import msgxfer
 
 from .golden_adapted import PLAIN, STORED, TABLES
+from .releases import cases, needs
 from .tables import assert_same_table
+
+# These were stored with pandas 3's defaults for text and times.
+NEEDS = dict.fromkeys(
+    ["pandas scalars", "frame", "frequency"], needs(pd, "3.0", "`str` and microseconds as defaults")
+)
 
 
 def opened(name, **options):
@@ -13,12 +20,12 @@ def opened(name, **options):
     return msgxfer.deserialize(header, buffers, **options)
 
 
-@pytest.mark.parametrize("name", PLAIN)
+@pytest.mark.parametrize("name", cases(PLAIN, NEEDS))
 def test_stored_values_open(name):
     assert repr(opened(name)) == repr(PLAIN[name])
 
 
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("name", cases(TABLES, NEEDS))
 def test_stored_tables_open(name):
     assert_same_table(opened(name), TABLES[name])
 

@@ -32,8 +32,9 @@ _OFFSETS = {
     if isinstance(kind, type) and pd.offsets.BaseOffset in kind.__mro__
 }
 _LONGEST_RANGE = 256
+_IS_PANDAS_2 = int(pd.__version__.partition(".")[0]) < 3
 # Before pandas 3, concat copies unless it is told not to. Since then, telling it is deprecated.
-_NO_COPY = {"copy": False} if int(pd.__version__.partition(".")[0]) < 3 else {}
+_NO_COPY = {"copy": False} if _IS_PANDAS_2 else {}
 
 
 def split(value: Any) -> Fields | None:
@@ -167,14 +168,24 @@ def _values(column: Any) -> Any:
 
 def _blocks(frame: Any) -> list[Any]:
     """Neighbours that are views of one array go as one, which is also how they are best stored."""
-    columns = [_values(column) for _, column in frame.items()]
+    # pandas 2's `items` hashes the labels, which may be lists, and `iloc` is much slower.
+    columns = [_values(frame._ixs(number, 1)) for number in range(frame.shape[1])]
     blocks, start = [], 0
     for _, alike in itertools.groupby(columns, _owner):
         stop = start + len(list(alike))
         is_alone = stop == start + 1
-        blocks.append(columns[start] if is_alone else frame.iloc[:, start:stop].to_numpy())
+        blocks.append(columns[start] if is_alone else _side_by_side(frame, slice(start, stop)))
         start = stop
     return blocks
+
+
+def _side_by_side(frame: Any, columns: slice) -> Any:
+    if _IS_PANDAS_2 and hasattr(frame._mgr, "blocks"):
+        # Its `iloc` copies the columns if the frame has others of another dtype.
+        first, *others = frame._mgr._slice_take_blocks_ax0(columns, only_slice=True)
+        if not others:
+            return np.asarray(first.values).T
+    return frame.iloc[:, columns].to_numpy()
 
 
 def _owner(column: Any) -> object:

@@ -181,9 +181,19 @@ def _validate(column: Any) -> None:
 
 
 def _viewed(column: Any, kind: Any) -> Any:
-    if type(column) is not pa.ChunkedArray:
-        return column.view(kind)
-    return pa.chunked_array([chunk.view(kind) for chunk in column.chunks], kind)
+    """Arrow's own `view` gives a nested run-end encoded array the length of its parent."""
+    if type(column) is pa.ChunkedArray:
+        return pa.chunked_array([_viewed(chunk, kind) for chunk in column.chunks], kind)
+    restore, [layout] = column.__reduce__()
+    return restore(_retyped(layout, kind))
+
+
+def _retyped(layout: Any, kind: Any) -> Any:
+    _, length, null_count, offset, buffers, children, dictionary = layout
+    storage = getattr(kind, "storage_type", kind)
+    children = [_retyped(child, storage.field(at).type) for at, child in enumerate(children)]
+    dictionary = dictionary and _retyped(dictionary, storage.value_type)
+    return kind, length, null_count, offset, buffers, children, dictionary
 
 
 def _renamed(table: Any, names: list[str]) -> Any:
