@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import sys
 import threading
 
 import numpy as np
@@ -89,6 +90,9 @@ async def test_weights_that_are_updated_in_place(pair, serving, detach):
     assert [values_in(answer) for answer in answers] == [{1}, {2}, {3}]
 
 
+@pytest.mark.skipif(
+    "t" in sys.abiflags, reason="only a GIL keeps the next thread out once the lock is released"
+)
 @pytest.mark.parametrize("scheme", ["shm", "tcp"])
 def test_threads_that_take_turns_at_one_buffer(scheme):
     refill, turn, wrong = refiller(MiB), threading.Lock(), []

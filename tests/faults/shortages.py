@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import sys
 from pathlib import Path
 
 LIMIT = 100
@@ -32,6 +33,18 @@ def descriptors_left(count):
         yield
 
 
-def memory_left(nbytes):
+def _address_space_left(nbytes):
     pages = int(Path("/proc/self/statm").read_text().split()[0])
     return limited(resource.RLIMIT_AS, pages * resource.getpagesize() + nbytes)
+
+
+@contextlib.contextmanager
+def memory_left(nbytes):
+    taken = []
+    if "t" in sys.abiflags:
+        # Its allocator reserves address space a GiB at a time, which no later limit takes back.
+        with _address_space_left(0), contextlib.suppress(MemoryError):
+            while True:
+                taken.append(bytes(32 << 20))
+    with _address_space_left(nbytes):
+        yield
