@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Usage: test_python.sh PYTHON [PYTEST OPTION...], from `make test-pythons`.
-# Runs the conformance suite and the tests of threads on one Python. `oldest` is the oldest Python,
-# with the oldest release of each library that pyproject.toml allows.
+# Runs the conformance suite and the tests of threads and event loops on one Python. `oldest` is the
+# oldest Python, with the oldest release of each library that pyproject.toml allows, and also runs
+# the codec's tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -9,6 +10,7 @@ wanted=$1
 shift
 uv=.venv-uv/bin/uv
 python=.venv-python/bin/python
+suites=(tests/conformance tests/runtime tests/sync/test_threads.py tests/versions)
 
 install() {
     MSGXFER_NO_COMPILE=1 $uv pip install --quiet --python $python "$@"
@@ -21,7 +23,12 @@ if [ "$wanted" = oldest ]; then
     # Only now, since the build needs NumPy 2.
     install --upgrade --resolution lowest-direct --requirements pyproject.toml \
         --extra uvloop --extra torch --extra pandas --extra pyarrow
+    # What the codec's tests need. pandas 2.2 itself fails on dateutil 4's time zones.
+    $uv pip freeze --quiet --python $python | grep -E '^(numpy|pandas)==' >.venv-python/oldest.txt
+    install --constraints .venv-python/oldest.txt "python-dateutil<3" \
+        attrs hypothesis jax ml_dtypes msgspec pydantic scipy
+    suites+=(tests/codec)
 fi
 
 $python -VV
-$python -m pytest tests/conformance tests/sync/test_threads.py tests/versions "$@"
+$python -m pytest "${suites[@]}" "$@"

@@ -6,11 +6,12 @@ import contextvars
 import pytest
 
 from msgxfer.runtime.asyncio_reactor import AsyncioReactor
+from tests.support.transports import LOOPS
 
 
-@pytest.fixture
-def loop():
-    loop = asyncio.new_event_loop()
+@pytest.fixture(params=LOOPS)
+def loop(request):
+    loop = LOOPS[request.param]()
     yield loop
     loop.close()
 

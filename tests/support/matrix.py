@@ -36,6 +36,7 @@ _BY_LOOP = (
     "conformance/test_promise_09",
     "connection/",
     "faults/test_interrupts",
+    "runtime/",
     "transports/",
 )
 _TESTS = Path(__file__).parents[1]
