@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from msgxfer import sync
+from msgxfer.system import intrinsics
 from tests.support.data import CLOG, KiB, MiB
 from tests.support.fixtures import only
 from tests.support.memory import PeakMemory
@@ -142,6 +143,8 @@ async def serve_and_measure(ep, parent, kind):
 async def test_what_only_the_answer_refers_to_is_not_copied(link, kind):
     if kind == "async" and link.transport.blocking_sides:
         pytest.skip("a blocking serve takes plain functions")
+    if kind != "bytes" and "t" in sys.abiflags and intrinsics.__file__.endswith(".py"):
+        pytest.skip("without a GIL, only compiled code can count an object's references")
     if kind == "tensor":
         torch()
     ep, child = await link.peer(serve_and_measure, kind)

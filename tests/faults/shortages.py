@@ -33,18 +33,17 @@ def descriptors_left(count):
         yield
 
 
-def _address_space_left(nbytes):
+def memory_left(nbytes):
     pages = int(Path("/proc/self/statm").read_text().split()[0])
     return limited(resource.RLIMIT_AS, pages * resource.getpagesize() + nbytes)
 
 
 @contextlib.contextmanager
-def memory_left(nbytes):
+def allocator_reserve_used_up():
+    """A free-threaded Python reserves a GiB of address space ahead, which no limit takes back."""
     taken = []
     if "t" in sys.abiflags:
-        # Its allocator reserves address space a GiB at a time, which no later limit takes back.
-        with _address_space_left(0), contextlib.suppress(MemoryError):
+        with memory_left(0), contextlib.suppress(MemoryError):
             while True:
                 taken.append(bytes(32 << 20))
-    with _address_space_left(nbytes):
-        yield
+    yield

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import msgxfer.multiprocessing as mp
-from tests.faults.shortages import descriptors_left, limited, memory_left
+from tests.faults.shortages import allocator_reserve_used_up, descriptors_left, limited, memory_left
 from tests.multiprocessing.support import PATIENCE, finished, held_by
 from tests.support.data import KiB, MiB, assert_same, pattern
 from tests.support.leaks import open_descriptors
@@ -43,7 +43,7 @@ def get_without_memory():
     queue = mp.Queue()
     for item in (np.ones(HUGE // 2, np.uint8), {b"x" * (HUGE // 2)}):
         queue.put(item)
-        with memory_left(40 * MiB), pytest.raises(MemoryError):
+        with allocator_reserve_used_up(), memory_left(40 * MiB), pytest.raises(MemoryError):
             queue.get()
         assert_same(queue.get_nowait(), item)
 
