@@ -65,15 +65,16 @@ def stop_in_mid_copy(pipe, address, size):
     out = np.zeros(size, np.uint8)
 
     def stop(*_):
-        if out[0] != out[-1]:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+        if out[0] == out[-1]:  # A repeating timer could run this again from within itself.
+            signal.setitimer(signal.ITIMER_REAL, 2e-4)
+        else:
             pipe.send("stopping")
             os.kill(os.getpid(), signal.SIGSTOP)
             stops.append(None)
 
     stops = []
     signal.signal(signal.SIGALRM, stop)
-    signal.setitimer(signal.ITIMER_REAL, 2e-4, 2e-4)
+    signal.setitimer(signal.ITIMER_REAL, 2e-4)
     with sync.Subscriber(address) as subscriber:
         while not stops:
             subscriber.recv_into({"data": out})
