@@ -65,7 +65,8 @@ def test_ctrl_c_in_one_task_leaves_the_others_to_run(loop, asleep):
     wake_first()
     wake_second()
     with pytest.raises(KeyboardInterrupt):
-        loop.run_until_complete(second)
+        # Not `second`, whose end would make uvloop 0.21 stop the next run early.
+        loop.run_until_complete(loop.create_future())
     assert isinstance(first.exception(), KeyboardInterrupt)
     assert loop.run_until_complete(asyncio.wait_for(second, 10)) == "ran"
 
