@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import signal
+import socket
 import string
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,7 +21,11 @@ EXAMPLE = Path(__file__).parents[2] / "examples/inference_server.py"
 class Service:
     def __init__(self, cleanup, env):
         self._cleanup, self._env = cleanup, env
-        self._address = "127.0.0.1:0"
+        # Held, so that no other test is given the port between two workers.
+        holder = cleanup.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        self._address = f"127.0.0.1:{holder.getsockname()[1]}"
 
     def start_worker(self, *options):
         running = server(EXAMPLE, "worker", "--worker", self._address, *options, **self._env)

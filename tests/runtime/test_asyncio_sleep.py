@@ -77,6 +77,7 @@ def test_a_sleep_that_has_been_woken_already_does_not_wait(loop):
     assert list(sleep.__await__()) == []
 
 
+@pytest.mark.parametrize("loop", ["asyncio"], indirect=True)  # Only its queue can be reached.
 @pytest.mark.parametrize("is_callback_kept", [False, True])
 def test_a_callback_that_ctrl_c_made_the_loop_drop_is_made_up_for(loop, asleep, is_callback_kept):
     (first, wake_first), (second, wake_second) = asleep(lambda: 1), asleep(lambda: 2)
