@@ -52,17 +52,24 @@ def _time(times: list[float]) -> list[float]:
     return [1000 * float(np.median(times))]
 
 
-async def _give(link: Link, make: Callable[[], Any]) -> None:
+async def _give(link: Link, make: Callable[[], Any], serves: bool) -> None:
+    """`serve` copies an answer that the program still holds, and `send` copies nothing."""
     data = make()
-    await link.serve(lambda _: data)
+    if serves:
+        await link.serve(lambda _: data)
+    else:
+        async for _ in link:
+            await link.send(data)
 
 
-async def _fetch(link: Link, make: Callable[[], Any]) -> list[float]:
+async def _fetch(link: Link, make: Callable[[], Any], serves: bool) -> list[float]:
     expected, times = make(), []
     for _ in range(TRANSFERS):
         touch_free_memory(NBYTES)
         began = time.perf_counter()
-        got = await link.request(None)
+        if not serves:
+            await link.send(None)
+        got = await (link.request(None) if serves else link.recv())
         times.append(time.perf_counter() - began)
         _check(got, expected)
         del got
@@ -70,8 +77,8 @@ async def _fetch(link: Link, make: Callable[[], Any]) -> list[float]:
     return _time(times)
 
 
-def _ours(path: str, make: Callable[[], Any]) -> Any:
-    return ours(path).run(partial(_give, make=make), partial(_fetch, make=make))[1]
+def _ours(path: str, make: Callable[[], Any], serves: bool = False) -> Any:
+    return ours(path).run(*(partial(side, make=make, serves=serves) for side in (_give, _fetch)))[1]
 
 
 async def _by_flight(side: Side, location: str, batch_rows: int) -> list[float]:
@@ -114,10 +121,12 @@ def _flight(path: str, batch_rows: int) -> Any:
 def run(settings: Settings) -> Iterator[Row]:
     for path in settings.paths:
         trials = [partial(_ours, path, make) for make in (_array, _table, _frame)]
+        trials.append(partial(_ours, path, _table, serves=True))
         trials += [partial(_flight, path, rows) for rows in (2**13, 2**16)]
-        [array], [table], [frame], *flights = settings.interleave(dict(enumerate(trials))).values()
-        yield Row(f"256 MiB Arrow table, {path}", "ms", table, "one array", array, "at most", 1.3)
-        yield Row(
-            f"256 MiB Arrow table, {path}", "ms", table, "Flight", min(flights)[0], "faster", 2
-        )
+        figures = settings.interleave(dict(enumerate(trials)))
+        [array], [table], [frame], [served], *flights = figures.values()
+        [flight], work = min(flights), f"256 MiB Arrow table, {path}"
+        yield Row(work, "ms", table, "one array", array, "at most", 1.3)
+        yield Row(work, "ms", table, "Flight", flight, "faster", 2)
+        yield Row(f"{work}, served", "ms", served, "Flight", flight, "faster", 2)
         yield Row(f"256 MiB pandas frame, {path}", "ms", frame, "one array", array, "at most", 1.3)

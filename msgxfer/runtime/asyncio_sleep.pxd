@@ -2,8 +2,9 @@ cimport cython
 
 @cython.final
 cdef class Wakeups:
-    cdef readonly object loop, woken, success
-    cdef object _callback
+    cdef readonly object loop, woken
+    cdef object _callback, _success
+    cdef bint _is_renewed
 
     @cython.locals(sleep=Sleep)
     cpdef Sleep new_sleep(self)
@@ -16,7 +17,6 @@ cdef class Sleep:
     cdef public bint _asyncio_future_blocking
     cdef Wakeups _wakeups
     cdef bint _is_done
-    cdef tuple _cancellation
-    cdef object _resume_task, _context
+    cdef object _outcome, _resume_task, _context
 
 cdef _resume_task_of(Sleep sleep)

@@ -18,8 +18,8 @@ class Sleep:
     _asyncio_future_blocking: bool
     _wakeups: "Wakeups"
     _is_done: bool
-    # The arguments of the CancelledError, once it is cancelled.
-    _cancellation: tuple[Any, ...] | None
+    # A task only asks what woke it for its result, which a real future gives sooner.
+    _outcome: asyncio.Future[None]
     _resume_task: Any
     _context: Any
 
@@ -33,7 +33,8 @@ class Sleep:
         self._wakeups.renew()
         if self._is_done:
             return False
-        self._cancellation = () if msg is None else (msg,)
+        self._outcome = asyncio.Future(loop=self._wakeups.loop)
+        self._outcome.cancel(msg)
         self.wake()
         return True
 
@@ -41,11 +42,7 @@ class Sleep:
         return self._is_done
 
     def cancelled(self) -> bool:
-        return self._cancellation is not None
-
-    def result(self) -> None:
-        if self._cancellation is not None:
-            raise asyncio.CancelledError(*self._cancellation)
+        return self._outcome.cancelled()
 
     def get_loop(self) -> asyncio.AbstractEventLoop:
         return self._wakeups.loop
@@ -69,14 +66,14 @@ class Wakeups:
         self.woken: deque[Sleep] = deque()
         # Weak, since Ctrl-C can make the loop drop a callback that it was about to run.
         self._callback: weakref.ref[asyncio.Handle] | None = None
-        # A task only asks what woke it for its result, which a real future gives sooner.
-        self.success: asyncio.Future[None] = asyncio.Future(loop=loop)
-        self.success.set_result(None)
+        self._is_renewed = False
+        self._success: asyncio.Future[None] = asyncio.Future(loop=loop)
+        self._success.set_result(None)
 
     def new_sleep(self) -> Sleep:
         sleep = Sleep.__new__(Sleep)  # Compiled, this is much quicker than calling the class.
         sleep._wakeups, sleep._is_done, sleep._asyncio_future_blocking = self, False, False
-        sleep._cancellation = sleep._resume_task = sleep._context = None
+        sleep._outcome, sleep._resume_task, sleep._context = self._success, None, None
         return sleep
 
     def add(self, sleep: Sleep) -> None:
@@ -85,8 +82,8 @@ class Wakeups:
 
     def renew(self) -> None:
         """For a cancellation, which may follow a Ctrl-C whose traceback holds the callback."""
-        self._callback = None
-        if self.woken:
+        if self.woken and not self._is_renewed:  # Cancellations come in crowds.
+            self._callback, self._is_renewed = None, True
             self._schedule()
 
     def _schedule(self) -> None:
@@ -101,7 +98,7 @@ class Wakeups:
             self.woken.clear()
 
     def _resume(self) -> None:
-        woken, self._callback = self.woken, None
+        woken, self._callback, self._is_renewed = self.woken, None, False
         try:
             for _ in range(len(woken)):
                 if not woken:  # A task has run the loop within itself.
@@ -114,5 +111,4 @@ class Wakeups:
 
 def _resume_task_of(sleep: Sleep) -> None:
     resume_task, sleep._resume_task = sleep._resume_task, None
-    outcome = sleep._wakeups.success if sleep._cancellation is None else sleep
-    sleep._context.run(resume_task, outcome)
+    sleep._context.run(resume_task, sleep._outcome)
