@@ -112,7 +112,8 @@ async def test_withdrawn_messages_give_their_credit_back(link):
     sender, receiver = await link.pair(max_buffered=CLOG + MiB)
     array = np.zeros(CLOG, np.uint8)
     for _ in range(4):
-        assert await cancel(await start(sender.send(array)))
+        with kept_in_mid_message(receiver):
+            assert await cancel(await start(sender.send(array)))
         await sender.send("sync")
         assert await receiver.recv() == "sync"
     await until(lambda: receiver.stats.bytes_buffered == 0)
