@@ -47,8 +47,8 @@ class Minder:
     def ring(self) -> None:
         """From any thread: something has changed."""
         self.is_stale = True
-        if self.waker is not None:
-            self.waker.ring()
+        if (waker := self.waker) is not None:  # Its own thread may be clearing it.
+            waker.ring()
 
     def prepare(self, waker: Waker | None) -> None:
         """Bring `watched` and `due` up to date. The caller polls those, and the waker."""
