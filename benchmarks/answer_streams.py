@@ -13,7 +13,7 @@ from .contenders import Link, ours
 from .echo import check_equal
 from .processes import Side
 from .report import Row
-from .requests import MESSAGES, client_of, grpc_channel
+from .requests import MESSAGES, client_of, grpc_channel, served
 from .settings import Settings
 
 STREAMS = 64
@@ -32,12 +32,7 @@ async def _generate(count: int) -> AsyncIterator[Any]:
         yield message
 
 
-@asynccontextmanager
-async def _open_ours(side: Side, path: str) -> AsyncIterator[Stream]:
-    async with ours(path).open(side) as link:
-        serving = asyncio.create_task(link.serve(_generate))
-        yield link.stream
-    await serving
+_open_ours = partial(served, function=_generate, call="stream")
 
 
 @asynccontextmanager

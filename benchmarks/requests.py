@@ -69,11 +69,15 @@ async def _one_caller(link: Link, seconds: float) -> list[float]:
 
 
 @asynccontextmanager
-async def _open_ours(side: Side, path: str) -> AsyncIterator[Call]:
+async def served(side: Side, path: str, function: Any, call: str) -> AsyncIterator[Any]:
+    """Serve `function` with msgxfer, and give the endpoint's method of that name."""
     async with ours(path).open(side) as link:
-        serving = asyncio.create_task(link.serve(_echo))
-        yield link.request
+        serving = asyncio.create_task(link.serve(function))
+        yield getattr(link, call)
     await serving
+
+
+_open_ours = partial(served, function=_echo, call="request")
 
 
 @asynccontextmanager
