@@ -18,6 +18,7 @@ cdef class Destination(Target):
 
 cdef Destination _HOST, _NO_GPU_IN_USE, _UNASKED
 cdef object _UNKNOWN
+cdef dict _MODULES
 cdef frozenset WEAK_PROXIES
 
 @cython.locals(made=Destination)

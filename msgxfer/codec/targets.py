@@ -88,6 +88,7 @@ def _destination(
     return made
 
 
+_MODULES = sys.modules
 _UNKNOWN = cuda.UNKNOWN
 _HOST = _destination(None, None, "cpu", _UNKNOWN)
 _NO_GPU_IN_USE = _destination(None, None, None, _UNKNOWN)
@@ -127,8 +128,7 @@ def target_in(out: Any) -> Destination:
 
 
 def _current_gpu() -> Any:
-    modules = sys.modules
-    is_possible = "cupy" in modules or "torch" in modules or "rmm" in modules
+    is_possible = "cupy" in _MODULES or "torch" in _MODULES or "rmm" in _MODULES
     return cuda.current() if is_possible else _UNKNOWN
 
 

@@ -5,6 +5,7 @@ from msgxfer.protocol.controls cimport Controls
 from msgxfer.protocol.inbox cimport Inbox
 from msgxfer.protocol.incoming cimport Incoming
 from msgxfer.protocol.operation cimport Operation
+from msgxfer.protocol.outgoing cimport Outgoing
 from msgxfer.protocol.writer cimport Writer
 
 cdef long long ITEM, _LEAST_WEIGHT
@@ -24,6 +25,7 @@ cdef class Requests:
     cdef Writer _writer
     cdef Controls _controls
 
+    cpdef on_abandon(self, number)
     cpdef wake(self, number)
     @cython.locals(last=Incoming)
     cpdef arrive(self, Incoming message)

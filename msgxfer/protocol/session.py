@@ -131,7 +131,11 @@ class Session:
         self.inbox.end()
 
     def _on_control(self, kind: int, tag: bytes, value: int) -> None:
-        if kind == records.CREDIT:
+        if kind == records.ABANDON:
+            self.requests.on_abandon(value)
+        elif kind == records.ALLOW:
+            self.requests.on_allow(tag, value)
+        elif kind == records.CREDIT:
             self.outbox.on_credit(value)
         elif kind == records.PULL:
             self.outbox.on_pull(tag, value)
@@ -143,10 +147,6 @@ class Session:
             self.inbox.on_retract(tag)
         elif kind == records.CLEAR:
             self.inbox.peer_blocked = False
-        elif kind == records.ABANDON:
-            self.requests.on_abandon(value)
-        elif kind == records.ALLOW:
-            self.requests.on_allow(tag, value)
         elif kind == records.REFUSE:
             self._on_refuse()
         else:

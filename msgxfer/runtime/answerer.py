@@ -144,9 +144,10 @@ class Answerer:
         """Log the error here, and tell the caller."""
         self._driver.reactor.hold_signals()
         endings = EndpointClosed, ConnectionLost, self._driver.reactor.cancellation
-        if self.is_wanted(number) or not isinstance(error, endings):
-            peer = self._session.peer
-            logger.error("%s for %s: %s failed", self.name, peer, culprit, exc_info=error)
+        if isinstance(error, endings) and not self.is_wanted(number):
+            self._on_left(number, None)
+            return
+        logger.error("%s for %s: %s failed", self.name, self._session.peer, culprit, exc_info=error)
         try:
             message = str(error)[:_LONGEST_MESSAGE]
         except Exception:

@@ -49,9 +49,8 @@ class AsyncioReactor:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self.loop.call_soon_threadsafe(callback)
 
-    def sleep(self) -> tuple[Awaitable[None], Callback]:
-        sleep: Any = self._wakeups.new_sleep()
-        return sleep, sleep.wake
+    def sleep(self) -> Any:
+        return self._wakeups.new_sleep()
 
     def turn(self) -> Awaitable[None]:
         return asyncio.sleep(0)

@@ -17,7 +17,7 @@ cdef class AsyncioServer(Server):
 
 cdef class _Call(Running):
     cdef AsyncioServer server
-    cdef object task, running
+    cdef object task, coroutine, running
     cdef public object pause
     cdef public bint is_in_function
 

@@ -18,6 +18,8 @@ class _Call(Running):
 
     server: "AsyncioServer"
     task: Any
+    coroutine: Any
+    """The task's, which is `answer`."""
     running: Any
     """What the function returned."""
     is_in_function: bool
@@ -27,7 +29,7 @@ class _Call(Running):
         if self.server.answerer.is_wanted(self.number) or not self.is_in_function:
             if self.pause is not None:
                 self.pause.wake()
-        elif self.task is None or self.task is asyncio.current_task(self.server.loop):
+        elif self.task is None or self.coroutine.cr_running:
             # Cancelled now, it might get as far as its cleaning up before it noticed.
             self.server.loop.call_soon(_wake, self)
         else:
@@ -61,7 +63,7 @@ class _Call(Running):
             raise
         finally:
             server.tasks.discard(self.task)
-            self.task, self.is_in_function = None, False
+            self.task, self.coroutine, self.is_in_function = None, None, False
             if server.requests.running.get(number) is self:
                 del server.requests.running[number]
         del running
@@ -91,9 +93,10 @@ class AsyncioServer(Server):
         call.number, call.sent, call.limit = number, 0, FIRST_LIMIT
         call.server, call.running, call.is_in_function = self, running, False
         call.task = call.pause = None
-        task = self.loop.create_task(call.answer(context), context=context)
+        coroutine = call.answer(context)
+        task = self.loop.create_task(coroutine, context=context)
         if not task.done():  # An eager one may be.
-            call.task = task
+            call.task, call.coroutine = task, coroutine
             self.tasks.add(task)
 
     async def send_items(self, call: _Call, items: AsyncIterator[Any]) -> Answer:

@@ -13,6 +13,7 @@ cdef class Wakeups:
     cdef _schedule(self)
 
 @cython.final
+@cython.freelist(64)
 cdef class Sleep:
     cdef public bint _asyncio_future_blocking
     cdef Wakeups _wakeups

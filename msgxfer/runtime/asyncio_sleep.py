@@ -7,7 +7,7 @@ a server with many clients. Here all the tasks that are woken in one turn share 
 import asyncio
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
@@ -23,7 +23,8 @@ class Sleep:
     _resume_task: Any
     _context: Any
 
-    def wake(self) -> None:
+    def __call__(self) -> None:
+        """Wake it. A bound method would be one more object for each sleep."""
         if not self._is_done:
             self._is_done = True
             if self._resume_task is not None:
@@ -35,7 +36,7 @@ class Sleep:
             return False
         self._outcome = asyncio.Future(loop=self._wakeups.loop)
         self._outcome.cancel(msg)
-        self.wake()
+        self()
         return True
 
     def done(self) -> bool:
@@ -53,9 +54,17 @@ class Sleep:
         if self._is_done:
             self._wakeups.add(self)
 
-    def __await__(self) -> Iterator["Sleep"]:
+    def __await__(self) -> "Sleep":
+        return self
+
+    def __iter__(self) -> "Sleep":
+        return self
+
+    def __next__(self) -> "Sleep":
+        if self._is_done:
+            raise StopIteration
         self._asyncio_future_blocking = True
-        return iter(() if self._is_done else (self,))
+        return self
 
 
 class Wakeups:

@@ -232,7 +232,7 @@ class Driver:
         return self.reactor.turn()
 
     def sleep(self, operation: Operation) -> Awaitable[None]:
-        sleeper, operation.on_wake = self._sleep()
+        sleeper = operation.on_wake = self._sleep()
         self._scheduler.leave()
         return sleeper if operation.deadline == NEVER else self._until_deadline(operation, sleeper)
 

@@ -11,14 +11,15 @@ cdef class PolledRing:
     cdef object stream, look
     cdef readonly object on_ready
     cdef double spin
-    cdef bint reading, writing, expects_reply, is_polled, is_armed
+    cdef bint reading, writing, expects_reply, is_polled, is_listed, is_armed
     cdef int empty_turns
 
 @cython.final
 cdef class RingPoller:
     cdef Scheduler _scheduler
     cdef SpinPolicy _policy
-    cdef dict _rings
+    cdef list _rings
+    cdef int _polled_count
     cdef bint _is_poll_due
     cdef size_t _last_id
     cdef double _last_at, _other_at
@@ -32,4 +33,6 @@ cdef class RingPoller:
     cdef list _arm_idle(self, int most_empty_turns)
     @cython.locals(ring=PolledRing)
     cdef list _ready_rings(self)
+    @cython.locals(ring=PolledRing)
+    cdef _forget_released(self)
     cdef list _spin(self)

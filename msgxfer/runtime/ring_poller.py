@@ -25,7 +25,7 @@ class PolledRing:
         self.on_ready = on_ready
         self.spin = spin
         self.reading = self.writing = self.expects_reply = False
-        self.is_polled = False
+        self.is_polled = self.is_listed = False
         # Whether it has been left to the doorbell since it was last disarmed.
         self.is_armed = True
         self.empty_turns = 0
@@ -35,7 +35,9 @@ class RingPoller:
     def __init__(self, scheduler: Scheduler, spin: float) -> None:
         self._scheduler = scheduler
         self._policy = SpinPolicy(spin, None)
-        self._rings: dict[PolledRing, None] = {}
+        # A released ring stays here until the next poll, since it is often back by then.
+        self._rings: list[PolledRing] = []
+        self._polled_count = 0
         self._next_poll = self._poll
         self._is_poll_due = False
         self._last_id = 0
@@ -47,15 +49,17 @@ class RingPoller:
         if identity(ring) != self._last_id:
             self._last_id, self._other_at = identity(ring), self._last_at
         self._last_at = now
-        has_company = len(self._rings) > (1 if ring.is_polled else 0)
+        has_company = self._polled_count > (1 if ring.is_polled else 0)
         expects_reply, ring.expects_reply = ring.expects_reply, False
         if not (expects_reply or has_company or now - self._other_at < _COMPANY_FACTOR * ring.spin):
             self.release(ring)
             ring.is_armed = True
             return False
         ring.reading, ring.writing, ring.empty_turns = reading, writing, 0
-        self._rings[ring] = None
-        ring.is_polled = self._scheduler.is_polling = True
+        if not ring.is_listed:
+            self._rings.append(ring)
+        self._polled_count += not ring.is_polled
+        ring.is_polled = ring.is_listed = self._scheduler.is_polling = True
         self._poll_soon()
         return True
 
@@ -68,8 +72,8 @@ class RingPoller:
     def release(self, ring: PolledRing) -> None:
         if ring.is_polled:
             ring.is_polled = False
-            del self._rings[ring]
-            self._scheduler.is_polling = bool(self._rings)
+            self._polled_count -= 1
+            self._scheduler.is_polling = self._polled_count > 0
 
     def _poll_soon(self) -> None:
         if not self._is_poll_due:
@@ -90,33 +94,45 @@ class RingPoller:
                 ring.on_ready()
         finally:
             # Last, so that the calls that were woken run before the next look.
-            if self._rings:
+            if self._polled_count:
                 self._poll_soon()
+            else:
+                self._forget_released()
 
     def _arm_idle(self, most_empty_turns: int) -> list[PolledRing]:
         """Returns those that turn out to be ready after all."""
         ready = []
-        for ring in list(self._rings):
+        for ring in self._rings:
             ring.empty_turns += 1
-            if ring.empty_turns > most_empty_turns:
+            if ring.is_polled and ring.empty_turns > most_empty_turns:
                 ring.is_armed = True
                 must_wait = ring.stream.arm(ring.reading, ring.writing)
                 self.release(ring)
                 if not must_wait:
                     ready.append(ring)
+        if self._polled_count < len(self._rings):
+            self._forget_released()
         return ready
+
+    def _forget_released(self) -> None:
+        kept = []
+        for ring in self._rings:
+            ring.is_listed = ring.is_polled
+            if ring.is_polled:
+                kept.append(ring)
+        self._rings = kept
 
     def _ready_rings(self) -> list[PolledRing]:
         ready = []
         for ring in self._rings:
-            if ring.look(ring.reading, ring.writing, 0.0):
+            if ring.is_polled and ring.look(ring.reading, ring.writing, 0.0):
                 ring.empty_turns = 0
                 ready.append(ring)
         return ready
 
     def _spin(self) -> list[PolledRing]:
         now = monotonic()
-        budget = self._policy.budget(now, False) if self._rings else 0.0
+        budget = self._policy.budget(now, False) if self._polled_count else 0.0
         ready: list[PolledRing] = []
         if budget:
             while not ready:

@@ -10,6 +10,7 @@ cdef int _READABLE, _WRITABLE
 
 @cython.final
 cdef class Sleeper:
+    cdef ThreadReactor _reactor
     cdef readonly bint is_woken
     cdef readonly unsigned long thread
     cdef object interruption, minder

@@ -40,7 +40,8 @@ _ALL_REACTORS = neighbours.reactors
 
 
 class Sleeper:
-    def __init__(self, is_woken: bool) -> None:
+    def __init__(self, reactor: "ThreadReactor", is_woken: bool) -> None:
+        self._reactor = reactor
         self.is_woken = is_woken
         self.thread = get_ident()
         self.interruption: BaseException | None = None
@@ -50,6 +51,9 @@ class Sleeper:
 
     def __await__(self) -> Generator["Sleeper", None, None]:
         yield self
+
+    def __call__(self) -> None:
+        self._reactor._wake(self)
 
 
 class Alarm:
@@ -120,12 +124,11 @@ class ThreadReactor:
         self.backlog.append(callback)
         self._wake_pollers()
 
-    def sleep(self) -> tuple[Awaitable[None], Callback]:
-        sleeper = Sleeper(False)
-        return sleeper, partial(self._wake, sleeper)
+    def sleep(self) -> Sleeper:
+        return Sleeper(self, False)
 
     def turn(self) -> Awaitable[None]:
-        return Sleeper(True)
+        return Sleeper(self, True)
 
     def release_descriptors(self) -> None:
         """A later wait, as for a GPU's copy of a message that was left, opens them again."""

@@ -10,6 +10,12 @@ class Timer(Protocol):
     def cancel(self) -> None: ...
 
 
+class Sleep(Awaitable[None], Protocol):
+    """What a call awaits while it has nothing to do. Calling it ends that."""
+
+    def __call__(self) -> None: ...
+
+
 class Reactor(Protocol):
     """Runs callbacks one at a time. Once it has shut down, it ignores requests for them."""
 
@@ -38,8 +44,7 @@ class Reactor(Protocol):
 
     def call_from_any_thread(self, callback: Callback) -> None: ...
 
-    def sleep(self) -> tuple[Awaitable[None], Callback]:
-        """What a call awaits while it has nothing to do, and what ends that."""
+    def sleep(self) -> Sleep: ...
 
     def turn(self) -> Awaitable[None]:
         """What a call awaits to let the callbacks that are ready run."""

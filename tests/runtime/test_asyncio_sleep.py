@@ -22,7 +22,7 @@ def asleep(request, loop):
     reactor = AsyncioReactor(loop)
 
     def start(function, before=lambda: None):
-        sleep, wake = reactor.sleep()
+        sleep = wake = reactor.sleep()
 
         async def work():
             before()

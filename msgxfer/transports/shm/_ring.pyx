@@ -63,10 +63,12 @@ cdef enum:
     CONTROL = 4096
     CACHE_LINE = 64
     LEAST_CAPACITY = 1 << 18
-    # Each shared word has 128 bytes to itself, so that no two share a cache line.
+    # Shared words that change at different times are 128 bytes apart, so as to share no cache line.
     WORDS_APART = 16
     # Polls before the GIL is released, which can take long to get back.
     QUICK_POLLS = 256
+    # How often a writer looks whether it can go back to the ring's start.
+    REWIND_EVERY = 2048
 
 cdef double LONGEST_IDLE_YIELD = 3e-6
 
@@ -76,6 +78,7 @@ CONTROL_BYTES = CONTROL
 cdef struct Ring:
     char *data
     uint64_t *head
+    uint64_t *origin
     uint64_t *tail
     uint64_t *reader_asleep
     uint64_t *writer_asleep
@@ -86,6 +89,7 @@ cdef Ring ring_at(char *base, uint64_t capacity, int index) noexcept:
     return Ring(
         base + CONTROL + index * capacity,
         words,
+        words + 1,
         words + WORDS_APART,
         words + 2 * WORDS_APART,
         words + 3 * WORDS_APART,
@@ -120,6 +124,10 @@ cdef class RingPair:
     cdef uint64_t known_tail
     cdef uint64_t consumed
     cdef uint64_t known_head
+    # The positions that lie at the start of each ring.
+    cdef uint64_t out_origin
+    cdef uint64_t in_origin
+    cdef uint64_t rewind_at
     # How many bytes the last read that failed was waiting for.
     cdef uint64_t wanted
     # Whether another thread ran when this one last offered its core.
@@ -166,7 +174,7 @@ cdef class RingPair:
         if self.base == NULL:
             return 0
         self.refresh_tail()
-        cdef uint64_t offset = self.written & (self.capacity - 1)
+        cdef uint64_t offset = self.write_offset()
         cdef uint64_t room = self.capacity - (self.written - self.known_tail)
         cdef uint64_t first = min(room, self.capacity - offset)
         free_whole_pages(self.out.data + offset, first)
@@ -185,6 +193,8 @@ cdef class RingPair:
         self.check_mapped()
         if self.peer_gone:
             return 0
+        if self.written >= self.rewind_at:
+            self.rewind_if_empty()
         for buffer in buffers:
             PyObject_GetBuffer(buffer, &view, PyBUF_SIMPLE)
             try:
@@ -286,8 +296,8 @@ cdef class RingPair:
         """A loop looks at many rings before it reads one, so their cache misses can overlap."""
         cdef uint64_t ahead
         for ahead in (0, CACHE_LINE, 2 * CACHE_LINE):
-            prefetch(self.into.data + ((self.consumed + ahead) & (self.capacity - 1)))
-            prefetch(self.out.data + ((self.written + ahead) & (self.capacity - 1)))
+            prefetch(self.into.data + self.read_offset() + ahead)
+            prefetch(self.out.data + self.write_offset() + ahead)
 
     cdef bint poll(self, bint reading, bint writing, int rounds) noexcept nogil:
         cdef int _round
@@ -304,10 +314,25 @@ cdef class RingPair:
         self.known_tail = tail
         return 0
 
+    cdef inline uint64_t write_offset(self) noexcept:
+        return (self.written - self.out_origin) & (self.capacity - 1)
+
+    cdef inline uint64_t read_offset(self) noexcept:
+        return (self.consumed - self.in_origin) & (self.capacity - 1)
+
+    cdef int rewind_if_empty(self) except -1:
+        """Keeps light traffic in one page, which stays cached, while the others are never touched."""
+        self.rewind_at = self.written + REWIND_EVERY
+        self.refresh_tail()
+        if self.known_tail == self.written:
+            self.out_origin = self.written
+            shared_store(self.out.origin, self.written)
+        return 0
+
     cdef bint copy_in(self, char *source, uint64_t size) except -1:
         cdef uint64_t count, offset
         while size:
-            offset = self.written & (self.capacity - 1)
+            offset = self.write_offset()
             count = min(size, <uint64_t>STEP, self.capacity - offset)
             if self.written + count - self.known_tail > self.limit:
                 self.refresh_tail()
@@ -337,10 +362,12 @@ cdef class RingPair:
             if head < self.known_head or head - self.consumed > self.capacity:
                 raise ProtocolError("the ring's write position is impossible")
             self.known_head = head
+            # It can't change again before all up to this head has been read.
+            self.in_origin = shared_load(self.into.origin)
         return self.known_head - self.consumed
 
     cdef inline void copy_out(self, char *destination, uint64_t count, uint64_t room) noexcept:
-        cdef uint64_t offset = self.consumed & (self.capacity - 1)
+        cdef uint64_t offset = self.read_offset()
         cdef uint64_t first = min(count, self.capacity - offset)
         copy_from_ring(&self.read_tuner, destination, self.into.data + offset, first, room)
         if first < count:
