@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Awaitable, Callable, Sized
+from collections.abc import Awaitable, Callable, Collection, Sized
 from typing import Any
 
 from msgxfer.runtime.asyncio_sleep import Wakeups
@@ -17,7 +17,7 @@ class AsyncioReactor:
         self._wakeups = Wakeups(loop)
         self.woken: Sized = self._wakeups.woken
         # The standard loop's run queue. Other loops don't show theirs.
-        self.backlog: Sized = getattr(loop, "_ready", ())
+        self.backlog: Collection[object] = getattr(loop, "_ready", ())
 
     def check_caller(self) -> None:
         if asyncio._get_running_loop() is not self.loop:
@@ -41,9 +41,11 @@ class AsyncioReactor:
     def call_later(self, seconds: float, callback: Callback) -> Timer:
         return self.loop.call_later(seconds, callback)
 
-    def call_soon(self, callback: Callback) -> None:
-        if not self.loop.is_closed():
-            self.loop.call_soon(callback)
+    def call_soon(self, callback: Callback) -> object:
+        if self.loop.is_closed():
+            return None
+        handle = self.loop.call_soon(callback)
+        return handle if self.backlog else None
 
     def call_from_any_thread(self, callback: Callback) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.

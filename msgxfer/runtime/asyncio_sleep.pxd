@@ -1,9 +1,11 @@
 cimport cython
 
+from msgxfer.system.intrinsics cimport run_in
+
 @cython.final
 cdef class Wakeups:
     cdef readonly object loop, woken
-    cdef object _callback, _success
+    cdef object get_loop, _append, _take_first, _callback, _success
     cdef bint _is_renewed
 
     @cython.locals(sleep=Sleep)

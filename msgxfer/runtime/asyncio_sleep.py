@@ -11,6 +11,8 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
+from msgxfer.system.intrinsics import run_in
+
 
 class Sleep:
     """What a task needs of a future, as `asyncio.isfuture` defines one."""
@@ -45,8 +47,9 @@ class Sleep:
     def cancelled(self) -> bool:
         return self._outcome.cancelled()
 
-    def get_loop(self) -> asyncio.AbstractEventLoop:
-        return self._wakeups.loop
+    @property
+    def get_loop(self) -> Callable[[], asyncio.AbstractEventLoop]:
+        return self._wakeups.get_loop
 
     def add_done_callback(self, callback: Callable[[Any], object], *, context: Context) -> None:
         """Only the task that awaits it calls this."""
@@ -73,11 +76,13 @@ class Wakeups:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.woken: deque[Sleep] = deque()
+        self._append, self._take_first = self.woken.append, self.woken.popleft
         # Weak, since Ctrl-C can make the loop drop a callback that it was about to run.
         self._callback: weakref.ref[asyncio.Handle] | None = None
         self._is_renewed = False
         self._success: asyncio.Future[None] = asyncio.Future(loop=loop)
         self._success.set_result(None)
+        self.get_loop = self._success.get_loop  # Bound once, for all sleeps.
 
     def new_sleep(self) -> Sleep:
         sleep = Sleep.__new__(Sleep)  # Compiled, this is much quicker than calling the class.
@@ -86,7 +91,7 @@ class Wakeups:
         return sleep
 
     def add(self, sleep: Sleep) -> None:
-        self.woken.append(sleep)
+        self._append(sleep)
         self._schedule()
 
     def renew(self) -> None:
@@ -112,7 +117,7 @@ class Wakeups:
             for _ in range(len(woken)):
                 if not woken:  # A task has run the loop within itself.
                     break
-                _resume_task_of(woken.popleft())
+                _resume_task_of(self._take_first())
         except BaseException:
             self._schedule()  # A task lets Ctrl-C and SystemExit through.
             raise
@@ -120,4 +125,4 @@ class Wakeups:
 
 def _resume_task_of(sleep: Sleep) -> None:
     resume_task, sleep._resume_task = sleep._resume_task, None
-    sleep._context.run(resume_task, sleep._outcome)
+    run_in(sleep._context, resume_task, sleep._outcome)

@@ -23,11 +23,12 @@ cdef class Driver:
     cdef public object loss, on_change
     cdef readonly dict end_waiters
     cdef int _state
+    cdef bint _is_turn_due
     cdef double _share_ends
     cdef PolledRing _ring
     cdef RingPoller _poller
     cdef Scheduler _scheduler
-    cdef object _wire, _sleep, _send_timers, _symptoms, _next_turn, __weakref__
+    cdef object _wire, _sleep, _send_timers, _symptoms, _next_turn, _hold_signals, __weakref__
 
     cpdef check_caller(self)
     @cython.locals(is_first=bint)
@@ -46,6 +47,7 @@ cdef class Driver:
     cpdef expect_reply(self)
     cpdef schedule(self)
     cdef _note(self, int event)
+    cdef _ask_for_turn(self)
     cdef _post_unposted(self)
     cdef bint _has_more_for_one(self)
     cdef bint _has_prefix(self)

@@ -84,7 +84,8 @@ class Driver:
         self._share_ends = 0.0
         self._wire, self._sleep = stream.wire, reactor.sleep
         self._scheduler = scheduler_of(reactor)
-        self._next_turn = self._on_turn
+        self._next_turn, self._is_turn_due = self._on_turn, False
+        self._hold_signals = reactor.hold_signals
         self.spin = SpinPolicy(options.spin, self._scheduler)
         self._send_timers = SendTimers(reactor, self.session, stream, self.schedule)
         self._symptoms = Symptoms(self.session)
@@ -116,7 +117,7 @@ class Driver:
         is_first = self._state == WAITING or self._state == BUSY
         self._note(CALL_BEGAN)
         if is_first:
-            self._scheduler.at_next_turn(self._next_turn)
+            self._ask_for_turn()
             self._share_ends = monotonic() + self._scheduler.share
             if not self.session.over:
                 self._disarm()
@@ -139,12 +140,12 @@ class Driver:
 
         That halves the time of a small receive.
         """
-        self.activate()
+        is_first = self.activate()
         session = self.session
         reader = session.reader
         if not (reader.between_messages() and session.inbox.is_first_in_line(key)):
             return None
-        now = monotonic()
+        now = self._share_ends - self._scheduler.share if is_first else monotonic()
         if session.over or now > self._share_ends or not session.writer.idle():
             return None
         if not self._has_prefix():
@@ -163,7 +164,7 @@ class Driver:
     def work_for(self, operation: Operation) -> bool:
         """Work until the operation is woken or only waiting is left, and say if it was woken."""
         operation.woken = False
-        self.reactor.hold_signals()
+        self._hold_signals()
         self.activate()
         if monotonic() < self._share_ends:
             self._work(operation, self._share_ends)
@@ -173,7 +174,7 @@ class Driver:
 
     def look_for_close(self) -> None:
         """Read a little, so that a send after a pause finds out if the peer has closed."""
-        self.reactor.hold_signals()
+        self._hold_signals()
         try:
             for _ in range(4):
                 if not self.session.read():
@@ -239,12 +240,12 @@ class Driver:
     def expect_reply(self) -> None:
         """For a task that has sent something, and won't itself spin for what the peer says next."""
         if self._ring is not None:
-            self._poller.expect_reply(self._ring)
+            self._ring.expects_reply = True
 
     def schedule(self) -> None:
         """Have the session looked at in the reactor's next turn."""
         if not (self.session.over or self.is_inherited):
-            self._scheduler.at_next_turn(self._next_turn)
+            self._ask_for_turn()
 
     # Ending.
 
@@ -292,6 +293,11 @@ class Driver:
     def _note(self, event: int) -> None:
         self._state = NEXT_STATE[5 * event + self._state]
 
+    def _ask_for_turn(self) -> None:
+        if not self._is_turn_due:
+            self._scheduler.at_next_turn(self._next_turn)
+            self._is_turn_due = True
+
     def _post_unposted(self) -> None:
         receive = self.unposted
         if receive is not None:
@@ -322,7 +328,7 @@ class Driver:
 
     def _repeat(self, writes: bool, reads: bool, seconds: float) -> bool:
         """Returns whether it came to an end in time. Only reading, it pauses for no caller."""
-        self.reactor.hold_signals()
+        self._hold_signals()
         session, deadline = self.session, monotonic() + seconds
         try:
             while not session.over:
@@ -377,6 +383,7 @@ class Driver:
     # The reactor's callbacks.
 
     def _on_turn(self) -> None:
+        self._is_turn_due = False
         self._note(TURN_BEGAN)
         is_armed = self._arm()
         if self._state == BUSY:  # A call is coming back. If it doesn't, the next turn is served.

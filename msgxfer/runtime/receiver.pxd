@@ -12,6 +12,7 @@ from msgxfer.system.intrinsics cimport monotonic
 cdef class Receiver:
     cdef Driver _driver
     cdef Session _session
+    cdef object _hold_signals
 
     @cython.locals(is_placed=bint)
     cpdef Delivery take_now(self, bytes key, Target target, double deadline)

@@ -27,6 +27,7 @@ class Receiver:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._session = driver.session
+        self._hold_signals = driver.reactor.hold_signals
 
     def take_now(self, key: bytes | None, target: Target, deadline: float) -> Delivery | None:
         """Take the next message if it is first on the wire. None means that `take` has to go on."""
@@ -65,7 +66,7 @@ class Receiver:
         return delivery
 
     def new_receive(self, key: bytes | None, target: Target, deadline: float) -> Receive:
-        self._driver.reactor.hold_signals()
+        self._hold_signals()
         return new_receive(key, with_current_gpu(target), deadline)
 
     async def take(self, wanted: Receive, sleeps_first: bool = False) -> Delivery:

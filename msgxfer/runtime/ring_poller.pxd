@@ -20,15 +20,14 @@ cdef class RingPoller:
     cdef SpinPolicy _policy
     cdef list _rings
     cdef int _polled_count
-    cdef bint _is_poll_due
+    cdef bint _found_several
     cdef size_t _last_id
     cdef double _last_at, _other_at
     cdef object _next_poll, __weakref__
 
     cpdef bint adopt(self, PolledRing ring, bint reading, bint writing)
-    cpdef expect_reply(self, PolledRing ring)
     cpdef release(self, PolledRing ring)
-    cdef _poll_soon(self)
+    cdef bint _has_company(self, PolledRing ring)
     @cython.locals(ring=PolledRing)
     cdef list _arm_idle(self, int most_empty_turns)
     @cython.locals(ring=PolledRing)

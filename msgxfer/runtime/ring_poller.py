@@ -24,7 +24,9 @@ class PolledRing:
         self.look = stream.wire.spin
         self.on_ready = on_ready
         self.spin = spin
-        self.reading = self.writing = self.expects_reply = False
+        self.reading = self.writing = False
+        # Whether to poll it even by itself, the next time that it is offered.
+        self.expects_reply = False
         self.is_polled = self.is_listed = False
         # Whether it has been left to the doorbell since it was last disarmed.
         self.is_armed = True
@@ -39,19 +41,14 @@ class RingPoller:
         self._rings: list[PolledRing] = []
         self._polled_count = 0
         self._next_poll = self._poll
-        self._is_poll_due = False
+        self._found_several = False
         self._last_id = 0
         self._last_at = self._other_at = 0.0
 
     def adopt(self, ring: PolledRing, reading: bool, writing: bool) -> bool:
         """Offer a ring that would be armed, and return whether it will be polled instead."""
-        now = monotonic()
-        if identity(ring) != self._last_id:
-            self._last_id, self._other_at = identity(ring), self._last_at
-        self._last_at = now
-        has_company = self._polled_count > (1 if ring.is_polled else 0)
         expects_reply, ring.expects_reply = ring.expects_reply, False
-        if not (expects_reply or has_company or now - self._other_at < _COMPANY_FACTOR * ring.spin):
+        if not (self._has_company(ring) or expects_reply):
             self.release(ring)
             ring.is_armed = True
             return False
@@ -59,29 +56,28 @@ class RingPoller:
         if not ring.is_listed:
             self._rings.append(ring)
         self._polled_count += not ring.is_polled
-        ring.is_polled = ring.is_listed = self._scheduler.is_polling = True
-        self._poll_soon()
+        ring.is_polled = ring.is_listed = True
+        self._scheduler.start_polling(self._next_poll)
         return True
-
-    def expect_reply(self, ring: PolledRing) -> None:
-        """Have it polled even by itself, from the very turn in which it is offered."""
-        if not ring.expects_reply:
-            ring.expects_reply = True
-            self._poll_soon()
 
     def release(self, ring: PolledRing) -> None:
         if ring.is_polled:
             ring.is_polled = False
             self._polled_count -= 1
-            self._scheduler.is_polling = self._polled_count > 0
+            if not self._polled_count:
+                self._scheduler.stop_polling()
+                self._forget_released()
 
-    def _poll_soon(self) -> None:
-        if not self._is_poll_due:
-            self._scheduler.at_next_turn(self._next_poll)
-            self._is_poll_due = True
+    def _has_company(self, ring: PolledRing) -> bool:
+        if self._found_several or self._polled_count > (1 if ring.is_polled else 0):
+            return True
+        now = monotonic()
+        if identity(ring) != self._last_id:
+            self._last_id, self._other_at = identity(ring), self._last_at
+        self._last_at = now
+        return now - self._other_at < _COMPANY_FACTOR * ring.spin
 
     def _poll(self) -> None:
-        self._is_poll_due = False
         has_other_work = self._scheduler.has_other_work()
         ready = self._ready_rings()
         if ready:
@@ -89,15 +85,9 @@ class RingPoller:
         elif not has_other_work:
             ready = self._spin()
         ready += self._arm_idle(_MOST_EMPTY_TURNS if ready or has_other_work else 0)
-        try:
-            for ring in ready:
-                ring.on_ready()
-        finally:
-            # Last, so that the calls that were woken run before the next look.
-            if self._polled_count:
-                self._poll_soon()
-            else:
-                self._forget_released()
+        self._found_several = len(ready) > 1
+        for ring in ready:
+            ring.on_ready()
 
     def _arm_idle(self, most_empty_turns: int) -> list[PolledRing]:
         """Returns those that turn out to be ready after all."""
@@ -132,7 +122,7 @@ class RingPoller:
 
     def _spin(self) -> list[PolledRing]:
         now = monotonic()
-        budget = self._policy.budget(now, False) if self._polled_count else 0.0
+        budget = self._policy.budget(now, False)
         ready: list[PolledRing] = []
         if budget:
             while not ready:

@@ -10,6 +10,8 @@ _SLICE = 1e-3
 _SHORTEST_SHARE = 100e-6
 # A reactor that takes this long to come back to us has other work. An idle one can take 100 us.
 _CROWDED_LAG = 300e-6
+# A longer backlog isn't searched for the turn, since each of its calls would do so.
+_MOST_SEARCHED = 16
 
 
 class Scheduler:
@@ -19,17 +21,28 @@ class Scheduler:
         self.share = _SLICE
         # Whether some ring depends on the reactor's turns, with no doorbell.
         self.is_polling = False
+        self._poll: Callback | None = None
         # The thread that has been found to run the reactor in this turn, if one has.
         self.checked_thread = 0
         self._reactor = reactor
         self._backlog, self._woken = reactor.backlog, reactor.woken
-        self._callbacks: dict[Callback, None] = {}
+        self._callbacks: list[Callback] = []
+        self._turn_entry: object = None
         self._left_at = 0.0
-        self._was_slow = self._is_turn_due = False
+        self._was_slow = self._is_turn_due = self._is_turning = False
 
     def at_next_turn(self, callback: Callback) -> None:
         self._ask_for_turn()
-        self._callbacks[callback] = None
+        self._callbacks.append(callback)
+
+    def start_polling(self, poll: Callback) -> None:
+        """End each turn with `poll`, which so sees what the turn has armed, until `stop_polling`."""
+        if not self._is_turning:
+            self._ask_for_turn()
+        self._poll, self.is_polling = poll, True
+
+    def stop_polling(self) -> None:
+        self._poll, self.is_polling = None, False
 
     def trust(self, thread: int) -> None:
         self.checked_thread = thread
@@ -37,7 +50,11 @@ class Scheduler:
 
     def leave(self) -> None:
         """Note that a connection is giving control back to the reactor."""
-        self._left_at = monotonic()
+        self._left_at = 0.0 if self.is_polling else monotonic()
+        # Ctrl-C can make a loop drop the callback that it was about to run.
+        entry, backlog = self._turn_entry, self._backlog
+        if entry is not None and len(backlog) <= _MOST_SEARCHED and entry not in backlog:
+            self._turn_entry = self._reactor.call_soon(self._turn)
 
     def is_crowded(self) -> bool:
         return self._was_slow or self.is_polling or self.has_other_work()
@@ -47,25 +64,33 @@ class Scheduler:
 
     def _ask_for_turn(self) -> None:
         if not self._is_turn_due:
-            self._reactor.call_soon(self._turn)
+            self._turn_entry = self._reactor.call_soon(self._turn)
             self._is_turn_due = True
 
     def _turn(self) -> None:
-        callbacks, self._callbacks = self._callbacks, {}
-        self.checked_thread, self._is_turn_due = 0, False
+        callbacks, self._callbacks = self._callbacks, []
+        self.checked_thread, self._is_turn_due, self._turn_entry = 0, False, None
         waiting = iter(callbacks)
         try:
+            self._is_turning = True
             self._was_slow = self._left_at > 0 and monotonic() - self._left_at > _CROWDED_LAG
             self._left_at = 0.0
             self.share = max(_SLICE / max(len(callbacks), 1), _SHORTEST_SHARE)
             for callback in waiting:
                 callback()
+            if self._poll is not None:
+                self._poll()
         except BaseException as error:
             # A connection that missed its turn would never wake. Ctrl-C is no fault of the
             # callback that it hit, so that one runs again too.
             for callback in waiting if isinstance(error, Exception) else callbacks:
                 self.at_next_turn(callback)
             raise
+        finally:
+            self._is_turning = False
+            # Last, so that the calls that were woken run before the next look.
+            if self.is_polling:
+                self._ask_for_turn()
 
 
 _schedulers: weakref.WeakValueDictionary[int, Scheduler] = weakref.WeakValueDictionary()

@@ -3,6 +3,8 @@
 import _signal  # type: ignore[import-not-found]
 import os
 import sys
+from collections.abc import Callable
+from contextvars import Context
 from threading import get_ident
 from time import monotonic
 from typing import Any
@@ -15,6 +17,7 @@ __all__ = [
     "identity",
     "monotonic",
     "plain_tuple",
+    "run_in",
     "swap_handler",
     "yield_core",
 ]
@@ -31,6 +34,10 @@ def plain_tuple(items: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def identity(obj: object) -> int:
     return id(obj)
+
+
+def run_in(context: Context, function: Callable[[Any], object], argument: object) -> None:
+    context.run(function, argument)
 
 
 def check_signals() -> None:

@@ -1,6 +1,7 @@
 # cython: language_level=3
 """The compiled form of `intrinsics.py`."""
 
+from cpython.contextvars cimport PyContext_Enter, PyContext_Exit
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.tuple cimport PyTuple_GetSlice, PyTuple_Size
@@ -47,6 +48,14 @@ cpdef tuple plain_tuple(items):
 
 cpdef size_t identity(obj) noexcept:
     return <size_t><void *>obj
+
+
+cpdef run_in(context, function, argument):
+    PyContext_Enter(context)
+    try:
+        function(argument)
+    finally:
+        PyContext_Exit(context)
 
 
 cpdef check_signals():

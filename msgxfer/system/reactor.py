@@ -1,6 +1,6 @@
 """The one seam to whatever waits. Nothing below the endpoint knows that it is an asyncio loop."""
 
-from collections.abc import Awaitable, Callable, Sized
+from collections.abc import Awaitable, Callable, Collection, Sized
 from typing import Any, Protocol, TypeAlias
 
 Callback: TypeAlias = Callable[[], object]
@@ -23,7 +23,7 @@ class Reactor(Protocol):
     """The type of exception by which its calls are cancelled."""
 
     @property
-    def backlog(self) -> Sized:
+    def backlog(self) -> Collection[object]:
         """The callbacks that are ready to run, as far as it can tell."""
 
     @property
@@ -40,7 +40,8 @@ class Reactor(Protocol):
 
     def call_later(self, seconds: float, callback: Callback) -> Timer: ...
 
-    def call_soon(self, callback: Callback) -> None: ...
+    def call_soon(self, callback: Callback) -> object:
+        """If it can lose a callback, it returns what stands for this one in the backlog."""
 
     def call_from_any_thread(self, callback: Callback) -> None: ...
 
