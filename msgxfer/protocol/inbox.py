@@ -236,7 +236,7 @@ class Inbox:
             return False
         if tag is None:
             return not self._unclaimed
-        return not (tag in receives or tag in messages or tag in probes)
+        return not (tag in receives or (messages and tag in messages) or (probes and tag in probes))
 
     def has_unclaimed(self) -> bool:
         """Whether there is a whole message or request that no receive has."""

@@ -5,12 +5,14 @@ from msgxfer.protocol cimport records
 from msgxfer.protocol.call_tags cimport is_answer, is_call, is_free, is_large_request, users_tag
 from msgxfer.protocol.inbox cimport Inbox
 from msgxfer.protocol.incoming cimport Incoming
+from msgxfer.protocol.records cimport check_prefix
 from msgxfer.protocol.requests cimport Requests
 from msgxfer.system.intrinsics cimport has_at
 from msgxfer.system.packing cimport little_endian_at
 
 cdef unsigned long long MAX_SIZE
-cdef long long _MOST_SPINS, PREFIX_BYTES, MESSAGE, CHUNK, READ_LIMIT
+cdef long long _MOST_SPINS, PREFIX_BYTES, MESSAGE, CHUNK, OFFER, WITHDRAW, WITHDRAW_NESTED
+cdef long long READ_LIMIT
 cdef long long LABEL_BYTES, NO_LABEL, MAX_HEADER_BYTES, MAX_BODY_BYTES, MAX_CALL_TAG_BYTES
 
 @cython.final
@@ -20,7 +22,7 @@ cdef class Reader:
     cdef readonly bytes tag
     cdef object _wire, _read, _read_into, _on_control, _retry, _gathered, _shared
     cdef list _channels
-    cdef dict _owners, _kinds
+    cdef dict _owners, _fields
     cdef Codec _codec
     cdef Inbox _inbox
     cdef Requests _requests
@@ -32,7 +34,8 @@ cdef class Reader:
     cpdef bint between_messages(self)
     cpdef bint holds_whole_record(self)
     cpdef bint is_stalled(self)
-    @cython.locals(data=bytes, kind=cython.longlong, tag_size=cython.longlong)
+    @cython.locals(data=bytes, lead=bytes, tag=bytes, lead_size=cython.longlong,
+                   kind=cython.longlong, tag_size=cython.longlong)
     cpdef bint step(self)
     @cython.locals(
         payload_at=cython.longlong, cost=cython.longlong, data=bytes, sink=Sink,

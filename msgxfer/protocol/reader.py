@@ -19,7 +19,16 @@ from msgxfer.protocol.call_tags import (
 from msgxfer.protocol.channel import Channel
 from msgxfer.protocol.inbox import Inbox
 from msgxfer.protocol.incoming import Incoming
-from msgxfer.protocol.records import CHUNK, MAX_BODY_BYTES, MESSAGE, PREFIX_BYTES
+from msgxfer.protocol.records import (
+    CHUNK,
+    MAX_BODY_BYTES,
+    MESSAGE,
+    OFFER,
+    PREFIX_BYTES,
+    WITHDRAW,
+    WITHDRAW_NESTED,
+    check_prefix,
+)
 from msgxfer.protocol.requests import Requests
 from msgxfer.protocol.wire import READ_LIMIT, Wire
 from msgxfer.sink import Codec, Plan, SharedFrames, Sink, Target
@@ -51,7 +60,8 @@ class Reader:
         self._read, self._read_into = wire.read, wire.read_into
         self._channels = channels
         self._owners = {kind: channel for channel in channels for kind in channel.kinds}
-        self._kinds = records.KINDS | {kind: own.kinds[kind] for kind, own in self._owners.items()}
+        kinds = records.KINDS | {kind: own.kinds[kind] for kind, own in self._owners.items()}
+        self._fields = {kind: fields.value for kind, fields in kinds.items()}
         self._requests = requests
         self._codec = codec
         self._inbox = inbox
@@ -115,13 +125,13 @@ class Reader:
             self._read_body(self._begin(), lead)
         elif kind == CHUNK and message is not None:
             self._read_body(message, lead)
-        elif kind == records.WITHDRAW or kind == records.WITHDRAW_NESTED:
-            self._withdraw(self.current if kind == records.WITHDRAW else self.nested)
+        elif kind in (WITHDRAW, WITHDRAW_NESTED):
+            self._withdraw(self.current if kind == WITHDRAW else self.nested)
         elif kind in self._owners:
             self._read_for_channel(self._owners[kind], lead)
         else:
             users_tag(tag)
-            if kind == records.OFFER:
+            if kind == OFFER:
                 self._read_offer(tag, self._value, lead)
             else:
                 self._on_control(kind, tag, self._value)
@@ -203,12 +213,12 @@ class Reader:
         if kind == MESSAGE:
             self._check_message()
         else:
-            sizes = self._tag_size, body_size, self._header_size, self._value
-            records.check_prefix(kind, self._kinds.get(kind), *sizes)
+            fields = self._fields.get(kind, -1)
+            check_prefix(kind, fields, self._tag_size, body_size, self._header_size, self._value)
             if kind == CHUNK:
                 _under_way(self.innermost()).check_room(body_size)
-            elif kind == records.WITHDRAW or kind == records.WITHDRAW_NESTED:
-                _under_way(self.current if kind == records.WITHDRAW else self.nested)
+            elif kind in (WITHDRAW, WITHDRAW_NESTED):
+                _under_way(self.current if kind == WITHDRAW else self.nested)
         self._has_prefix = True
         return True
 

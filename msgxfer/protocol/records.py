@@ -32,7 +32,7 @@ class Field(Flag):
     VALUE = auto()
 
 
-# Plain integers, since `in` runs Python code, and that runs signal handlers.
+# Plain integers, since a flag's operators run Python code, and that runs signal handlers.
 _TAG, _BODY, _VALUE = (field.value for field in Field)
 
 KINDS = {
@@ -80,14 +80,17 @@ def control(kind: int, tag: bytes = b"", value: int = 0, body: bytes = b"") -> b
 
 
 def check_prefix(
-    kind: int, fields: Field | None, tag_size: int, body_size: int, header_size: int, value: int
+    kind: int, fields: int, tag_size: int, body_size: int, header_size: int, value: int
 ) -> None:
-    """Check any record but MESSAGE, and all but the length of its tag."""
-    if fields is None:
+    """Check any record but MESSAGE, and all but the length of its tag.
+
+    `fields` is the value of its kind's `Field`, or negative if the kind is unknown.
+    """
+    if fields < 0:
         raise ProtocolError(f"a record has the unknown kind {kind}, or one that needs a channel")
-    if tag_size and not fields._value_ & _TAG:
+    if tag_size and not fields & _TAG:
         raise ProtocolError(f"a record of kind {kind} has a tag of {tag_size} bytes")
-    if body_size and (body_size > MAX_BODY_BYTES or not fields._value_ & _BODY):
+    if body_size and (body_size > MAX_BODY_BYTES or not fields & _BODY):
         raise ProtocolError(f"a record of kind {kind} has a body of {body_size} bytes")
-    if header_size or (value and not fields._value_ & _VALUE):
+    if header_size or (value and not fields & _VALUE):
         raise ProtocolError(f"a record of kind {kind} sets a field that must be zero")

@@ -36,7 +36,7 @@ class Scheduler:
         self._callbacks.append(callback)
 
     def start_polling(self, poll: Callback) -> None:
-        """End each turn with `poll`, which so sees what the turn has armed, until `stop_polling`."""
+        """End each turn with `poll`, which then sees the rings that the turn has offered."""
         if not self._is_turning:
             self._ask_for_turn()
         self._poll, self.is_polling = poll, True
