@@ -11,8 +11,9 @@ from msgxfer.errors import EndpointClosed, Error, name_call
 from msgxfer.protocol.inbox import MessageInfo
 from msgxfer.runtime.asyncio_items import AnswerStream
 from msgxfer.runtime.asyncio_reactor import running_reactor
+from msgxfer.runtime.asyncio_receiving import Receiving
 from msgxfer.runtime.asyncio_server import AsyncioServer
-from msgxfer.runtime.calls import ANY_TAG, NOT_YET, Calls
+from msgxfer.runtime.calls import ANY_TAG, Calls
 from msgxfer.runtime.face import Container, Face, abort_and_forget
 from msgxfer.system.reactor import Reactor
 from msgxfer.tags import Tag, encode_tag
@@ -56,9 +57,10 @@ class Endpoint(Face):
         """Return the next message with this tag. Cancelling the call loses nothing."""
         try:
             target = _ANYWHERE if device is None else target_on(device)
-            message = self._calls.receive_now(tag, target)
-            if message is NOT_YET:
-                return self._calls.message_of(await self._calls.take(tag, target), tag)
+            message = self._calls.receive(tag, target)
+            if type(message) is Receiving:
+                await message
+                return self._calls.received(message, tag)
             return message
         except Error as error:
             name_call(error, "recv", tag)
@@ -68,10 +70,11 @@ class Endpoint(Face):
         """Return `(tag, message)` for the message of any tag that first began to arrive."""
         try:
             target = _ANYWHERE if device is None else target_on(device)
-            tagged: tuple[Any, Any] = self._calls.receive_now(ANY_TAG, target)
-            if tagged is NOT_YET:
-                tagged = self._calls.message_of(await self._calls.take(ANY_TAG, target), ANY_TAG)
-            return tagged
+            tagged: Any = self._calls.receive(ANY_TAG, target)
+            if type(tagged) is Receiving:
+                await tagged
+                tagged = self._calls.received(tagged, ANY_TAG)
+            return tagged  # type: ignore[no-any-return]
         except Error as error:
             name_call(error, "recv_any")
             raise
@@ -91,9 +94,10 @@ class Endpoint(Face):
         """
         try:
             target = target_in(out)
-            message = self._calls.receive_now(tag, target)
-            if message is NOT_YET:
-                message = self._calls.message_of(await self._calls.take(tag, target), tag)
+            message = self._calls.receive(tag, target)
+            if type(message) is Receiving:
+                await message
+                message = self._calls.received(message, tag)
             return message
         except Error as error:
             name_call(error, "recv_into", tag)
@@ -176,9 +180,10 @@ class Endpoint(Face):
 
     async def __anext__(self) -> Any:
         try:
-            message = self._calls.receive_now(None, _ANYWHERE)
-            if message is NOT_YET:
-                return self._calls.message_of(await self._calls.take(None, _ANYWHERE), None)
+            message = self._calls.receive(None, _ANYWHERE)
+            if type(message) is Receiving:
+                await message
+                return self._calls.received(message, None)
             return message
         except EndpointClosed:
             raise StopAsyncIteration from None

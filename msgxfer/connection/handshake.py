@@ -21,7 +21,7 @@ from msgxfer.transports.shm import stream as shm
 from msgxfer.transports.sockets import SocketStream
 
 MAGIC = b"MSGXFER\x00"
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 TLS_FIRST_BYTE = b"\x16"
 
 # After the magic: the wire version, and the length of the msgpack map that follows.

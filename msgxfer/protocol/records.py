@@ -1,4 +1,4 @@
-"""The records of wire version 2. docs/wire-format.md is their specification."""
+"""The records of wire version 3. docs/wire-format.md is their specification."""
 
 import struct
 from enum import Flag, auto

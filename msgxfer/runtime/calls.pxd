@@ -1,6 +1,7 @@
 cimport cython
 
 from msgxfer.protocol.call_tags cimport request_tag
+from msgxfer.runtime.asyncio_receiving cimport Receiving, new_receiving
 from msgxfer.runtime.delivery cimport Delivery
 from msgxfer.runtime.driver cimport Driver
 from msgxfer.runtime.receiver cimport Receiver
@@ -21,7 +22,6 @@ cdef class Calls:
 
     cpdef send(self, obj, tag, bint may_move)
     @cython.locals(key=bytes, delivery=Delivery)
-    cpdef receive_now(self, tag, Target target)
-    @cython.locals(key=bytes)
-    cpdef take(self, tag, Target target)
-    cpdef message_of(self, Delivery delivery, tag)
+    cpdef receive(self, tag, Target target)
+    @cython.locals(delivery=Delivery)
+    cpdef received(self, Receiving receiving, tag)

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgxfer.protocol.call_tags import request_tag
 from msgxfer.protocol.operation import NEVER
-from msgxfer.runtime.delivery import Delivery
+from msgxfer.runtime.asyncio_receiving import Receiving, new_receiving
 from msgxfer.runtime.driver import Driver
 from msgxfer.runtime.receiver import Receiver
 from msgxfer.runtime.requester import Requester, target_for
@@ -16,7 +16,6 @@ from msgxfer.runtime.sender import Sender
 from msgxfer.sink import Target
 from msgxfer.tags import encode_tag
 
-NOT_YET = object()
 ANY_TAG = object()
 
 
@@ -39,17 +38,17 @@ class Calls:
         key = encode_tag(tag)
         return self._sender.start(self._sender.encode(obj, may_move), key, may_move, NEVER)
 
-    def receive_now(self, tag: object, target: Target) -> Any:
-        """The message, or NOT_YET, after which `take` must be awaited at once."""
+    def receive(self, tag: object, target: Target) -> Any:
+        """The message, or else a `Receiving`, to be awaited at once and given to `received`."""
         key = None if tag is ANY_TAG else encode_tag(tag)
         delivery = self._receiver.take_now(key, target, NEVER)
-        return NOT_YET if delivery is None else self.message_of(delivery, tag)
+        if delivery is None:
+            return new_receiving(self._receiver, self._receiver.new_receive(key, target, NEVER))
+        return delivery.build(self._allow_pickle, key is None).commit()
 
-    def take(self, tag: object, target: Target) -> Awaitable[Delivery]:
-        key = None if tag is ANY_TAG else encode_tag(tag)
-        return self._receiver.take(self._receiver.new_receive(key, target, NEVER))
-
-    def message_of(self, delivery: Delivery, tag: object) -> Any:
+    def received(self, receiving: Receiving, tag: object) -> Any:
+        delivery, receiving.delivery = receiving.delivery, None
+        assert delivery is not None
         return delivery.build(self._allow_pickle, tag is ANY_TAG).commit()
 
     async def request(self, obj: object, tag: object, device: str | None, into: object) -> Any:

@@ -18,6 +18,8 @@ cdef class Receiver:
     cpdef Delivery take_now(self, bytes key, Target target, double deadline)
     cpdef Delivery take_queued(self, bytes key, Target target)
     cpdef Receive new_receive(self, bytes key, Target target, double deadline)
+    cpdef nap(self, Receive receive)
+    cpdef Delivery after_nap(self, Receive receive)
     @cython.locals(sink=Sink)
     cdef bint _place_now(self, Delivery delivery, Target target)
     @cython.locals(sink=Sink)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from msgxfer.codec.targets import with_current_gpu
 from msgxfer.errors import DeviceError, Error, SerializationError, describe_os_error, torn_by
@@ -69,19 +70,36 @@ class Receiver:
         self._hold_signals()
         return new_receive(key, with_current_gpu(target), deadline)
 
-    async def take(self, wanted: Receive, sleeps_first: bool = False) -> Delivery:
-        """Wait for the receive's message. Whatever this raises, the message stays queued."""
-        driver, receive = self._driver, _typed(wanted)
-        target = receive.target
+    def nap(self, receive: Receive) -> Any:
+        """After `take_now`: what to await and follow with `after_nap`, if no posting is needed."""
+        self._driver.check_caller()
+        if receive.is_posted or not self._driver.leave_unposted(receive):
+            return None
+        return self._driver.sleep(receive)
+
+    def after_nap(self, receive: Receive) -> Delivery | None:
+        if receive.is_posted:
+            return None
+        self._stop_waiting_unposted(receive)
+        return self.take_now(receive.tag, receive.target, receive.deadline)
+
+    async def take(
+        self, wanted: Receive, sleeps_first: bool = False, interruption: BaseException | None = None
+    ) -> Delivery:
+        """Wait for the receive's message. Whatever this raises, the message stays queued.
+
+        `interruption` is what ended a nap that the caller awaited itself.
+        """
+        receive = _typed(wanted)
         try:
-            driver.check_caller()
-            if not (sleeps_first or receive.is_posted) and driver.leave_unposted(receive):
-                await driver.sleep(receive)
-                if not receive.is_posted:
-                    self._stop_waiting_unposted(receive)
-                    delivery = self.take_now(receive.tag, target, receive.deadline)
-                    if delivery is not None:
-                        return delivery
+            if interruption is not None:
+                raise interruption
+            if sleeps_first:
+                self._driver.check_caller()
+            elif (nap := self.nap(receive)) is not None:
+                await nap
+                if (delivery := self.after_nap(receive)) is not None:
+                    return delivery
             await self._fill(receive, sleeps_first)
         except Error as error:
             message = receive.message
@@ -100,6 +118,8 @@ class Receiver:
             if not (is_filled and type(error) is TimedOut):
                 self._cancel(receive, error)
                 raise
+        finally:
+            interruption = None  # Its traceback leads back to this frame.
         return self._take_filled(receive)
 
     async def probe(self, key: bytes, deadline: float = NEVER) -> MessageInfo:

@@ -37,7 +37,7 @@ class RingPoller:
     def __init__(self, scheduler: Scheduler, spin: float) -> None:
         self._scheduler = scheduler
         self._policy = SpinPolicy(spin, None)
-        # A released ring stays here until the next poll, since it is often back by then.
+        # Released rings are taken out together, after a poll.
         self._rings: list[PolledRing] = []
         self._polled_count = 0
         self._next_poll = self._poll
@@ -88,6 +88,9 @@ class RingPoller:
         self._found_several = len(ready) > 1
         for ring in ready:
             ring.on_ready()
+        # Those that were served go to the back, or the same would always be looked at too soon.
+        if self._polled_count < len(self._rings):
+            self._forget_released()
 
     def _arm_idle(self, most_empty_turns: int) -> list[PolledRing]:
         """Returns those that turn out to be ready after all."""
@@ -100,8 +103,6 @@ class RingPoller:
                 self.release(ring)
                 if not must_wait:
                     ready.append(ring)
-        if self._polled_count < len(self._rings):
-            self._forget_released()
         return ready
 
     def _forget_released(self) -> None:

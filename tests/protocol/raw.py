@@ -32,7 +32,7 @@ HEAD, TAIL, READER_ASLEEP, WRITER_ASLEEP = 0, 128, 256, 384
 _NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
-def framed(body, version=2):
+def framed(body, version=3):
     return MAGIC + struct.pack("<HH", version, len(body)) + body
 
 

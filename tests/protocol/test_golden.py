@@ -1,4 +1,4 @@
-"""The bytes of wire version 2, as written and as read."""
+"""The bytes of wire version 3, as written and as read."""
 
 import asyncio
 import fcntl
@@ -15,7 +15,7 @@ from tests.support.fixtures import only
 from tests.support.tasks import assert_waiting, cancel, start, until
 
 HELLO = (
-    b"MSGXFER\x00\x02\x00\x63\x00\x86"
+    b"MSGXFER\x00\x03\x00\x63\x00\x86"
     b"\xb0max_message_size\xcf\x00\x00\x00\x04\x00\x00\x00\x00"
     b"\xacmax_buffered\xce\x04\x00\x00\x00"
     b"\xacallow_pickle\xc2"
@@ -23,7 +23,7 @@ HELLO = (
     b"\xa8features\x90"
     b"\xa9challenge\xc0"
 )
-REFUSAL = b"MSGXFER\x00\x02\x00\x1c\x00\x82\xa7refused\xa2no\xaeauthentication\xc3"
+REFUSAL = b"MSGXFER\x00\x03\x00\x1c\x00\x82\xa7refused\xa2no\xaeauthentication\xc3"
 
 ARRAY = np.array([1, 2], "<u2")
 HEADER = b"\x95\x01\x00\x94\xa5numpy\xa3<u2\xa1C\xa3cpu\x91\x02\x04"

@@ -67,3 +67,20 @@ async def test_a_fault_in_the_turn_fails_that_connection_alone(link, monkeypatch
         await client.send("unharmed")
         assert await receiving == "unharmed"
     assert "failed" in caplog.text
+
+
+def test_a_call_that_sleeps_replaces_a_turn_that_the_loop_has_dropped():
+    turns, loop = [], asyncio.new_event_loop()
+    try:
+        scheduler = Scheduler(AsyncioReactor(loop))
+        scheduler.at_next_turn(lambda: turns.append("before"))
+        scheduler.leave()
+        assert len(loop._ready) == 1
+        loop._ready.popleft()  # As when Ctrl-C comes between taking a callback and running it.
+        loop.call_soon(turns.append, "other")
+        scheduler.at_next_turn(lambda: turns.append("after"))
+        scheduler.leave()
+        loop.run_until_complete(asyncio.sleep(0))
+    finally:
+        loop.close()
+    assert turns == ["other", "before", "after"]

@@ -30,8 +30,8 @@ JUNK = {
     "a forged log line": (FORGED_LINE.encode(), r"\nCRITICAL \x1b"),
     "a forged refusal": (note(refused=FORGED_LINE * 1000), r"\nCRITICAL \x1b"),
     "a refusal that isn't text": (note(refused=[1]), "no valid 'refused'"),
-    "a newer version": (framed(b"anything", version=3), "wire version 3"),
-    "an older version": (framed(b"anything", version=1), "wire version 1"),
+    "a newer version": (framed(b"anything", version=4), "wire version 4"),
+    "an older version": (framed(b"anything", version=2), "wire version 2"),
     "a newer version's long note": (MAGIC + b"\x07\0\xff\xff", "wire version 7"),
     "an empty note": (framed(b""), "not a msgpack map"),
     "a note that isn't a map": (framed(b"\x90"), "not a msgpack map"),
@@ -112,7 +112,7 @@ async def test_junk_in_place_of_tls(stage, link, caplog, junk, expected):
     await assert_serves(link, listener)
 
 
-@pytest.mark.parametrize("version", [1, 3])
+@pytest.mark.parametrize("version", [1, 2, 4])
 async def test_a_client_of_another_version_is_told_to_upgrade_both_ends(stage, link, version):
     raw = await stage.dial_securely(await link.listen())
     await raw.write(framed(b"", version=version))
@@ -120,7 +120,7 @@ async def test_a_client_of_another_version_is_told_to_upgrade_both_ends(stage, l
 
 
 @only("tcp")
-@pytest.mark.parametrize("version", [1, 3])
+@pytest.mark.parametrize("version", [1, 2, 4])
 async def test_a_listener_of_another_version_is_refused_at_once(transport, version):
     async def answer(reader, writer):
         await reader.read(1)

@@ -58,6 +58,16 @@ async def test_heartbeats_dont_keep_them(pair):
             await asyncio.sleep(IDLE_SECONDS / 10)
 
 
+async def test_small_messages_that_are_read_as_they_come_stay_in_the_first_pages(pair, monkeypatch):
+    monkeypatch.setattr(stream, "IDLE_SECONDS", 1000)
+    client, server = pair
+    for seed in range(1000):
+        await client.send(pattern(500 + seed, seed))
+        await server.send(await server.recv())
+        assert_same(await client.recv(), pattern(500 + seed, seed))
+    assert ring_bytes() <= 32 * KiB
+
+
 def ring_timers():
     return sum("RingStream" in repr(timer) for timer in asyncio.get_running_loop()._scheduled)
 
@@ -82,7 +92,7 @@ async def read_late(ep, parent):
 
 async def test_what_a_busy_peer_has_yet_to_read_is_kept(link):
     ep, child = await link.peer(read_late)
-    await ep.send(pattern(3 * MiB + 700 * KiB))  # So that the next wraps round the ring's end.
+    await ep.send(pattern(3 * MiB + 700 * KiB))
     await child.hear()
     await ep.send(pattern(700 * KiB, 1))
     await until(lambda: ring_bytes() < 700 * KiB + FEW)

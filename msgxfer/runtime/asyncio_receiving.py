@@ -1,0 +1,73 @@
+"""What an endpoint's receive awaits when its message isn't there yet.
+
+Most such receives nap once, and then find the message first on the wire. A coroutine for each would
+slow a server with many clients by a twentieth. So `Receiver.take` is started only for those
+that need more, and this passes the task's steps on to it.
+"""
+
+from typing import Any
+
+from msgxfer.protocol.inbox import Receive
+from msgxfer.runtime.delivery import Delivery
+from msgxfer.runtime.receiver import Receiver
+
+
+class Receiving:
+    delivery: Delivery | None
+    """Set once awaiting this has returned."""
+    _receiver: Receiver
+    _receive: Receive
+    _has_begun: bool
+    _rest: Any
+
+    def __await__(self) -> Any:
+        return self
+
+    def __iter__(self) -> "Receiving":
+        return self
+
+    def __next__(self) -> Any:
+        if self._rest is not None:
+            return self._step(None)
+        try:
+            if self._has_begun:
+                self.delivery = self._receiver.after_nap(self._receive)
+            else:
+                self._has_begun = True
+                if (nap := self._receiver.nap(self._receive)) is not None:
+                    return next(nap)
+        except BaseException as error:
+            return self._step(error)
+        if self.delivery is None:
+            return self._step(None)
+        raise StopIteration
+
+    def throw(self, error: Any, value: Any = None, traceback: object = None) -> Any:
+        try:
+            return self._step(error if value is None else value)
+        finally:
+            error = value = None  # Its traceback leads back to this frame.
+
+    def close(self) -> None:
+        try:
+            self._step(GeneratorExit())
+        except GeneratorExit:
+            return
+
+    def _step(self, error: BaseException | None) -> Any:
+        try:
+            if self._rest is None:
+                self._rest, error = self._receiver.take(self._receive, False, error), None
+            return self._rest.send(None) if error is None else self._rest.throw(error)
+        except StopIteration as end:
+            self.delivery = end.value
+            raise
+        finally:
+            error = None
+
+
+def new_receiving(receiver: Receiver, receive: Receive) -> Receiving:
+    made = Receiving.__new__(Receiving)  # Compiled, this is much quicker than calling the class.
+    made._receiver, made._receive, made._has_begun = receiver, receive, False
+    made.delivery = made._rest = None
+    return made
