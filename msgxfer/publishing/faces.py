@@ -15,8 +15,9 @@ from msgxfer.options import ConnectArguments, ListenArguments
 from msgxfer.protocol.operation import NEVER
 from msgxfer.publishing.publisher import PublisherFace
 from msgxfer.publishing.subscriber import Feed, SubscriberFace
-from msgxfer.publishing.waits import LONGEST_SLEEP, Notify, Waits
+from msgxfer.publishing.waits import Notify, Waits
 from msgxfer.system.bells import Bell
+from msgxfer.system.deadlines import LONGEST_WAIT_SECONDS
 
 _Out = TypeVar("_Out")
 
@@ -65,7 +66,7 @@ class _LoopWaits(Waits):
                 _wake_from_any_thread(sleeper)
             if is_over:
                 return
-            bell.wait(rings, LONGEST_SLEEP)
+            bell.wait(rings, LONGEST_WAIT_SECONDS)
 
 
 class Publisher(PublisherFace):

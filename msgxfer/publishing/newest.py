@@ -5,8 +5,8 @@ from time import monotonic
 from typing import Any
 
 from msgxfer.publishing.memory import NO_SLOT, Page, Value, value_in
-from msgxfer.publishing.waits import Guard
 from msgxfer.system.bells import Bell, ThreadBell
+from msgxfer.system.signals import Guard
 from msgxfer.transports.shm.segments import Segment
 
 # How long even a poll waits, once, for a value that is known to exist and is being handed over.

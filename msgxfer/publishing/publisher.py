@@ -27,8 +27,9 @@ from msgxfer.payload import Part, PartQueue
 from msgxfer.publishing.copying import copy_in
 from msgxfer.publishing.memory import NO_SLOT, Page, Slot, Slots, handle_of, new_page
 from msgxfer.publishing.messages import HELLO, SLOT, VALUE, WELCOME, checked, pieces_of
-from msgxfer.publishing.waits import Guard, Waits
+from msgxfer.publishing.waits import Waits
 from msgxfer.system import forks
+from msgxfer.system.signals import Guard
 
 # A subscriber's own thread is always reading, so one that is silent for this long is stopped.
 _CLOSE_TIMEOUT = 5.0

@@ -7,30 +7,12 @@ from typing import Any, TypeVar
 
 from msgxfer.protocol.operation import NEVER
 from msgxfer.runtime.driver import TimedOut
-from msgxfer.system import signals
 from msgxfer.system.bells import Bell
+from msgxfer.system.deadlines import seconds_until
 
 _T = TypeVar("_T")
 
 Notify = Callable[[Callable[[], None]], None]
-
-LONGEST_SLEEP = 86400.0
-
-
-class Guard:
-    """A lock under which no signal handler runs, so that a handler may make calls of its own."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()  # The collector may close its owner at any moment.
-
-    def __enter__(self) -> None:
-        signals.intercept()
-        signals.note_locked()
-        self._lock.acquire()
-
-    def __exit__(self, *details: object) -> None:
-        self._lock.release()
-        signals.note_unlocked(True)
 
 
 class Waits:
@@ -52,7 +34,7 @@ class Waits:
     async def notified(self, notify: Notify) -> None:
         possible = threading.Event()
         notify(possible.set)
-        while not possible.wait(seconds_to_sleep(self._deadline)):
+        while not possible.wait(seconds_until(self._deadline)):
             if monotonic() >= self._deadline:
                 raise TimedOut
 
@@ -66,7 +48,3 @@ def run_blocking(call: Coroutine[Any, Any, _T]) -> _T:
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
     raise AssertionError("a blocking call was suspended")
-
-
-def seconds_to_sleep(deadline: float) -> float:
-    return min(max(deadline - monotonic(), 0.0), LONGEST_SLEEP)

@@ -27,7 +27,6 @@ _T = TypeVar("_T")
 Outlook = tuple[bool, dict[int, int], float]
 """For `wait`: whether something is ready, and if not, what to poll for and until when."""
 
-_LONGEST_WAIT_SECONDS = 1e9
 # With no more time than this, `recv_into` is polling, and leaves `out` alone until all has come.
 _POLLING_SECONDS = 1.0
 
@@ -42,11 +41,6 @@ def deadline_of(timeout: Any) -> float:
     if timeout != timeout:
         raise ValueError("timeout must be a number of seconds or None, not NaN")
     return monotonic() + float(timeout)
-
-
-def seconds_until(deadline: float) -> float:
-    """As a timeout for the `threading` module."""
-    return min(max(deadline - monotonic(), 0.0), _LONGEST_WAIT_SECONDS)
 
 
 class BlockingCalls:

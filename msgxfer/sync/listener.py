@@ -20,10 +20,11 @@ from msgxfer.connection.listening import (
 )
 from msgxfer.errors import ConnectionLost, EndpointClosed, describe_os_error
 from msgxfer.options import ListenArguments
-from msgxfer.sync.calls import deadline_of, seconds_until
+from msgxfer.sync.calls import deadline_of
 from msgxfer.sync.endpoint import Endpoint
 from msgxfer.sync.waiting import wait_elsewhere
 from msgxfer.system.bells import ThreadBell
+from msgxfer.system.deadlines import seconds_until
 
 Handler: TypeAlias = Callable[[Endpoint], object]
 

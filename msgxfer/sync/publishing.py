@@ -11,9 +11,10 @@ from msgxfer.publishing.subscriber import SubscriberFace
 from msgxfer.publishing.waits import Waits, run_blocking
 from msgxfer.runtime.driver import TimedOut
 from msgxfer.sink import Target
-from msgxfer.sync.calls import deadline_of, seconds_until, timed_out
+from msgxfer.sync.calls import deadline_of, timed_out
 from msgxfer.sync.waiting import wait_elsewhere
 from msgxfer.system.bells import Bell
+from msgxfer.system.deadlines import seconds_until
 
 _Out = TypeVar("_Out")
 

@@ -2,15 +2,16 @@
 
 import contextlib
 import select
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Generic, Protocol, TypeVar
 
 from msgxfer.runtime import neighbours
 from msgxfer.runtime.neighbours import PATIENCE_SECONDS, Minder
 from msgxfer.runtime.thread_reactor import milliseconds_until
-from msgxfer.sync.calls import Outlook, deadline_of, seconds_until
-from msgxfer.system import signals
+from msgxfer.sync.calls import Outlook, deadline_of
+from msgxfer.system.deadlines import seconds_until
+from msgxfer.system.signals import Guard
 from msgxfer.system.waker import Waker
 
 
@@ -62,7 +63,7 @@ def wait_elsewhere(wait_once: Callable[[float], bool], deadline: float) -> bool:
         if not neighbours.reactors or neighbours.has_chief():
             nap = _IDLE_NAP
             continue
-        with _holding_signals():
+        with Guard():
             is_busy = neighbours.move_once()
         longest = _IDLE_NAP + _LOOKS_PER_NAP * (monotonic() - began)
         nap = _BUSY_NAP if is_busy else min(8 * nap, longest)
@@ -73,6 +74,7 @@ class _Waiting(Generic[_W]):
     def __init__(self, candidates: list[_W], waker: Waker) -> None:
         self._candidates = candidates
         self._waker = waker
+        self._guard = Guard()
         self._outlooks: dict[_W, Outlook] = {}
         self._minder: Minder | None = None
 
@@ -91,7 +93,7 @@ class _Waiting(Generic[_W]):
                 self._minder = Minder(None)
 
     def stop(self) -> None:
-        with _holding_signals() if self._minder else contextlib.nullcontext():
+        with self._guard if self._minder else contextlib.nullcontext():
             if self._minder is not None:
                 self._minder.stop()
             for each in self._candidates:
@@ -108,7 +110,7 @@ class _Waiting(Generic[_W]):
         waker, minder, poller = self._waker, self._minder, select.poll()
         outlooks = list(self._outlooks.values())
         if minder is not None:
-            with _holding_signals():
+            with self._guard:
                 minder.prepare(waker)
             outlooks.insert(0, (False, minder.watched, minder.due))
         for is_ready, watched, due in outlooks:
@@ -120,7 +122,7 @@ class _Waiting(Generic[_W]):
         if is_rung := waker.descriptor in ready:
             waker.clear()
         if minder is not None:
-            with _holding_signals():
+            with self._guard:
                 minder.work(ready)
         now = monotonic()
         changed = [
@@ -129,13 +131,3 @@ class _Waiting(Generic[_W]):
             if is_rung or due <= now or not ready.isdisjoint(watched)
         ]
         self._observe(changed, True)
-
-
-@contextlib.contextmanager
-def _holding_signals() -> Iterator[None]:
-    signals.intercept()
-    signals.note_locked()
-    try:
-        yield
-    finally:
-        signals.note_unlocked(True)

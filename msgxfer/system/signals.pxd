@@ -14,6 +14,10 @@ cdef object _get_handler
 cdef class _Interceptor:
     cdef readonly object handler
 
+@cython.final
+cdef class Guard:
+    cdef object _lock
+
 cpdef bint are_exposed()
 @cython.locals(lapses=cython.ulong)
 cpdef intercept()

@@ -47,6 +47,22 @@ class _Interceptor:
             _lapse()  # It may have installed another.
 
 
+class Guard:
+    """A lock under which no handler runs, so that a handler may make calls of its own."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # The collector may close its owner at any moment.
+
+    def __enter__(self) -> None:
+        intercept()
+        note_locked()
+        self._lock.acquire()
+
+    def __exit__(self, *details: object) -> None:
+        self._lock.release()
+        note_unlocked(True)
+
+
 def are_exposed() -> bool:
     """Whether a handler could run in this thread at any moment."""
     return not _is_intercepting and get_ident() == _main_thread

@@ -72,7 +72,7 @@ def test_ctrl_c_in_one_task_leaves_the_others_to_run(loop, asleep):
 
 
 def test_a_sleep_that_has_been_woken_already_does_not_wait(loop):
-    sleep, wake = AsyncioReactor(loop).sleep()
+    sleep = wake = AsyncioReactor(loop).sleep()
     wake()
     assert list(sleep.__await__()) == []
 
