@@ -21,4 +21,5 @@ cdef class Scheduler:
     cpdef bint is_crowded(self)
     cpdef bint has_other_work(self)
     cpdef trust(self, unsigned long thread)
+    cdef bint _has_lost_turn(self)
     cdef _ask_for_turn(self)

@@ -51,9 +51,7 @@ class Scheduler:
     def leave(self) -> None:
         """Note that a connection is giving control back to the reactor."""
         self._left_at = 0.0 if self.is_polling else monotonic()
-        # Ctrl-C can make a loop drop the callback that it was about to run.
-        entry, backlog = self._turn_entry, self._backlog
-        if entry is not None and len(backlog) <= _MOST_SEARCHED and entry not in backlog:
+        if self._has_lost_turn():
             self._turn_entry = self._reactor.call_soon(self._turn)
 
     def is_crowded(self) -> bool:
@@ -62,17 +60,29 @@ class Scheduler:
     def has_other_work(self) -> bool:
         return len(self._backlog) > (1 if self._is_turn_due else 0) or len(self._woken) > 0
 
+    def _has_lost_turn(self) -> bool:
+        """Ctrl-C can make a loop drop the callback that it was about to run."""
+        if self._turn_entry is None or len(self._backlog) > _MOST_SEARCHED:
+            return False
+        try:
+            for entry in self._backlog:
+                if entry is self._turn_entry:  # `in` would call a timer's `__eq__`.
+                    return False
+        except RuntimeError:  # Another thread has added to it.
+            return False
+        return True
+
     def _ask_for_turn(self) -> None:
         if not self._is_turn_due:
             self._turn_entry = self._reactor.call_soon(self._turn)
             self._is_turn_due = True
 
     def _turn(self) -> None:
-        callbacks, self._callbacks = self._callbacks, []
-        self.checked_thread, self._is_turn_due, self._turn_entry = 0, False, None
+        callbacks = self._callbacks
         waiting = iter(callbacks)
         try:
-            self._is_turning = True
+            self._callbacks, self._is_turning = [], True
+            self.checked_thread, self._is_turn_due, self._turn_entry = 0, False, None
             self._was_slow = self._left_at > 0 and monotonic() - self._left_at > _CROWDED_LAG
             self._left_at = 0.0
             self.share = max(_SLICE / max(len(callbacks), 1), _SHORTEST_SHARE)

@@ -27,7 +27,7 @@ MOVED = 16
 
 F_ADD_SEALS, F_SEAL_SHRINK = 1033, 2
 RING_START = 4096
-HEAD, TAIL, READER_ASLEEP, WRITER_ASLEEP = 0, 128, 256, 384
+HEAD, ORIGIN, TAIL, READER_ASLEEP, WRITER_ASLEEP = 0, 8, 128, 256, 384
 
 _NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
@@ -138,7 +138,10 @@ class Rings:
     def _place(self, ring, position, count):
         if not count:
             raise BlockingIOError
-        start, offset = RING_START + ring * self.capacity, position % self.capacity
+        start, offset = (
+            RING_START + ring * self.capacity,
+            (position - self.get(ring, ORIGIN)) % self.capacity,
+        )
         return slice(start + offset, start + min(offset + count, self.capacity))
 
 
@@ -181,7 +184,7 @@ class RawPeer:
     async def read_note(self):
         """Return the body, still packed."""
         start = await self.read(12)
-        assert start[:10] == MAGIC + b"\2\0"
+        assert start[:10] == MAGIC + b"\3\0"
         return await self.read(int.from_bytes(start[10:], "little"))
 
     async def say(self, **fields):

@@ -1,6 +1,7 @@
 """What goes wrong in one endpoint's part of a shared turn costs the others nothing."""
 
 import asyncio
+import sys
 
 import pytest
 
@@ -84,3 +85,20 @@ def test_a_call_that_sleeps_replaces_a_turn_that_the_loop_has_dropped():
     finally:
         loop.close()
     assert turns == ["other", "before", "after"]
+
+
+async def test_a_call_goes_to_sleep_while_a_timer_is_due_and_a_thread_adds_a_callback(pair):
+    def as_if_by_a_thread(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "__eq__":
+            loop.call_soon_threadsafe(int)
+
+    (client, server), loop = pair, asyncio.get_running_loop()
+    await asyncio.sleep(0.01)
+    loop.call_later(0.02, asyncio.ensure_future, client.send("late"))
+    loop.call_later(0, int)
+    await asyncio.sleep(0)
+    sys.setprofile(as_if_by_a_thread)
+    try:
+        assert await server.recv() == "late"
+    finally:
+        sys.setprofile(None)

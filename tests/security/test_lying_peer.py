@@ -293,6 +293,15 @@ async def test_an_impossible_read_position(stage, role, step):
 
 
 @only("shm")
+@pytest.mark.parametrize("origin", [1, 2**21 - 7, 2**63, -1])
+async def test_any_origin_stays_inside_the_ring(stage, origin):
+    ep, raw = await stage.pair("client")
+    raw.stream.set(raw.stream.ours, wire.ORIGIN, origin)
+    await raw.write(message(pattern(300_000).tobytes()))
+    assert_same(await ep.recv(), pattern(300_000))
+
+
+@only("shm")
 async def test_noise_all_over_the_shared_memory(stage):
     for seed in range(20):
         ep, raw = await stage.pair("client")

@@ -78,6 +78,7 @@ def peak_memory():
 
 async def test_a_listener_drops_junk(stage, link, caplog, peak_memory):
     listener = await link.listen(echo)
+    tracemalloc.clear_traces()  # The first listener of a transport imports its library.
     for name, (junk, expected) in JUNK.items():
         raw = await stage.dial_securely(listener)
         await raw.write(junk)
