@@ -70,7 +70,8 @@ async def the_one_complaint(caplog):
 
 
 @pytest.fixture
-def peak_memory():
+async def peak_memory(link):
+    await (await link.listen(echo)).close()  # A transport's first use imports its library.
     tracemalloc.start()
     yield lambda: tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -78,7 +79,6 @@ def peak_memory():
 
 async def test_a_listener_drops_junk(stage, link, caplog, peak_memory):
     listener = await link.listen(echo)
-    tracemalloc.clear_traces()  # The first listener of a transport imports its library.
     for name, (junk, expected) in JUNK.items():
         raw = await stage.dial_securely(listener)
         await raw.write(junk)
