@@ -5,6 +5,7 @@ slow a server with many clients by a twentieth. So `Receiver.take` is started on
 that need more, and this passes the task's steps on to it.
 """
 
+import contextlib
 from typing import Any
 
 from msgxfer.protocol.inbox import Receive
@@ -27,32 +28,41 @@ class Receiving:
         return self
 
     def __next__(self) -> Any:
-        if self._rest is not None:
-            return self._step(None)
-        try:
-            if self._has_begun:
-                self.delivery = self._receiver.after_nap(self._receive)
-            else:
-                self._has_begun = True
-                if (nap := self._receiver.nap(self._receive)) is not None:
-                    return next(nap)
-        except BaseException as error:
-            return self._step(error)
+        if self._rest is None:
+            try:
+                if self._has_begun:
+                    self.delivery = self._receiver.after_nap(self._receive)
+                else:
+                    self._has_begun = True
+                    if (nap := self._receiver.nap(self._receive)) is not None:
+                        return next(nap)
+            except BaseException as error:
+                return self.throw(error)
         if self.delivery is None:
-            return self._step(None)
+            awaited = self._step(None)
+            if self.delivery is None:
+                return awaited
         raise StopIteration
 
-    def throw(self, error: Any, value: Any = None, traceback: object = None) -> Any:
+    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
+        error = error if value is None else value
+        traceback = getattr(error, "__traceback__", None)
         try:
-            return self._step(error if value is None else value)
+            awaited = self._step(error)
+        except BaseException as raised:
+            # A cancelled task keeps its error, and in a crowd our frames would busy the collector.
+            if raised is error:
+                raise error.with_traceback(traceback)  # noqa: B904
+            raise
         finally:
-            error = value = None  # Its traceback leads back to this frame.
+            error = value = traceback = None  # They lead back to this frame.
+        if self.delivery is None:
+            return awaited
+        raise StopIteration
 
     def close(self) -> None:
-        try:
-            self._step(GeneratorExit())
-        except GeneratorExit:
-            return
+        with contextlib.suppress(GeneratorExit):
+            self.throw(GeneratorExit())
 
     def _step(self, error: BaseException | None) -> Any:
         try:
@@ -61,7 +71,7 @@ class Receiving:
             return self._rest.send(None) if error is None else self._rest.throw(error)
         except StopIteration as end:
             self.delivery = end.value
-            raise
+            return None
         finally:
             error = None
 

@@ -26,10 +26,11 @@ def close(call):
 
 @pytest.mark.parametrize("end", [throw_a_class, throw_an_instance, close])
 @pytest.mark.parametrize("is_posted", [False, True])
-async def test_an_ended_receive_takes_nothing_and_keeps_no_array(pair, end, is_posted):
+@pytest.mark.parametrize("has_out", [False, True])
+async def test_an_ended_receive_takes_nothing_and_keeps_no_array(pair, end, is_posted, has_out):
     client, server = pair
     out = np.zeros(3)
-    call, kept = server.recv_into(out), weakref.ref(out)
+    call, kept = server.recv_into(out) if has_out else server.recv(), weakref.ref(out)
     call.send(None)
     if is_posted:
         await server.send("any other call posts it")
