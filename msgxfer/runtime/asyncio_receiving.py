@@ -17,7 +17,7 @@ class Receiving:
     delivery: Delivery | None
     """Set once awaiting this has returned."""
     _receiver: Receiver
-    _receive: Receive
+    _receive: Any
     _has_begun: bool
     _rest: Any
 
@@ -50,7 +50,8 @@ class Receiving:
         try:
             awaited = self._step(error)
         except BaseException as raised:
-            # A cancelled task keeps its error, and in a crowd our frames would busy the collector.
+            # A cancelled task keeps its error, and so all that its frames hold, this included.
+            self._receive = self._rest = None
             if raised is error:
                 raise error.with_traceback(traceback)  # noqa: B904
             raise
