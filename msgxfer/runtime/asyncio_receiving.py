@@ -1,8 +1,8 @@
 """What an endpoint's receive awaits when its message isn't there yet.
 
 Most such receives nap once, and then find the message first on the wire. A coroutine for each would
-slow a server with many clients by a twentieth. So `Receiver.take` is started only for those
-that need more, and this passes the task's steps on to it.
+slow a server with many clients by 5%. So `Receiver.take` is started only for those that need more,
+and this passes the task's steps on to it.
 """
 
 import contextlib
