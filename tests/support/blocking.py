@@ -8,7 +8,6 @@ sits in `wait_closed` for as long as the event loop turns.
 import asyncio
 import concurrent.futures
 import contextlib
-import sys
 import threading
 import weakref
 
@@ -35,9 +34,9 @@ def paused():
 
 @contextlib.contextmanager
 def kept_in_mid_message(receiver):
-    """Without a GIL, two blocking ends would finish a message before the loop could cancel it."""
+    """Two blocking ends have threads, which could finish a message before the loop cancels it."""
     with contextlib.ExitStack() as held:
-        if isinstance(receiver, Endpoint) and "t" in sys.abiflags:
+        if isinstance(receiver, Endpoint):
             receiver._endpoint._reactor.enter()
             held.callback(receiver._endpoint._reactor.leave)
         yield
