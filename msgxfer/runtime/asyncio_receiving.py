@@ -44,8 +44,12 @@ class Receiving:
                 return awaited
         raise StopIteration
 
+    def send(self, value: object) -> Any:
+        return next(self)
+
     def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
-        error = error if value is None else value
+        if value is not None:
+            error = value if isinstance(value, BaseException) else error(value)
         traceback = getattr(error, "__traceback__", None)
         try:
             awaited = self._step(error)

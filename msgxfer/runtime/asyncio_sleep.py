@@ -124,5 +124,7 @@ class Wakeups:
 
 
 def _resume_task_of(sleep: Sleep) -> None:
-    resume_task, sleep._resume_task = sleep._resume_task, None
-    run_in(sleep._context, resume_task, sleep._outcome)
+    try:
+        run_in(sleep._context, sleep._resume_task, sleep._outcome)
+    finally:
+        sleep._resume_task = None  # A cancelled task's traceback leads back to this frame.

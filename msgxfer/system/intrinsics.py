@@ -3,7 +3,6 @@
 import _signal  # type: ignore[import-not-found]
 import os
 import sys
-from collections.abc import Callable
 from contextvars import Context
 from threading import get_ident
 from time import monotonic
@@ -36,8 +35,8 @@ def identity(obj: object) -> int:
     return id(obj)
 
 
-def run_in(context: Context, function: Callable[[Any], object], argument: object) -> None:
-    context.run(function, argument)
+# A function's frame would hold its arguments for as long as a traceback leads back to it.
+run_in = Context.run
 
 
 def check_signals() -> None:

@@ -1,8 +1,10 @@
 """A cancelled receive loses nothing, and its `out` is never written again."""
 
 import asyncio
+import gc
 import random
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -41,6 +43,21 @@ async def test_idle_receives_time_out_and_are_retried(pair):
     await sender.send(pattern(8))
     assert_same(await receiver.recv(), pattern(8))
     assert not out.any()
+
+
+@pytest.mark.asyncio_only
+async def test_a_cancelled_task_lets_go_of_out_without_the_collector(pair):
+    out = np.zeros(8, np.uint8)
+    receiving, kept = await start(pair[1].recv_into(out)), weakref.ref(out)
+    await assert_waiting(receiving)
+    gc.disable()
+    try:
+        assert await cancel(receiving)
+        del receiving, out
+        await turns(2)
+        assert kept() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("max_buffered", [0, 64 * MiB])

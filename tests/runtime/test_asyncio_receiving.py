@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import warnings
 import weakref
 
 import numpy as np
@@ -20,11 +21,30 @@ def throw_an_instance(call):
         call.throw(KeyError("why"))
 
 
+def throw_a_class_and_its_argument(call):
+    with warnings.catch_warnings(action="ignore"), pytest.raises(KeyError, match="why"):
+        call.throw(KeyError, "why")
+
+
+def send_a_value_and_close(call):
+    call.send("ignored")
+    call.close()
+
+
 def close(call):
     call.close()
 
 
-@pytest.mark.parametrize("end", [throw_a_class, throw_an_instance, close])
+ENDINGS = [
+    throw_a_class,
+    throw_an_instance,
+    throw_a_class_and_its_argument,
+    send_a_value_and_close,
+    close,
+]
+
+
+@pytest.mark.parametrize("end", ENDINGS)
 @pytest.mark.parametrize("is_posted", [False, True])
 @pytest.mark.parametrize("has_out", [False, True])
 async def test_an_ended_receive_takes_nothing_and_keeps_no_array(pair, end, is_posted, has_out):
