@@ -1,7 +1,6 @@
 """Received arrays are writable and aligned, and keep no other message alive."""
 
 import asyncio
-import gc
 import itertools
 import sys
 import tracemalloc
@@ -11,7 +10,7 @@ import pytest
 
 from tests.support.data import KiB, MiB, assert_same, pattern
 from tests.support.fixtures import one_loop
-from tests.support.memory import PeakMemory
+from tests.support.memory import PeakMemory, without_collector
 from tests.support.tasks import start, until
 
 SIZES = [8, 24, 1000, 4 * KiB, 4 * KiB + 8, 5000, 64 * KiB, 200_000, MiB, 3 * MiB + 8]
@@ -106,17 +105,17 @@ async def test_a_dropped_endpoint_frees_its_unread_messages_without_a_collection
     listener = await link.listen()
     sender = await link.connect(listener.address)
     receiver = await listener.accept()
-    gc.disable()
-    tracemalloc.start()
-    try:
-        await sender.send(np.zeros(2**23, np.uint8))
-        await sender.close()
-        await receiver.wait_closed()
-        if "t" in sys.abiflags:  # The thread that made an object frees it, and this one is asleep.
-            await listener.close()
-        held = tracemalloc.get_traced_memory()[0]
-        del receiver
-        assert held - tracemalloc.get_traced_memory()[0] >= 2**23
-    finally:
-        tracemalloc.stop()
-        gc.enable()
+    with without_collector():
+        tracemalloc.start()
+        try:
+            await sender.send(np.zeros(2**23, np.uint8))
+            await sender.close()
+            await receiver.wait_closed()
+            # The thread that made an object frees it, and this one is asleep.
+            if "t" in sys.abiflags:
+                await listener.close()
+            held = tracemalloc.get_traced_memory()[0]
+            del receiver
+            assert held - tracemalloc.get_traced_memory()[0] >= 2**23
+        finally:
+            tracemalloc.stop()

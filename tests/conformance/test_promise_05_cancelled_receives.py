@@ -1,7 +1,6 @@
 """A cancelled receive loses nothing, and its `out` is never written again."""
 
 import asyncio
-import gc
 import random
 import time
 import weakref
@@ -13,6 +12,7 @@ import msgxfer
 from tests.conformance.programs import stall_mid_message, stalled
 from tests.support.data import CLOG, KiB, MiB, assert_same, pattern
 from tests.support.fixtures import only
+from tests.support.memory import without_collector
 from tests.support.tasks import assert_waiting, cancel, stages, start, turns, until
 
 
@@ -50,14 +50,11 @@ async def test_a_cancelled_task_lets_go_of_out_without_the_collector(pair):
     out = np.zeros(8, np.uint8)
     receiving, kept = await start(pair[1].recv_into(out)), weakref.ref(out)
     await assert_waiting(receiving)
-    gc.disable()
-    try:
+    with without_collector():
         assert await cancel(receiving)
         del receiving, out
         await turns(2)
         assert kept() is None
-    finally:
-        gc.enable()
 
 
 @pytest.mark.parametrize("max_buffered", [0, 64 * MiB])

@@ -1,13 +1,13 @@
 """However the coroutine of a waiting receive is ended, the message goes to the next one."""
 
 import asyncio
-import gc
 import warnings
 import weakref
 
 import numpy as np
 import pytest
 
+from tests.support.memory import without_collector
 from tests.support.tasks import start, turns
 
 
@@ -55,8 +55,7 @@ async def test_an_ended_receive_takes_nothing_and_keeps_no_array(pair, end, is_p
     if is_posted:
         await server.send("any other call posts it")
     assert server.stats.receives_waiting == 1
-    gc.disable()
-    try:
+    with without_collector():
         end(call)
         assert server.stats.receives_waiting == 0
         await client.send(np.ones(3))
@@ -64,8 +63,6 @@ async def test_an_ended_receive_takes_nothing_and_keeps_no_array(pair, end, is_p
         assert not out.any()
         del out, call
         assert kept() is None
-    finally:
-        gc.enable()
 
 
 async def test_a_dropped_receive_takes_nothing(pair):

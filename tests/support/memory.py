@@ -1,9 +1,21 @@
-"""This process's memory, as the kernel counts it."""
+"""This process's memory, as the kernel counts it and as Python frees it."""
 
+import contextlib
 import ctypes
+import gc
 import mmap
 import re
 from pathlib import Path
+
+
+@contextlib.contextmanager
+def without_collector():
+    """Whatever a cycle holds then stays, for the test to find."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _status(field):
